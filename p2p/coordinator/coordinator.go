@@ -20,11 +20,14 @@ const (
 )
 
 // Key names a wave: the downloads of one blob from one registry.
-type Key struct{ Scope, Digest string }
+type Key struct {
+	Scope  string `cbor:"Scope"`
+	Digest string `cbor:"Digest"`
+}
 
 type question struct {
-	Key    Key
-	Report wave.Report
+	Key    Key         `cbor:"Key"`
+	Report wave.Report `cbor:"Report"`
 }
 
 // Coordinator is safe for concurrent use.

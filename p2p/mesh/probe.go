@@ -18,9 +18,9 @@ const (
 
 // Port is one of the ways from a peer to another, such as "UDP 7440".
 type Port struct {
-	Name string
+	Name string `cbor:"Name"`
 	// Failure is empty if the port works.
-	Failure string
+	Failure string `cbor:"Failure"`
 }
 
 // Probing is the state of the ways between two peers.

@@ -11,8 +11,8 @@ const retirementsAtOnce = 32
 
 // retirement names one run of a peer, so that it cannot touch a successor of the same name.
 type retirement struct {
-	Name string
-	Boot int64
+	Name string `cbor:"Name"`
+	Boot int64  `cbor:"Boot"`
 }
 
 var retire = Method[retirement, struct{}]{Name: "peer.retire", Patience: 2 * time.Second}

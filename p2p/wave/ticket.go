@@ -8,10 +8,10 @@ import "cmp"
 type Ticket struct {
 	// Zone numbers the zones in the order they joined, which keeps each zone's
 	// downloads next to each other in a chain. It is 0 until a ticket is issued.
-	Zone uint32
+	Zone uint32 `cbor:"Zone"`
 	// Start is the coordinator's time of issue, in nanoseconds.
-	Start int64
-	Peer  string
+	Start int64  `cbor:"Start"`
+	Peer  string `cbor:"Peer"`
 }
 
 // rear is the Zone of those who stand behind every zone.

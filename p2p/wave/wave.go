@@ -37,37 +37,42 @@ const (
 )
 
 // Holder is a peer that is said to have the whole blob.
-type Holder struct{ Peer, Zone string }
+type Holder struct {
+	Peer string `cbor:"Peer"`
+	Zone string `cbor:"Zone"`
+}
 
 // Report is what a download tells its coordinator: to get a source, and regularly while it has one.
 type Report struct {
-	Peer, Zone   string
-	State        State
-	Ticket       Ticket
-	Parent       string
-	Offset, Size int64
+	Peer   string `cbor:"Peer"`
+	Zone   string `cbor:"Zone"`
+	State  State  `cbor:"State"`
+	Ticket Ticket `cbor:"Ticket"`
+	Parent string `cbor:"Parent"`
+	Offset int64  `cbor:"Offset"`
+	Size   int64  `cbor:"Size"`
 	// Passing marks a peer that is not keeping the blob. It is never a parent and never holds the lease.
-	Passing bool
+	Passing bool `cbor:"Passing"`
 	// Unable marks a peer that upstream has failed. It follows others, but does not take the lease again.
-	Unable bool
+	Unable bool `cbor:"Unable"`
 	// Avoid names peers that have failed this download or seem dead to it.
-	Avoid []string
+	Avoid []string `cbor:"Avoid"`
 	// Hints are complete copies that the peer knows of.
-	Hints []Holder
+	Hints []Holder `cbor:"Hints"`
 }
 
 // Advice is the coordinator's answer. With no parent, no lease and no wait,
 // the mesh has no source for this peer.
 type Advice struct {
-	Ticket Ticket
-	Parent string
-	Lease  bool
+	Ticket Ticket `cbor:"Ticket"`
+	Parent string `cbor:"Parent"`
+	Lease  bool   `cbor:"Lease"`
 	// Wait means that there may be a source which has not reported yet: ask again after Next.
-	Wait bool
+	Wait bool `cbor:"Wait"`
 	// Common means that enough others have the whole blob for a lookup to end without this peer.
-	Common bool
+	Common bool `cbor:"Common"`
 	// Next is when to report again.
-	Next time.Duration
+	Next time.Duration `cbor:"Next"`
 }
 
 type member struct {

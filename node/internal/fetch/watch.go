@@ -25,8 +25,9 @@ var errSilent = errors.New("it stopped sending")
 
 // progress is how much of an item a peer has.
 type progress struct {
-	Found, Complete bool
-	Available       int64
+	Found     bool  `cbor:"Found"`
+	Complete  bool  `cbor:"Complete"`
+	Available int64 `cbor:"Available"`
 }
 
 func (f *Fetcher) answerProgress(_ context.Context, _ mesh.Member, key coordinator.Key) (progress, error) {

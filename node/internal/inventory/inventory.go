@@ -26,8 +26,8 @@ type Policy struct {
 
 // ID names an image.
 type ID struct {
-	Repo   string
-	Digest digest.Digest
+	Repo   string        `cbor:"Repo"`
+	Digest digest.Digest `cbor:"Digest"`
 }
 
 func (id ID) String() string { return id.Repo + "@" + id.Digest.String() }

@@ -29,19 +29,19 @@ const (
 // Query names the records that one request needs. A repository's grants come with every answer.
 type Query struct {
 	// Repo is empty to ask for all pin sets.
-	Repo string
+	Repo string `cbor:"Repo"`
 	// Tag brings the tag and the images it has pointed at.
-	Tag string `cbor:",omitempty"`
+	Tag string `cbor:"Tag,omitempty"`
 	// Digest brings the images that list it.
-	Digest digest.Digest `cbor:",omitempty"`
+	Digest digest.Digest `cbor:"Digest,omitempty"`
 	// Keys brings just these entries.
-	Keys []record.Key `cbor:",omitempty"`
+	Keys []record.Key `cbor:"Keys,omitempty"`
 }
 
 type lookup struct {
-	Query Query
+	Query Query `cbor:"Query"`
 	// Have are the hashes of what the asker already has.
-	Have []uint64
+	Have []uint64 `cbor:"Have"`
 }
 
 type calls struct {

@@ -24,17 +24,21 @@ const (
 
 // Two peers compare the entries that both should have. Buckets are by key, and sums are XORs of entry hashes.
 type (
-	summaryRequest struct{ Sum uint64 }
-	summaryReply   struct{ Buckets []uint64 } // empty when the sums agree
+	summaryRequest struct {
+		Sum uint64 `cbor:"Sum"`
+	}
+	summaryReply struct {
+		Buckets []uint64 `cbor:"Buckets"` // empty when the sums agree
+	}
 
 	differenceRequest struct {
-		Buckets []byte
-		Have    []uint64
+		Buckets []byte   `cbor:"Buckets"`
+		Have    []uint64 `cbor:"Have"`
 	}
 	differenceReply struct {
-		Entries []record.Entry
-		Want    []uint64
-		More    bool
+		Entries []record.Entry `cbor:"Entries"`
+		Want    []uint64       `cbor:"Want"`
+		More    bool           `cbor:"More"`
 	}
 )
 

@@ -44,9 +44,9 @@ const (
 
 // Key names an entry. Pin sets have no repository, because every peer has them.
 type Key struct {
-	Repo string
-	Kind Kind
-	ID   string
+	Repo string `cbor:"Repo"`
+	Kind Kind   `cbor:"Kind"`
+	ID   string `cbor:"ID"`
 }
 
 // ImageKey names an image's entry.

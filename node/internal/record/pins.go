@@ -52,10 +52,10 @@ func (s *PinSet) compare(o *PinSet) int {
 // Demand is what the pins on one image add up to.
 type Demand struct {
 	// Owners is sorted, and empty for an image without a pin.
-	Owners []string
+	Owners []string `cbor:"Owners"`
 	// Copies is the largest number asked for, and Default whether any pin left it open.
-	Copies  int
-	Default bool
+	Copies  int  `cbor:"Copies"`
+	Default bool `cbor:"Default"`
 }
 
 // DemandOf is the demand of one pin.

@@ -24,10 +24,10 @@ const (
 
 // offer asks a peer to take a copy. It is safe to repeat, and is repeated until the peer's claim appears.
 type offer struct {
-	Image record.Entry
+	Image record.Entry `cbor:"Image"`
 	// Copies is how many there are, so that the scarcest go first.
-	Copies   int
-	Displace bool
+	Copies   int  `cbor:"Copies"`
+	Displace bool `cbor:"Displace"`
 }
 
 type verdict uint8

@@ -26,19 +26,19 @@ const (
 // account is what one peer says it is doing.
 type account struct {
 	// Now lets the asker correct for this peer's clock.
-	Now           time.Time
-	Load          api.PeerLoad
-	Problems      []api.Problem
-	Transfers     []api.Transfer
-	TransferCount int
-	Upstreams     []askedUpstream
-	History       [2][]metrics.Step
+	Now           time.Time         `cbor:"Now"`
+	Load          api.PeerLoad      `cbor:"Load"`
+	Problems      []api.Problem     `cbor:"Problems"`
+	Transfers     []api.Transfer    `cbor:"Transfers"`
+	TransferCount int               `cbor:"TransferCount"`
+	Upstreams     []askedUpstream   `cbor:"Upstreams"`
+	History       [2][]metrics.Step `cbor:"History"`
 }
 
 // askedUpstream has an age in place of a time, since clocks differ and the latest word counts.
 type askedUpstream struct {
-	Upstream api.Upstream
-	Age      time.Duration
+	Upstream api.Upstream  `cbor:"Upstream"`
+	Age      time.Duration `cbor:"Age"`
 }
 
 func (s *Server) answerActivity(context.Context, mesh.Member, struct{}) (account, error) {

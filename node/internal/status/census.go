@@ -25,11 +25,13 @@ const (
 // A census asks every peer what it has, and each looks at its disk before it
 // answers. Claims in records could be out of date; this is not.
 type (
-	censusRequest struct{ After inventory.ID }
-	censusPage    struct {
-		Rows []row
+	censusRequest struct {
+		After inventory.ID `cbor:"After"`
+	}
+	censusPage struct {
+		Rows []row `cbor:"Rows"`
 		// Next is where to go on, or empty at the end.
-		Next inventory.ID
+		Next inventory.ID `cbor:"Next"`
 	}
 	row struct {
 		_                    struct{} `cbor:",toarray"`
@@ -42,8 +44,8 @@ type (
 		Tags                 []tagHead
 	}
 	tagHead struct {
-		Name string
-		Move record.Move
+		Name string      `cbor:"Name"`
+		Move record.Move `cbor:"Move"`
 	}
 )
 
