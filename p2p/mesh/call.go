@@ -19,6 +19,12 @@ const (
 	callAttempts       = 2
 )
 
+// ErrUnknownCall means that the peer answered, but has no handler for the method.
+// Its text is part of the peer protocol: it is all that the first release sends.
+var ErrUnknownCall = errors.New("this release does not know the call")
+
+func unknownCall(method string) error { return fmt.Errorf("%w %.64q", ErrUnknownCall, method) }
+
 // Method is a kind of call between peers.
 type Method[Request, Reply any] struct {
 	// Name is part of the peer protocol.
@@ -55,7 +61,8 @@ func Handle[Request, Reply any](m *Mesh, method Method[Request, Reply], answer f
 }
 
 // Call asks a peer, which may be this one. A peer that does not answer within the
-// method's patience becomes suspect, and one that answers stops being so.
+// method's patience becomes suspect, and one that answers stops being so,
+// even if its answer is an error such as ErrUnknownCall.
 func Call[Request, Reply any](ctx context.Context, m *Mesh, to string, method Method[Request, Reply], request Request) (Reply, error) {
 	var reply Reply
 	body, err := cbor.Marshal(request)
@@ -75,6 +82,9 @@ func (m *Mesh) exchange(ctx context.Context, to string, patience time.Duration, 
 	member := m.View().Member(to)
 	if member.Name == "" {
 		return nil, errors.New("not in the roster")
+	}
+	if member.State == Incompatible {
+		return nil, ErrIncompatible
 	}
 	frame, err := encodeFrame(request)
 	if err != nil {
@@ -102,15 +112,23 @@ func (m *Mesh) exchange(ctx context.Context, to string, patience time.Duration, 
 	m.latency.note(time.Now(), time.Since(start), patience)
 	m.roster.suspect(to, false)
 	if reply.Error != "" {
-		return nil, errors.New(reply.Error)
+		return nil, remoteError(request.Method, reply.Error)
 	}
 	return reply.Body, nil
+}
+
+// remoteError compares the whole text, so that a handler's own failure to call a third peer is not mistaken for ErrUnknownCall.
+func remoteError(method, text string) error {
+	if unknown := unknownCall(method); text == unknown.Error() {
+		return unknown
+	}
+	return errors.New(text)
 }
 
 func (m *Mesh) dispatch(ctx context.Context, from Member, request envelope) ([]byte, error) {
 	answer, known := m.handlers[request.Method]
 	if !known {
-		return nil, fmt.Errorf("this release does not know the call %.64q", request.Method)
+		return nil, unknownCall(request.Method)
 	}
 	return answer(ctx, from, request.Body)
 }

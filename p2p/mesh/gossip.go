@@ -10,6 +10,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/fxamacker/cbor/v2"
 	"github.com/hashicorp/memberlist"
 
 	"github.com/kuik-mesh/kuik-mesh/p2p/secret"
@@ -76,7 +77,8 @@ func (m *Mesh) SetZone(zone string) error {
 	m.selfMu.Lock()
 	defer m.selfMu.Unlock()
 	changed := m.self
-	if changed.Zone = zone; len(changed.encode()) > maxMetaSize {
+	changed.Zone = zone
+	if !changed.fits() {
 		return errLongZone
 	}
 	m.publishLocked(changed)
@@ -130,8 +132,19 @@ func (d gossipDelegate) NodeMeta(int) []byte {
 
 func (gossipDelegate) NotifyMsg([]byte)                {}
 func (gossipDelegate) GetBroadcasts(int, int) [][]byte { return nil }
-func (gossipDelegate) LocalState(bool) []byte          { return nil }
-func (gossipDelegate) MergeRemoteState([]byte, bool)   {}
+
+func (d gossipDelegate) LocalState(bool) []byte {
+	return exchangedState{Delays: d.roster.delays()}.encode()
+}
+
+func (d gossipDelegate) MergeRemoteState(data []byte, joining bool) {
+	var state exchangedState
+	if err := cbor.Unmarshal(data, &state); err != nil {
+		d.log.Debug("cannot read a peer's gossip state", "error", err)
+		return
+	}
+	d.roster.inherit(state.Delays, joining)
+}
 
 func (d gossipDelegate) NotifyJoin(node *memberlist.Node) {
 	if node.Name != d.cfg.Name {
@@ -144,14 +157,17 @@ func (d gossipDelegate) NotifyUpdate(node *memberlist.Node) {
 	if node.Name == d.cfg.Name {
 		return
 	}
-	about, err := decodeMeta(node.Meta)
-	if err != nil {
-		d.log.Warn("ignoring a peer", "peer", node.Name, "error", err)
-		d.roster.gone(node.Name)
+	ip, _ := netip.AddrFromSlice(node.Addr)
+	address := netip.AddrPortFrom(ip.Unmap(), node.Port)
+	about, err := decodeMeta(node.Meta, d.versions)
+	if err == nil {
+		d.roster.alive(node.Name, address, about)
 		return
 	}
-	ip, _ := netip.AddrFromSlice(node.Addr)
-	d.roster.alive(node.Name, netip.AddrPortFrom(ip.Unmap(), node.Port), about)
+	isNews := d.roster.incompatible(node.Name, address, about)
+	if isNews {
+		d.log.Warn("cannot work with a peer; run the same release everywhere", "peer", node.Name, "error", err)
+	}
 }
 
 func (d gossipDelegate) NotifyLeave(node *memberlist.Node) {

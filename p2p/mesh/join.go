@@ -108,7 +108,7 @@ func (m *Mesh) missingAddresses(view *View) []netip.AddrPort {
 	skip := map[netip.AddrPort]bool{}
 	former := m.KnownAddresses()
 	for _, member := range view.Members {
-		if member.Live() {
+		if member.gossiping() {
 			skip[member.Address] = true
 		} else {
 			former = append(former, member.Address.String())

@@ -21,9 +21,6 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/p2p/secret"
 )
 
-// protocolVersion changes when peers of two releases can no longer work together.
-const protocolVersion = 1
-
 // Config describes one peer.
 type Config struct {
 	Name, Zone, Platform string
@@ -44,6 +41,8 @@ type Config struct {
 	// Held lists the keys that this peer announces in the DHT, newest first.
 	Held func() []string
 	Log  *slog.Logger
+	// Capabilities are the features that this peer has, for as long as it runs.
+	Capabilities Capabilities
 }
 
 // Offer is the changing part of what a peer tells the others about itself.
@@ -59,6 +58,7 @@ type Offer struct {
 type Mesh struct {
 	cfg      Config
 	log      *slog.Logger
+	versions Versions
 	identity *identity
 	roster   *roster
 	host     host.Host
@@ -74,8 +74,8 @@ type Mesh struct {
 	gossip  *memberlist.Memberlist
 	joins   joinState
 
-	introduced     context.Context
-	markIntroduced context.CancelFunc
+	introduced      context.Context
+	closeIntroduced context.CancelFunc
 
 	// publishing keeps one broadcast about this peer from cancelling another before it is sent.
 	publishing sync.Mutex
@@ -97,11 +97,12 @@ func New(cfg Config) (_ *Mesh, err error) {
 		return nil, err
 	}
 	m := &Mesh{
-		cfg: cfg, log: cfg.Log, handlers: map[string]handler{},
-		calls: make(chan struct{}, maxConcurrentCalls), selfChanged: make(chan struct{}, 1),
+		cfg: cfg, log: cfg.Log, handlers: map[string]handler{}, versions: Versions{Min: oldestProtocol, Max: newestProtocol},
+		roster: newRoster(cfg),
+		calls:  make(chan struct{}, maxConcurrentCalls), selfChanged: make(chan struct{}, 1),
 	}
 	m.ctx, m.stop = context.WithCancel(context.Background())
-	m.introduced, m.markIntroduced = context.WithCancel(m.ctx)
+	m.introduced, m.closeIntroduced = context.WithCancel(m.ctx)
 	defer func() {
 		if err != nil {
 			m.Close(false)
@@ -110,7 +111,6 @@ func New(cfg Config) (_ *Mesh, err error) {
 	if m.identity, err = newIdentity(cfg.Key, cfg.Ring); err != nil {
 		return nil, err
 	}
-	m.roster = newRoster(cfg.Name, cfg.RememberDead, cfg.Known)
 	taken := func(err error) error {
 		return fmt.Errorf("cannot listen for peers on %s and the next two ports: %w; stop what uses them, or choose others with --mesh-listen", cfg.Listen, err)
 	}
@@ -129,10 +129,10 @@ func New(cfg Config) (_ *Mesh, err error) {
 		return nil, err
 	}
 	m.self = meta{
-		Protocol: protocolVersion, Key: m.identity.public, Boot: time.Now().UnixNano(),
+		Key: m.identity.public, Boot: time.Now().UnixNano(), Capabilities: cfg.Capabilities,
 		Zone: cfg.Zone, Platform: cfg.Platform, CallPort: callPort, BlobPort: blobAddress.Port(),
-	}.with(cfg.Offer)
-	if size := len(m.self.encode()); size > maxMetaSize {
+	}.with(cfg.Offer).speaking(m.versions)
+	if !m.self.fits() {
 		return nil, errLongZone
 	}
 	m.roster.alive(cfg.Name, m.socket.advertised, m.self)
@@ -164,6 +164,7 @@ func (m *Mesh) Close(leave bool) {
 		m.leave()
 	}
 	m.stop()
+	m.roster.close()
 	// Errors are of no use here: everything is being abandoned.
 	if m.locator != nil {
 		_ = m.locator.dht.Close()
@@ -193,6 +194,11 @@ func (m *Mesh) Zone() string { return m.View().Member(m.cfg.Name).Zone }
 
 // Introduced is closed once this peer has met the mesh, or has tried every way it knows of.
 func (m *Mesh) Introduced() <-chan struct{} { return m.introduced.Done() }
+
+func (m *Mesh) markIntroduced() {
+	m.roster.introduced() // first, so that whoever waits for Introduced sees what is shared
+	m.closeIntroduced()
+}
 
 // Address is where others can join this peer.
 func (m *Mesh) Address() string { return m.socket.advertised.String() }

@@ -3,6 +3,7 @@ package mesh
 import (
 	"crypto/ed25519"
 	"errors"
+	"fmt"
 
 	"github.com/fxamacker/cbor/v2"
 	"github.com/hashicorp/memberlist"
@@ -13,8 +14,10 @@ const maxMetaSize = memberlist.MetaMaxSize - 64
 
 var errLongZone = errors.New("the zone's name is too long to gossip; use at most 253 characters")
 
-// meta is what a peer gossips about itself.
+// meta is what a peer gossips about itself. Peers that share no version of the protocol
+// still read it, so fields may be added, but none may be removed or change its meaning.
 type meta struct {
+	// Protocol is the oldest version that the peer speaks.
 	Protocol int               `cbor:"1,keyasint"`
 	Key      ed25519.PublicKey `cbor:"2,keyasint"`
 	Boot     int64             `cbor:"3,keyasint"` // tells a restart from a pause
@@ -28,6 +31,29 @@ type meta struct {
 	// Leaving is announced first, because memberlist reports leaving and dying alike.
 	Leaving bool `cbor:"11,keyasint,omitempty"`
 	Durable bool `cbor:"12,keyasint,omitempty"`
+	// NewestProtocol is left out when it is the same as Protocol.
+	NewestProtocol int          `cbor:"13,keyasint,omitempty"`
+	Capabilities   Capabilities `cbor:"14,keyasint,omitempty"`
+}
+
+func (m meta) versions() Versions {
+	return Versions{Min: m.Protocol, Max: max(m.Protocol, m.NewestProtocol)}
+}
+
+func (m meta) speaking(versions Versions) meta {
+	m.Protocol = versions.Min
+	m.NewestProtocol = 0
+	if versions.Max != versions.Min {
+		m.NewestProtocol = versions.Max
+	}
+	return m
+}
+
+// fits leaves the versions and capabilities to the spare room, so that any zone that the first release took still fits.
+func (m meta) fits() bool {
+	m.NewestProtocol = 0
+	m.Capabilities = 0
+	return len(m.encode()) <= maxMetaSize
 }
 
 func (m meta) with(offer Offer) meta {
@@ -40,13 +66,14 @@ func (m meta) encode() []byte {
 	return data
 }
 
-func decodeMeta(data []byte) (meta, error) {
+// decodeMeta returns what could be read, and an error if a peer that speaks ours cannot work with this one.
+func decodeMeta(data []byte, ours Versions) (meta, error) {
 	var m meta
 	if err := cbor.Unmarshal(data, &m); err != nil {
-		return m, err
+		return m, fmt.Errorf("its gossip is unreadable: %w", err)
 	}
-	if m.Protocol != protocolVersion {
-		return m, errors.New("it speaks another version of the peer protocol; run the same release everywhere")
+	if !m.versions().overlaps(ours) {
+		return m, fmt.Errorf("it speaks peer protocol %s, and this peer speaks %s", m.versions(), ours)
 	}
 	if len(m.Key) != ed25519.PublicKeySize {
 		return m, errors.New("it has no valid key")

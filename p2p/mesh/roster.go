@@ -25,6 +25,9 @@ const (
 	Draining State = "draining"
 	Dead     State = "dead"
 	Left     State = "left"
+	// Incompatible is a peer that is running, but shares no version of the peer protocol with this one, or whose
+	// gossip is unreadable. It is not Live, is never dialled, and stays in the roster for as long as it runs.
+	Incompatible State = "incompatible"
 )
 
 // Member is one peer as the roster knows it.
@@ -37,25 +40,43 @@ type Member struct {
 	Since                time.Time
 	// Boot differs for each start of its process.
 	Boot int64
+	// Versions are those of the peer protocol that it speaks.
+	Versions     Versions
+	Capabilities Capabilities
 
 	id          peer.ID
 	callAddress netip.AddrPort
 	leaving     bool
 }
 
-// Live reports whether the member is thought to be running.
+// Live reports whether the member is thought to be running, and speaks a protocol that this peer does.
 func (m Member) Live() bool { return m.Responsive() || m.State == Suspect }
 
 // Responsive reports whether the member can be expected to answer promptly.
 func (m Member) Responsive() bool { return m.State == Alive || m.State == Draining }
 
+// gossiping reports whether memberlist has the member alive.
+func (m Member) gossiping() bool { return m.Live() || m.State == Incompatible }
+
 // View is an unchanging copy of the roster. It includes this peer.
 type View struct {
 	// Members is sorted by name, and includes the recently dead.
 	Members []Member
-	// Live names the members that are thought to be running.
+	// Live names the members for which Member.Live is true.
 	Live []string
-	// Epoch changes when a peer comes, goes, restarts or starts to drain, but not with suspicion or room.
+	// Shared are the capabilities that every live member has, and that no member has been seen
+	// live without in the last two minutes. Callers may rely on this:
+	//
+	//   - Every member in Live of the same View has them. A peer without one withdraws it in the View that first shows that peer.
+	//   - It is empty until this peer has been introduced. A peer with Config.Known addresses
+	//     that meets nobody keeps it empty for two minutes, and then counts as a mesh of one.
+	//   - A peer that joins takes on what is left of the others' two minutes. In a mesh that never had a peer without them, there is no delay.
+	//
+	// They may not rely on other peers having the same value at the same moment. Peers differ for as long as gossip
+	// takes, and for as long as a partition lasts. So a peer that has a capability must understand its messages whether
+	// or not it is shared, a rule must be safe while only some follow it, and it must be possible to turn it off again.
+	Shared Capabilities
+	// Epoch changes when a peer comes, goes, restarts or starts to drain, and with Shared, but not with suspicion or room.
 	Epoch uint64
 	// Outdated is closed when there is a newer view.
 	Outdated <-chan struct{}
@@ -83,6 +104,7 @@ func (v *View) memberByID(id peer.ID) Member {
 type roster struct {
 	self         string
 	rememberDead time.Duration
+	started      time.Time
 
 	mu       sync.Mutex
 	members  map[string]Member
@@ -90,11 +112,20 @@ type roster struct {
 	epoch    uint64
 	current  *View
 	outdated chan struct{}
+
+	negotiation negotiation
+	shared      Capabilities
+	complete    bool // the members are taken to be the whole mesh; until then nothing is shared
+	delayTimer  *time.Timer
+	closed      bool
 }
 
-func newRoster(self string, rememberDead time.Duration, known []string) *roster {
-	r := &roster{self: self, rememberDead: rememberDead, members: map[string]Member{}, outdated: make(chan struct{})}
-	for _, address := range known {
+func newRoster(cfg Config) *roster {
+	r := &roster{
+		self: cfg.Name, rememberDead: cfg.RememberDead, started: time.Now(),
+		members: map[string]Member{}, outdated: make(chan struct{}), negotiation: newNegotiation(cfg.Capabilities),
+	}
+	for _, address := range cfg.Known {
 		r.remember(address)
 	}
 	return r
@@ -104,7 +135,7 @@ func (r *roster) view() *View {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.current == nil {
-		v := &View{Epoch: r.epoch, Outdated: r.outdated, byID: map[peer.ID]int{}}
+		v := &View{Shared: r.shared, Epoch: r.epoch, Outdated: r.outdated, byID: map[peer.ID]int{}}
 		v.Members = slices.SortedFunc(maps.Values(r.members), func(a, b Member) int { return cmp.Compare(a.Name, b.Name) })
 		for i, m := range v.Members {
 			if m.Live() {
@@ -132,6 +163,9 @@ func (r *roster) put(m Member, state State) {
 		r.epoch++
 	}
 	r.members[m.Name] = m
+	if m.Live() != old.Live() || m.Capabilities != old.Capabilities {
+		r.negotiate()
+	}
 	r.changed()
 }
 
@@ -146,16 +180,21 @@ func (m Member) runningState() State {
 	}
 }
 
-func (r *roster) alive(name string, address netip.AddrPort, about meta) {
-	// The key's length was checked when it was decoded, so neither call fails.
-	public, _ := crypto.UnmarshalEd25519PublicKey(about.Key)
-	id, _ := peer.IDFromPublicKey(public)
-	m := Member{
+func (r *roster) describe(name string, address netip.AddrPort, about meta) Member {
+	return Member{
 		Name: name, Zone: about.Zone, Platform: about.Platform, Key: about.Key, Boot: about.Boot,
+		Versions: about.versions(), Capabilities: about.Capabilities,
 		Offer:   Offer{Capacity: about.Capacity, Room: about.Room, Draining: about.Draining, Durable: about.Durable},
 		Address: address, BlobAddress: netip.AddrPortFrom(address.Addr(), about.BlobPort),
-		id: id, callAddress: netip.AddrPortFrom(address.Addr(), about.CallPort), leaving: about.Leaving && name != r.self,
+		callAddress: netip.AddrPortFrom(address.Addr(), about.CallPort), leaving: about.Leaving && name != r.self,
 	}
+}
+
+func (r *roster) alive(name string, address netip.AddrPort, about meta) {
+	m := r.describe(name, address, about)
+	// The key's length was checked when it was decoded, so neither call fails.
+	public, _ := crypto.UnmarshalEd25519PublicKey(about.Key)
+	m.id, _ = peer.IDFromPublicKey(public)
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	state := m.runningState()
@@ -168,10 +207,24 @@ func (r *roster) alive(name string, address netip.AddrPort, about meta) {
 	}
 }
 
+// incompatible notes a running peer that this one cannot work with, and reports whether that is news.
+func (r *roster) incompatible(name string, address netip.AddrPort, about meta) bool {
+	m := r.describe(name, address, about)
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if m.leaving {
+		r.put(m, Left)
+		return false
+	}
+	isNews := r.members[name].State != Incompatible
+	r.put(m, Incompatible)
+	return isNews
+}
+
 func (r *roster) gone(name string) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if m := r.members[name]; m.Live() && name != r.self {
+	if m := r.members[name]; m.gossiping() && name != r.self {
 		r.put(m, Dead)
 	}
 }
@@ -191,7 +244,7 @@ func (r *roster) forgetDead(now time.Time) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	for name, m := range r.members {
-		if !m.Live() && now.Sub(m.Since) > r.rememberDead {
+		if !m.gossiping() && now.Sub(m.Since) > r.rememberDead {
 			delete(r.members, name)
 			r.epoch++
 			r.changed()

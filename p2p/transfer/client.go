@@ -58,6 +58,9 @@ func (c *Client) CloseIdle() { c.transport.CloseIdleConnections() }
 // Open starts to read from a peer. A parent may rightly be silent for long, so the
 // caller watches for stalls and ends the transfer through ctx.
 func (c *Client) Open(ctx context.Context, from mesh.Member, request Request) (About, io.ReadCloser, error) {
+	if from.State == mesh.Incompatible {
+		return About{}, nil, mesh.ErrIncompatible
+	}
 	// Connections are pooled by host, so it names the peer's process rather than an address that may be reused.
 	host := fmt.Sprintf("%s.%x", hex.EncodeToString(from.Key[:min(16, len(from.Key))]), uint64(from.Boot))
 	get, err := http.NewRequestWithContext(context.WithValue(ctx, memberKey{}, from), http.MethodGet, "https://"+host+blobPath+"?"+request.query(), nil)

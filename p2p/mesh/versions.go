@@ -1,0 +1,33 @@
+package mesh
+
+import (
+	"errors"
+	"fmt"
+)
+
+// The versions of the peer protocol that this release speaks. The first release talks only to peers whose
+// oldest is 1, so add features as Capabilities, and raise oldestProtocol only to give up on such peers.
+const (
+	oldestProtocol = 1
+	newestProtocol = 1
+)
+
+// ErrIncompatible is the result of asking anything of a member whose state is Incompatible.
+var ErrIncompatible = errors.New("it speaks no version of the peer protocol that this peer speaks; run the same release everywhere")
+
+// Versions is a range of versions of the peer protocol, with both ends included.
+type Versions struct{ Min, Max int }
+
+func (v Versions) overlaps(other Versions) bool { return v.Min <= other.Max && other.Min <= v.Max }
+
+// String returns "1", "1 to 3" or, for the zero value, "unknown".
+func (v Versions) String() string {
+	switch {
+	case v == Versions{}:
+		return "unknown"
+	case v.Min == v.Max:
+		return fmt.Sprint(v.Min)
+	default:
+		return fmt.Sprintf("%d to %d", v.Min, v.Max)
+	}
+}

@@ -1,0 +1,104 @@
+package mesh
+
+import (
+	"bytes"
+	"context"
+	"log/slog"
+	"net"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/hashicorp/memberlist"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+func startSpeaking(t *testing.T, name string, versions Versions, seeds ...string) *Mesh {
+	t.Helper()
+	m := create(t, configure(t, name, "x", via(seeds...)))
+	m.versions = versions
+	m.self = m.self.speaking(versions)
+	require.NoError(t, m.Start())
+	return m
+}
+
+func TestPeersWorkTogetherIfTheirVersionsOverlap(t *testing.T) {
+	t.Parallel()
+	a := start(t, "a", "x", via())
+	bridge := startSpeaking(t, "bridge", Versions{Min: 1, Max: 3}, a.Address())
+	future := startSpeaking(t, "future", Versions{Min: 3, Max: 4}, bridge.Address())
+	for _, m := range []*Mesh{a, future} {
+		awaitState(t, m, "bridge", Alive)
+		assert.Equal(t, "1 to 3", m.View().Member("bridge").Versions.String())
+		_, err := Call(t.Context(), m, "bridge", echo(), "hello")
+		require.NoError(t, err)
+	}
+	awaitState(t, a, "future", Incompatible)
+	awaitState(t, future, "a", Incompatible)
+}
+
+func TestAnIncompatiblePeerIsNeitherDeadNorDialled(t *testing.T) {
+	t.Parallel()
+	future := startSpeaking(t, "future", Versions{Min: 2, Max: 2})
+	var warnings bytes.Buffer // read once the peer has closed
+	cfg := configure(t, "a", "x", via(future.Address()))
+	cfg.Log = slog.New(slog.NewTextHandler(&warnings, &slog.HandlerOptions{Level: slog.LevelWarn}))
+	cfg.Capabilities = first
+	a := create(t, cfg)
+	require.NoError(t, a.Start())
+	<-a.Introduced()
+	awaitState(t, a, "future", Incompatible)
+	since := a.View().Member("future").Since
+
+	future.SetOffer(Offer{Room: 7})
+	await(t, func() bool { return a.View().Member("future").Room == 7 })
+	_, err := Call(t.Context(), a, "future", echo(), "hello")
+	require.ErrorIs(t, err, ErrIncompatible)
+	a.Suspect("future")
+	a.roster.forgetDead(time.Now().Add(2 * cfg.RememberDead))
+
+	view := a.View()
+	assert.Equal(t, Incompatible, view.Member("future").State)
+	assert.Equal(t, since, view.Member("future").Since)
+	assert.Equal(t, []string{"a"}, view.Live)
+	assert.Equal(t, first, view.Shared)
+	assert.Empty(t, a.missingAddresses(view), "it would be joined again")
+	assert.Empty(t, a.host.Network().Conns())
+
+	future.Close(false)
+	awaitState(t, a, "future", Dead)
+	a.Close(false)
+	assert.Equal(t, 1, strings.Count(warnings.String(), "it speaks peer protocol 2, and this peer speaks 1"), warnings.String())
+}
+
+func TestAPeerWithUnreadableGossipIsIncompatible(t *testing.T) {
+	t.Parallel()
+	a := create(t, configure(t, "a", "x", via()))
+	gossipDelegate{a}.NotifyJoin(&memberlist.Node{Name: "odd", Addr: net.IPv4(127, 0, 0, 1), Port: 1, Meta: []byte("?")})
+	odd := a.View().Member("odd")
+	assert.Equal(t, Incompatible, odd.State)
+	assert.Equal(t, "unknown", odd.Versions.String())
+	assert.Empty(t, a.missingAddresses(a.View()))
+}
+
+func TestAnUnknownCallIsAnAnswer(t *testing.T) {
+	t.Parallel()
+	future := Method[int, int]{Name: "future", Patience: time.Minute}
+	relay := Method[int, int]{Name: "relay", Patience: time.Minute}
+	a := start(t, "a", "x", via())
+	b := create(t, configure(t, "b", "x", via(a.Address())))
+	Handle(b, relay, func(ctx context.Context, _ Member, n int) (int, error) { return Call(ctx, b, "b", future, n) })
+	require.NoError(t, b.Start())
+	awaitState(t, a, "b", Alive)
+
+	for _, name := range []string{"a", "b"} {
+		a.Suspect(name)
+		_, err := Call(t.Context(), a, name, future, 1)
+		require.ErrorIs(t, err, ErrUnknownCall)
+		assert.Equal(t, Alive, a.View().Member(name).State)
+	}
+	_, err := Call(t.Context(), a, "b", relay, 1)
+	require.ErrorContains(t, err, "does not know the call")
+	require.NotErrorIs(t, err, ErrUnknownCall, "b knows the call that it was asked")
+}
