@@ -10,8 +10,9 @@ LINT := $(TOOLS)/golangci-lint-$(LINT_VERSION)/golangci-lint
 # Everything but the race detector shares one build of the dependencies with the image.
 export CGO_ENABLED ?= 0
 RACE ?= $(if $(shell command -v $(firstword $(shell go env CC))),1,0)
+E2E_TEST = E2E_TOOLS='$(TOOLS)' go test -tags e2e -vet=off -p 1 -count 1 -timeout 40m -v
 
-.PHONY: help build demo test lint e2e cover bench
+.PHONY: help build demo test lint e2e compat cover bench
 
 help: ## List the targets.
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  make %-8s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -31,10 +32,15 @@ lint: $(LINT) ## Run go vet and golangci-lint.
 
 e2e: ## Test with real runtimes and a real cluster (root, Debian). RUN=pattern picks tests.
 	e2e/install-packages
-	E2E_TOOLS='$(TOOLS)' go test -tags e2e -vet=off -p 1 -count 1 -timeout 40m -v -run '$(value RUN)' ./e2e/...
+	$(E2E_TEST) -run '$(value RUN)' ./e2e/...
 
+compat: ## Run the part of e2e that compares this checkout with the releases (root, Debian, full git history).
+	e2e/install-packages
+	$(E2E_TEST) -run '^TestCompat' ./e2e/compat ./e2e/fleet ./e2e/internal/version
+
+# Coverage is measured in a copy of the checkout, which has no history to build a release from.
 cover: ## Measure the programs' statement coverage (root, Debian).
-	e2e/coverage
+	GOFLAGS='$(GOFLAGS) -skip=^TestCompat' e2e/coverage
 
 bench: ## Measure speed, memory and idle cost (root, Debian). RUN=pattern picks benchmarks.
 	e2e/install-packages

@@ -3,6 +3,7 @@
 package tools
 
 import (
+	"cmp"
 	"context"
 	"os"
 	"os/exec"
@@ -23,14 +24,29 @@ func Conformance(ctx context.Context) (string, error) {
 	return goInstall(ctx, "github.com/opencontainers/distribution-spec/conformance", "v0.0.0-20260831232431-97274622c111")
 }
 
+// APIDiff does the same for apidiff, which finds incompatible changes to a Go API.
+func APIDiff(ctx context.Context) (string, error) {
+	return goInstall(ctx, "golang.org/x/exp/cmd/apidiff", "v0.0.0-20261121134650-e1094eeca1b5")
+}
+
+// Testbed returns the path of a program that "e2e/testbed/cluster install" installs, such as helm.
+func Testbed(name string) string {
+	return filepath.Join(cmp.Or(os.Getenv("TESTBED_TOOLS"), "/opt/kube-testbed"), "bin", name)
+}
+
+// Directory is where tools are kept from one run to the next.
+func Directory() (string, error) {
+	if root := os.Getenv("E2E_TOOLS"); root != "" {
+		return root, nil
+	}
+	cache, err := os.UserCacheDir()
+	return filepath.Join(cache, "kuik-mesh"), err
+}
+
 func goInstall(ctx context.Context, program, version string) (string, error) {
-	root := os.Getenv("E2E_TOOLS")
-	if root == "" {
-		cache, err := os.UserCacheDir()
-		if err != nil {
-			return "", err
-		}
-		root = filepath.Join(cache, "kuik-mesh")
+	root, err := Directory()
+	if err != nil {
+		return "", err
 	}
 	folder := filepath.Join(root, path.Base(program)+"-"+version)
 	binary := filepath.Join(folder, path.Base(program))
@@ -39,6 +55,6 @@ func goInstall(ctx context.Context, program, version string) (string, error) {
 	}
 	install := exec.CommandContext(ctx, "go", "install", program+"@"+version)
 	install.Env = append(os.Environ(), "GOBIN="+folder)
-	_, err := proc.Output(netlab.Local(), install)
+	_, err = proc.Output(netlab.Local(), install)
 	return binary, err
 }
