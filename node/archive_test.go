@@ -2,6 +2,8 @@ package node_test
 
 import (
 	"bytes"
+	"io"
+	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -11,6 +13,7 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/node"
 	"github.com/kuik-mesh/kuik-mesh/node/api"
 	"github.com/kuik-mesh/kuik-mesh/oci/layout"
+	"github.com/kuik-mesh/kuik-mesh/oci/ref"
 	"github.com/kuik-mesh/kuik-mesh/p2p/secret"
 )
 
@@ -50,4 +53,27 @@ func TestImagesCrossAnAirGapWithTheirDigests(t *testing.T) {
 	second.pull("team/secret:v1", private)
 	second.pull("v1", open)
 	second.pull("team/copy:"+open.Digest.String(), open)
+}
+
+func TestAnArchiveOfOnePlatformIsKeptByAMeshOfTwo(t *testing.T) {
+	platforms := []string{"linux/amd64", "linux/arm64"}
+	c := newCluster(t, 2, replicas(2), func(cfg *node.Config) { cfg.Platforms = platforms })
+	c.up.Close()
+	image := testregistry.NewImage(spec{Layers: []int64{kib}, Platforms: platforms})
+	name, err := ref.Parse(c.fullName("v1") + "@" + image.Digest.String())
+	require.NoError(t, err)
+	var archive bytes.Buffer
+	w, err := layout.Write(&archive, []layout.Image{{Name: name, MediaType: image.Top().MediaType, Size: image.Top().Size}})
+	require.NoError(t, err)
+	amd64Blobs := image.Blobs[:2]
+	for _, blob := range slices.Concat(image.Manifests, amd64Blobs) {
+		require.NoError(t, w.Add(blob.Digest, blob.Size, func() (io.ReadCloser, error) { return io.NopCloser(blob.Reader(0)), nil }))
+	}
+	require.NoError(t, w.Close())
+	checked, err := layout.Check(bytes.NewReader(archive.Bytes()), int64(archive.Len()), "")
+	require.NoError(t, err)
+
+	_, err = c.peers[0].api.Import(t.Context(), checked)
+	require.NoError(t, err)
+	c.await("the other peer has the layer", func() bool { return c.peers[1].stores(amd64Blobs[0].Digest) })
 }

@@ -1,13 +1,10 @@
 package main
 
 import (
-	"bufio"
-	"bytes"
-	"compress/gzip"
+	"cmp"
 	"context"
 	"fmt"
-	"io"
-	"os"
+	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -16,20 +13,19 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/oci/layout"
 )
 
-// maxUnpacked bounds the copy that is made of a compressed or piped archive.
-const maxUnpacked = 1 << 40
-
 func importCommand() *cobra.Command {
 	var remote remoteFlags
 	var rename string
 	timeout := time.Hour
 	cmd := &cobra.Command{
 		Use:   "import FILE",
-		Short: "Bring the images of an OCI layout archive into the mesh",
-		Long: "Bring the images of an OCI layout archive into the mesh, and return when their copies exist.\n" +
+		Short: "Bring the images of an archive into the mesh",
+		Long: "Bring the images of an archive into the mesh, and return when their copies exist.\n" +
+			"It takes an OCI layout or the output of 'docker save', plain or compressed with gzip or zstd.\n" +
 			"Every pod can read an imported image, without a login. It expires like any other unless it is used or pinned.\n" +
-			"The archive is checked whole first, so one that is gzipped, or read from standard input as -, needs room in TMPDIR.",
-		Example: "  kuik-peer import images.tar",
+			"The archive is checked whole first. One that is compressed, or read from standard input as -, needs room for\n" +
+			"an uncompressed copy: in TMPDIR if that is set, else in KUIK_DATA_DIR, else in /tmp.",
+		Example: "  kuik-peer import images.tar\n  kubectl -n kuik-system exec -i ds/kuik-mesh-peer -- kuik-peer import - < k3s-airgap-images-amd64.tar.zst",
 		Args:    cobra.ExactArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			client, err := remote.client()
@@ -42,11 +38,15 @@ func importCommand() *cobra.Command {
 				if err != nil {
 					return err
 				}
-				cmd.PrintErrln("Every pod can now read these images, without a login.")
+				printImportNotes(cmd, archive)
 				for _, image := range archive.Images {
 					row, err := puller{client: client, terminal: cmd.ErrOrStderr()}.awaitCopies(ctx, image.Name)
 					if err != nil {
 						return fmt.Errorf("%s: %w", image.Name, err)
+					}
+					// The row was found by digest, and may be that of another of the image's tags.
+					if image.Name.Tag != "" {
+						row.Name = image.Name.Repository.String() + ":" + image.Name.Tag
 					}
 					imported.Images = append(imported.Images, row)
 				}
@@ -69,16 +69,23 @@ func sendArchive(ctx context.Context, cmd *cobra.Command, client *api.Client, pa
 	if _, err := client.Status(ctx); err != nil {
 		return nil, err
 	}
-	file, size, err := openArchive(path, cmd.InOrStdin())
+	refused := func(err error) error {
+		return fmt.Errorf("nothing was imported from %s: %w", path, cmp.Or(context.Cause(ctx), err))
+	}
+	file, size, err := openArchive(ctx, path, cmd.InOrStdin(), cmd.ErrOrStderr())
 	if err != nil {
-		return nil, fmt.Errorf("nothing was imported from %s: %w", path, err)
+		return nil, refused(err)
 	}
 	defer file.Close()
+	// Closing the file is what interrupts the check.
+	stop := context.AfterFunc(ctx, func() { file.Close() })
+	defer stop()
 	watched := &watchedFile{file, newProgress(cmd.ErrOrStderr(), "Checking", inBytes)}
 	watched.progress.set(0, size)
 	archive, err := layout.Check(watched, size, rename)
-	if watched.progress.finish(); err != nil {
-		return nil, fmt.Errorf("nothing was imported from %s: %w", path, err)
+	watched.progress.finish()
+	if err != nil {
+		return nil, refused(err)
 	}
 	watched.progress = newProgress(cmd.ErrOrStderr(), "Importing", inBytes)
 	defer watched.progress.finish()
@@ -87,52 +94,18 @@ func sendArchive(ctx context.Context, cmd *cobra.Command, client *api.Client, pa
 	return archive, err
 }
 
-// openArchive returns a file that can be read at any offset.
-func openArchive(path string, stdin io.Reader) (*os.File, int64, error) {
-	if path == "-" {
-		return unpack(stdin)
+func printImportNotes(cmd *cobra.Command, archive *layout.Archive) {
+	for _, d := range archive.Unnamed {
+		cmd.PrintErrf("Left out %s, which has no name with a repository. Save it by its name, or alone and import it with --name.\n", d)
 	}
-	file, err := os.Open(path)
-	if err != nil {
-		return nil, 0, err
-	}
-	info, err := file.Stat()
-	if err == nil && info.IsDir() {
-		err = fmt.Errorf("it is a folder; pack it with 'tar cf images.tar -C %s .' first", path)
-	}
-	if err == nil && info.Mode().IsRegular() && !gzipped(bufio.NewReader(io.NewSectionReader(file, 0, info.Size()))) {
-		return file, info.Size(), nil
-	}
-	defer file.Close()
-	if err != nil {
-		return nil, 0, err
-	}
-	return unpack(file)
-}
-
-func gzipped(content *bufio.Reader) bool {
-	start, _ := content.Peek(2) // a shorter file is not
-	return bytes.Equal(start, []byte{0x1f, 0x8b})
-}
-
-// unpack copies to a file that has no name, and so vanishes however the command ends.
-func unpack(from io.Reader) (_ *os.File, size int64, err error) {
-	buffered := bufio.NewReader(from)
-	if from = buffered; gzipped(buffered) {
-		if from, err = gzip.NewReader(buffered); err != nil {
-			return nil, 0, fmt.Errorf("it is damaged: %w", err)
+	for _, image := range archive.Images {
+		whole, lacking := archive.Platforms(image)
+		if len(whole) > 0 && len(lacking) > 0 {
+			cmd.PrintErrf("%s is imported for %s only. The archive lacks %s.\n", image.Name, strings.Join(whole, ", "), strings.Join(lacking, ", "))
 		}
 	}
-	file, err := os.CreateTemp("", "kuik-import-")
-	if err != nil {
-		return nil, 0, fmt.Errorf("%w; set TMPDIR to a folder with room for the archive", err)
+	if archive.Converted {
+		cmd.PrintErrln("A 'docker save' archive has no registry manifests, so these digests differ from the registry's. Pull the images by tag.")
 	}
-	if err = os.Remove(file.Name()); err == nil {
-		size, err = io.Copy(file, io.LimitReader(from, maxUnpacked))
-	}
-	if err != nil {
-		file.Close()
-		return nil, 0, fmt.Errorf("copying it to %s: %w; check that it is whole, and that TMPDIR has room for it", os.TempDir(), err)
-	}
-	return file, size, nil
+	cmd.PrintErrln("Every pod can now read these images, without a login.")
 }

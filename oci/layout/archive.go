@@ -1,145 +1,217 @@
 package layout
 
 import (
-	"archive/tar"
 	"bytes"
+	"cmp"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
-	"path"
+	"slices"
 
+	"github.com/google/go-containerregistry/pkg/compression"
 	"github.com/opencontainers/go-digest"
 	v1 "github.com/opencontainers/image-spec/specs-go/v1"
 
+	"github.com/kuik-mesh/kuik-mesh/oci/layout/internal/decompress"
+	"github.com/kuik-mesh/kuik-mesh/oci/layout/internal/dockersave"
+	"github.com/kuik-mesh/kuik-mesh/oci/layout/internal/tarindex"
 	"github.com/kuik-mesh/kuik-mesh/oci/manifest"
 )
-
-const maxFiles = 1 << 20
 
 // Archive is an archive from any tool, checked from end to end.
 type Archive struct {
 	Images []Image
+	// Unnamed are the images that are left out, because the archive does not say which repository they belong to.
+	Unnamed []digest.Digest
+	// Converted is set for a classic 'docker save' archive. Its manifests are made here, so their digests are not the registry's.
+	Converted bool
 
-	file  io.ReaderAt
-	blobs map[digest.Digest]extent
-	order []digest.Digest
-	// walked has the manifests whose content is in order.
-	walked map[digest.Digest]bool
+	// blobs are verified. They include the manifests.
+	blobs     map[digest.Digest]*io.SectionReader
+	manifests map[digest.Digest]*contents
 }
 
-type extent struct{ offset, size int64 }
+// Decompress returns the content of an archive that is plain, gzip or zstd, and whether it was compressed.
+// Reading it to the end verifies the compression's checksums.
+func Decompress(from io.Reader) (content io.ReadCloser, compressed bool, err error) {
+	content, format, err := decompress.Open(from)
+	return content, format != compression.None, err
+}
 
-// Check reads a whole archive. It fails unless every blob matches its digest and every
-// image has all its layers. An index may lack the manifests of some platforms, but not of all.
+// Check reads a whole uncompressed archive: an OCI layout, or what 'docker save' writes. It fails unless
+// every blob matches its digest, and every image has all its layers for at least one platform.
 // rename, if given, is the name of the archive's only image.
 func Check(file io.ReaderAt, size int64, rename string) (*Archive, error) {
-	a := &Archive{file: file, blobs: map[digest.Digest]extent{}, walked: map[digest.Digest]bool{}}
-	var magic [2]byte
-	if _, err := file.ReadAt(magic[:], 0); err == nil && (magic == [2]byte{0x1f, 0x8b} || magic == [2]byte{0x28, 0xb5}) {
+	content, compressed, err := Decompress(io.NewSectionReader(file, 0, size))
+	if err == nil {
+		content.Close()
+	}
+	if compressed {
 		return nil, errors.New("it is compressed; unpack it with gunzip or unzstd first")
 	}
-	if err := a.scan(io.NewSectionReader(file, 0, size), rename); err != nil {
+	if err != nil {
 		return nil, err
 	}
-	if a.Images == nil {
-		return nil, errors.New("it has no index.json, so it is not an OCI layout; make one with 'kuik-peer export', or with skopeo's oci-archive transport")
+	files, err := tarindex.Read(file, size)
+	if err != nil {
+		return nil, err
 	}
-	for _, image := range a.Images {
-		if err := a.walk(manifest.Descriptor{Digest: image.Name.Digest, Size: image.Size, MediaType: image.MediaType}, 0); err != nil {
+	a := &Archive{blobs: map[digest.Digest]*io.SectionReader{}, manifests: map[digest.Digest]*contents{}}
+	entries, err := a.load(files, rename != "")
+	if err != nil {
+		return nil, err
+	}
+	a.Images, a.Unnamed, err = nameImages(entries, rename)
+	if err != nil {
+		return nil, err
+	}
+	for i, image := range a.Images {
+		root, err := a.walk(manifest.Descriptor{Digest: image.Name.Digest, Size: image.Size, MediaType: image.MediaType}, 0)
+		switch {
+		case err != nil:
 			return nil, fmt.Errorf("%s: %w", image.Name, err)
+		case !files.Terminated && (root.unusable != nil || len(root.lacking) > 0):
+			return nil, fmt.Errorf("it is cut short, and lacks part of %s; copy the archive again", image.Name)
+		case root.unusable != nil:
+			return nil, fmt.Errorf("%s: %w; pull the image whole, and save it again", image.Name, root.unusable)
 		}
+		// No digest covers index.json, so the manifest's own word is the safer one.
+		a.Images[i].MediaType = cmp.Or(root.mediaType, image.MediaType)
 	}
 	return a, nil
 }
 
-func (a *Archive) scan(whole *io.SectionReader, rename string) error {
-	files := tar.NewReader(whole)
-	for range maxFiles {
-		header, err := files.Next()
-		if err == io.EOF { //nolint:errorlint // archive/tar returns it bare
-			return nil
-		} else if err != nil {
-			return fmt.Errorf("it is not a whole tar file: %w", err)
-		}
-		d, isBlob := digestOf(header.Name)
-		switch {
-		case header.Typeflag != tar.TypeReg:
-		case path.Clean(header.Name) == v1.ImageIndexFile:
-			if a.Images, err = readIndex(files, rename); err != nil {
-				return err
-			}
-		case isBlob:
-			offset, _ := whole.Seek(0, io.SeekCurrent) // a section's position is always known
-			a.blobs[d] = extent{offset, header.Size}
-			// Hashing the extent, not the tar reader, also keeps a sparse file from posing as a huge one.
-			verifier := d.Verifier()
-			if _, err := io.Copy(verifier, a.open(d)); err != nil || !verifier.Verified() {
-				return fmt.Errorf("%s is damaged or cut short; copy the archive again", d)
-			}
-		}
+// load verifies the archive's blobs and returns its entries. Where it has both formats, as from
+// Docker 25 on, the OCI layout counts, since it may have the registry's own manifests.
+func (a *Archive) load(files *tarindex.Index, renamed bool) ([]v1.Descriptor, error) {
+	index, isLayout := files.Find(v1.ImageIndexFile)
+	_, isClassic := files.Find(dockersave.ListFile)
+	_, hasLayoutFile := files.Find(v1.ImageLayoutFile)
+	switch {
+	case !isLayout && hasLayoutFile:
+		return nil, errors.New("it is an OCI layout with no index.json; copy or save the archive again")
+	case !isLayout && !isClassic:
+		return nil, errors.New("it has no index.json and no manifest.json, so it is cut short or is no archive of images; " +
+			"make one with 'docker save', 'ctr images export' or 'kuik-peer export'")
+	case !isLayout:
+		return a.loadClassic(files)
 	}
-	return fmt.Errorf("it has more than %d files", maxFiles)
+	if err := checkLayoutVersion(files); err != nil {
+		return nil, err
+	}
+	entries, err := readIndex(files.Open(index))
+	if err != nil {
+		return nil, err
+	}
+	named := slices.ContainsFunc(entries, func(entry v1.Descriptor) bool { return nameOf(entry) != "" })
+	if isClassic && (len(entries) == 0 || !named && !renamed) {
+		return a.loadClassic(files)
+	}
+	return entries, a.loadBlobs(files)
 }
 
-func (a *Archive) open(d digest.Digest) *io.SectionReader {
-	return io.NewSectionReader(a.file, a.blobs[d].offset, a.blobs[d].size)
-}
-
-func (a *Archive) take(item manifest.Descriptor) error {
-	if found, present := a.blobs[item.Digest]; !present || found.size != item.Size {
-		return fmt.Errorf("the archive lacks %s, of %d bytes", item.Digest, item.Size)
+func checkLayoutVersion(files *tarindex.Index) error {
+	file, found := files.Find(v1.ImageLayoutFile)
+	if !found {
+		return nil
 	}
-	a.order = append(a.order, item.Digest)
+	var layout v1.ImageLayout
+	err := json.NewDecoder(io.LimitReader(files.Open(file), manifest.MaxSize)).Decode(&layout)
+	if err != nil || layout.Version != v1.ImageLayoutVersion {
+		return fmt.Errorf("its %s file is damaged, or not of version %s; copy or save the archive again", v1.ImageLayoutFile, v1.ImageLayoutVersion)
+	}
 	return nil
 }
 
-func (a *Archive) walk(item manifest.Descriptor, depth int) error {
-	if item.Size > manifest.MaxSize || depth > manifest.MaxDepth {
-		return fmt.Errorf("manifest %s is past the limit of %d bytes or %d nested indexes", item.Digest, manifest.MaxSize, manifest.MaxDepth)
+func (a *Archive) loadBlobs(files *tarindex.Index) error {
+	for _, name := range files.Names() {
+		d, isBlob := digestOf(name)
+		file, found := files.Find(name)
+		if !isBlob || !found {
+			continue
+		}
+		actual, err := d.Algorithm().FromReader(files.Open(file))
+		if err != nil {
+			return err
+		}
+		if actual != d {
+			return fmt.Errorf("%s is damaged or cut short; copy the archive again", d)
+		}
+		a.blobs[d] = files.Open(file)
 	}
-	if err := a.take(item); err != nil || a.walked[item.Digest] {
-		return err
+	return nil
+}
+
+func (a *Archive) loadClassic(files *tarindex.Index) ([]v1.Descriptor, error) {
+	images, err := dockersave.Convert(files)
+	if err != nil {
+		return nil, err
 	}
-	a.walked[item.Digest] = true
-	var body bytes.Buffer
-	if _, err := body.ReadFrom(a.open(item.Digest)); err != nil {
-		return err
+	a.Converted = true
+	var entries []v1.Descriptor
+	for _, image := range images {
+		entry := v1.Descriptor{MediaType: image.MediaType, Digest: digest.FromBytes(image.Manifest), Size: int64(len(image.Manifest))}
+		a.blobs[entry.Digest] = io.NewSectionReader(bytes.NewReader(image.Manifest), 0, entry.Size)
+		for d, file := range image.Blobs {
+			a.blobs[d] = files.Open(file)
+		}
+		if len(image.Tags) == 0 {
+			entries = append(entries, entry)
+		}
+		for _, tag := range image.Tags {
+			entry.Annotations = map[string]string{containerdName: tag}
+			entries = append(entries, entry)
+		}
 	}
-	parsed, err := manifest.Parse(item.MediaType, body.Bytes())
+	return entries, nil
+}
+
+func (a *Archive) open(d digest.Digest) *io.SectionReader {
+	return io.NewSectionReader(a.blobs[d], 0, a.blobs[d].Size())
+}
+
+// Platforms returns, sorted, the platforms of one of the archive's images that it has whole, and those that
+// the image's index lists besides. Both are empty for an image without an index.
+func (a *Archive) Platforms(image Image) (whole, lacking []string) {
+	root := a.manifests[image.Name.Digest]
+	if root == nil {
+		return nil, nil
+	}
+	return platformNames(root.whole), platformNames(root.lacking)
+}
+
+// Rewrite writes what the images need, in the order that Stream takes. It leaves out the platforms that are not whole.
+func (a *Archive) Rewrite(to io.Writer) error {
+	w, err := Write(to, a.Images)
 	if err != nil {
 		return err
 	}
-	present := 0
-	for _, child := range parsed.Children {
-		if _, has := a.blobs[child.Digest]; has {
-			if present++; child.MediaType == "" {
-				child.MediaType = v1.MediaTypeImageManifest
-			}
-			if err := a.walk(child, depth+1); err != nil {
-				return err
-			}
+	visited := map[digest.Digest]bool{}
+	for _, image := range a.Images {
+		if err := a.rewriteManifest(w, image.Name.Digest, visited); err != nil {
+			return err
 		}
 	}
-	if present == 0 && len(parsed.Children) > 0 {
-		return fmt.Errorf("the archive has none of the manifests that %s lists", item.Digest)
+	return w.Close()
+}
+
+func (a *Archive) rewriteManifest(w *Writer, d digest.Digest, visited map[digest.Digest]bool) error {
+	found := a.manifests[d]
+	if found == nil || visited[d] {
+		return nil
 	}
-	for _, blob := range parsed.Blobs {
-		if err := a.take(blob); err != nil && !blob.Foreign {
+	visited[d] = true
+	for _, blob := range slices.Concat([]digest.Digest{d}, found.blobs) {
+		open := func() (io.ReadCloser, error) { return io.NopCloser(a.open(blob)), nil }
+		if err := w.Add(blob, a.blobs[blob].Size(), open); err != nil {
+			return err
+		}
+	}
+	for _, child := range found.children {
+		if err := a.rewriteManifest(w, child, visited); err != nil {
 			return err
 		}
 	}
 	return nil
-}
-
-// Rewrite writes what the images need, in the order that Stream takes.
-func (a *Archive) Rewrite(to io.Writer) error {
-	w, err := Write(to, a.Images)
-	for i := 0; i < len(a.order) && err == nil; i++ {
-		d := a.order[i]
-		err = w.Add(d, a.blobs[d].size, func() (io.ReadCloser, error) { return io.NopCloser(a.open(d)), nil })
-	}
-	if err != nil {
-		return err
-	}
-	return w.Close()
 }

@@ -1,4 +1,4 @@
-// Package layout reads and writes OCI image layout archives.
+// Package layout reads and writes OCI image layout archives, and reads those of 'docker save'.
 //
 // Nothing is ever unpacked, so no name in an archive can reach the disk. Write
 // puts an archive in the order in which Stream can take it in one pass: the
@@ -7,9 +7,7 @@ package layout
 
 import (
 	"archive/tar"
-	"cmp"
 	"encoding/json"
-	"fmt"
 	"io"
 	"path"
 	"strings"
@@ -18,11 +16,8 @@ import (
 	"github.com/opencontainers/image-spec/specs-go"
 	v1 "github.com/opencontainers/image-spec/specs-go/v1"
 
-	"github.com/kuik-mesh/kuik-mesh/oci/manifest"
 	"github.com/kuik-mesh/kuik-mesh/oci/ref"
 )
-
-const containerdName = "io.containerd.image.name"
 
 // Image is a named entry of an archive's index.
 type Image struct {
@@ -95,34 +90,6 @@ func digestOf(name string) (digest.Digest, bool) {
 	return d, inBlobs && err == nil
 }
 
-// readIndex names the images. rename, if given, is the name of the only one.
-func readIndex(from io.Reader, rename string) ([]Image, error) {
-	var index v1.Index
-	if err := json.NewDecoder(io.LimitReader(from, manifest.MaxSize)).Decode(&index); err != nil {
-		return nil, fmt.Errorf("its index.json is unreadable: %w", err)
-	}
-	if len(index.Manifests) == 0 || rename != "" && len(index.Manifests) > 1 {
-		return nil, fmt.Errorf("it has %d images; an archive needs one, and no more if it is to be given a name", len(index.Manifests))
-	}
-	images := make([]Image, len(index.Manifests))
-	for i, entry := range index.Manifests {
-		text := cmp.Or(rename, entry.Annotations[containerdName], entry.Annotations[v1.AnnotationRefName])
-		name, err := ref.Parse(text)
-		// Many tools write only a tag there, which would otherwise read as a Docker Hub name.
-		if err != nil || rename == "" && !strings.ContainsAny(text, "/:@") {
-			return nil, fmt.Errorf("the image %.80q has the name %.80q, which is not a full one; give it one with --name", entry.Digest, text)
-		}
-		if name.Digest == "" {
-			name.Tag = name.Reference()
-		}
-		if name.Digest, err = ref.ParseDigest(entry.Digest.String()); err != nil {
-			return nil, fmt.Errorf("its index.json lists %s: %w", text, err)
-		}
-		images[i] = Image{Name: name, MediaType: cmp.Or(entry.MediaType, v1.MediaTypeImageManifest), Size: entry.Size}
-	}
-	return images, nil
-}
-
 // Stream reads an archive that Write made. It calls begin with the images, then add with each
 // manifest and blob, whose content is the caller's to verify.
 func Stream(from io.Reader, begin func([]Image) error, add func(d digest.Digest, size int64, content io.Reader) error) error {
@@ -138,13 +105,23 @@ func Stream(from io.Reader, begin func([]Image) error, add func(d digest.Digest,
 		if d, isBlob := digestOf(header.Name); isBlob && begun {
 			err = add(d, header.Size, files)
 		} else if header.Name == v1.ImageIndexFile && !begun {
-			var images []Image
-			if images, err = readIndex(files, ""); err == nil {
-				begun, err = true, begin(images)
-			}
+			begun = true
+			err = beginStream(files, begin)
 		}
 		if err != nil {
 			return err
 		}
 	}
+}
+
+func beginStream(index io.Reader, begin func([]Image) error) error {
+	entries, err := readIndex(index)
+	if err != nil {
+		return err
+	}
+	images, _, err := nameImages(entries, "")
+	if err != nil {
+		return err
+	}
+	return begin(images)
 }

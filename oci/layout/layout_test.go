@@ -92,6 +92,7 @@ func TestABadArchiveIsRefusedWithItsCause(t *testing.T) {
 
 func FuzzCheck(f *testing.F) {
 	f.Add(pack(f, foreign(small(), "reg.example/app:v1")))
+	f.Add(pack(f, classic(f, `["app:v1"]`)))
 	f.Fuzz(func(t *testing.T, data []byte) {
 		archive, err := check(data, "")
 		if err != nil {

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"slices"
 	"strings"
 	"time"
 
@@ -21,7 +20,7 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/oci/manifest"
 )
 
-// importing builds the records aside, and publishes them only once every image is whole.
+// importing builds the records aside, and publishes them only once every image is whole for a kept platform.
 type importing struct {
 	Archiver
 	entries []layout.Image
@@ -50,10 +49,11 @@ func (a Archiver) Import(ctx context.Context, from io.Reader) ([]layout.Image, e
 		return nil, err
 	}
 	kept := a.Inventory.KeptPlatforms()
+	received := func(d digest.Digest) bool { return im.received[d] != nil }
 	for i, image := range im.images {
-		items, known := image.Needs(kept...)
-		if !known || slices.ContainsFunc(items, func(item record.Item) bool { return im.received[item.Digest] == nil }) {
-			return nil, fmt.Errorf("the archive lacks part of %s for this mesh's platforms (%s); export it from a mesh that keeps them", im.entries[i].Name, strings.Join(kept, ", "))
+		if !worthKeeping(image, kept, received) {
+			return nil, fmt.Errorf("the archive has %s whole for none of this mesh's platforms (%s); save or export it for one of them",
+				im.entries[i].Name, strings.Join(kept, ", "))
 		}
 	}
 	for i, image := range im.images {

@@ -1,0 +1,132 @@
+package layout
+
+import (
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"io"
+	"maps"
+	"slices"
+
+	"github.com/opencontainers/go-digest"
+	v1 "github.com/opencontainers/image-spec/specs-go/v1"
+
+	"github.com/kuik-mesh/kuik-mesh/oci/manifest"
+)
+
+// attestationPlatform is the platform of an index's entries that never run.
+const attestationPlatform = "unknown/unknown"
+
+// contents is what an archive has of a manifest or an index.
+type contents struct {
+	// mediaType is the one that the manifest states, if it does.
+	mediaType string
+	// unusable says what is missing, if the manifest is whole for no platform.
+	unusable error
+	blobs    []digest.Digest
+	// children are the entries that are not unusable.
+	children []digest.Digest
+	// whole and lacking are the platforms of an index's entries, and of those of the indexes within it.
+	whole, lacking map[string]bool
+}
+
+func platformNames(platforms map[string]bool) []string {
+	return slices.DeleteFunc(slices.Sorted(maps.Keys(platforms)), func(name string) bool { return name == "" || name == attestationPlatform })
+}
+
+// walk finds what the archive has of a manifest. Missing content is no error here, since another platform may be whole.
+func (a *Archive) walk(item manifest.Descriptor, depth int) (*contents, error) {
+	if item.Size > manifest.MaxSize || depth > manifest.MaxDepth {
+		return nil, fmt.Errorf("manifest %s is past the limit of %d bytes or %d nested indexes", item.Digest, manifest.MaxSize, manifest.MaxDepth)
+	}
+	if a.blobs[item.Digest] == nil {
+		return &contents{unusable: lacks(item)}, nil
+	}
+	if err := a.checkSize(item); err != nil {
+		return nil, err
+	}
+	if known := a.manifests[item.Digest]; known != nil {
+		return known, nil
+	}
+	body, err := io.ReadAll(a.open(item.Digest))
+	if err != nil {
+		return nil, err
+	}
+	parsed, err := manifest.Parse(cmp.Or(item.MediaType, v1.MediaTypeImageManifest), body)
+	if err != nil {
+		return nil, err
+	}
+	var found *contents
+	if len(parsed.Children) > 0 {
+		found, err = a.walkIndex(item.Digest, parsed.Children, depth)
+	} else {
+		found, err = a.findBlobs(parsed.Blobs)
+	}
+	if err != nil {
+		return nil, err
+	}
+	var header struct {
+		MediaType string `json:"mediaType"`
+	}
+	_ = json.Unmarshal(body, &header) // it has been parsed, and need not state a type
+	found.mediaType = header.MediaType
+	a.manifests[item.Digest] = found
+	return found, nil
+}
+
+func (a *Archive) walkIndex(index digest.Digest, entries []manifest.Descriptor, depth int) (*contents, error) {
+	found := &contents{whole: map[string]bool{}, lacking: map[string]bool{}}
+	var firstLack error
+	runnable := false
+	for _, entry := range entries {
+		child, err := a.walk(entry, depth+1)
+		if err != nil {
+			return nil, err
+		}
+		maps.Copy(found.whole, child.whole)
+		maps.Copy(found.lacking, child.lacking)
+		if child.unusable != nil {
+			found.lacking[entry.Platform] = true
+			firstLack = cmp.Or(firstLack, child.unusable)
+			continue
+		}
+		found.whole[entry.Platform] = true
+		found.children = append(found.children, entry.Digest)
+		runnable = runnable || entry.Platform != attestationPlatform
+	}
+	if firstLack != nil && !runnable {
+		found.unusable = fmt.Errorf("none of the manifests that %s lists is whole: %w", index, firstLack)
+		found.whole = nil
+	}
+	return found, nil
+}
+
+func (a *Archive) findBlobs(blobs []manifest.Descriptor) (*contents, error) {
+	found := &contents{}
+	for _, blob := range blobs {
+		if a.blobs[blob.Digest] == nil {
+			if !blob.Foreign && found.unusable == nil {
+				found.unusable = lacks(blob)
+			}
+			continue
+		}
+		err := a.checkSize(blob)
+		if err == nil {
+			found.blobs = append(found.blobs, blob.Digest)
+		} else if !blob.Foreign {
+			return nil, err
+		}
+	}
+	return found, nil
+}
+
+func lacks(item manifest.Descriptor) error {
+	return fmt.Errorf("the archive lacks %s, of %d bytes", item.Digest, item.Size)
+}
+
+func (a *Archive) checkSize(item manifest.Descriptor) error {
+	if size := a.blobs[item.Digest].Size(); size != item.Size {
+		return fmt.Errorf("%s has %d bytes, and is listed with %d; copy or save the archive again", item.Digest, size, item.Size)
+	}
+	return nil
+}
