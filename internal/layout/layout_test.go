@@ -113,7 +113,7 @@ func TestImportsFollowTheDesign(t *testing.T) {
 		}
 		allowed := append([]string{room}, others...)
 		if file.isTest() {
-			allowed = append(allowed, "internal/testregistry")
+			allowed = append(allowed, "internal/testregistry", "internal/golden")
 		}
 		for _, imported := range file.imports {
 			if ours, ok := strings.CutPrefix(imported, module); ok {

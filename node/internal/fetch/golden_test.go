@@ -1,0 +1,28 @@
+package fetch
+
+import (
+	"testing"
+
+	"github.com/opencontainers/go-digest"
+	"github.com/stretchr/testify/assert"
+
+	"github.com/kuik-mesh/kuik-mesh/internal/golden"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
+	"github.com/kuik-mesh/kuik-mesh/oci/ref"
+	"github.com/kuik-mesh/kuik-mesh/p2p/coordinator"
+)
+
+func TestGoldenProgress(t *testing.T) {
+	repo := ref.Repository{Registry: "docker.io", Path: "library/nginx"}
+	key := Want{Repo: repo, Item: record.Item{Digest: digest.FromString("layer")}}.key()
+	golden.Call[coordinator.Key, progress](t, "blob.progress", key, progress{Found: true, Complete: true, Available: 5 << 30})
+}
+
+func TestGoldenLabels(t *testing.T) {
+	for name, want := range map[string]label{
+		"label-public":  {repo: "docker.io/library/nginx", public: true},
+		"label-private": {repo: "[::1]:5000/team/app"},
+	} {
+		assert.Equal(t, want, parseLabel(golden.Equal(t, name, want.String())))
+	}
+}

@@ -1,0 +1,75 @@
+package record
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/opencontainers/go-digest"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/kuik-mesh/kuik-mesh/internal/golden"
+)
+
+// goldenEntries has each kind with every field set, and with the optional ones left out.
+func goldenEntries() map[string]Entry {
+	const repo, at = "docker.io/library/nginx", Stamp(1_700_000_000_000)
+	root := Item{Digest: digest.FromString("index"), Size: 512, MediaType: "application/vnd.oci.image.index.v1+json", Proven: true}
+	items := []Item{
+		{Digest: digest.FromString("manifest"), Size: 400, MediaType: "application/vnd.oci.image.manifest.v1+json", Platform: "linux/arm/v7"},
+		{Digest: digest.FromString("layer"), Size: 5 << 30, Foreign: true, Proven: true},
+	}
+	return map[string]Entry{
+		"image": {Repo: repo, Image: &Image{
+			Root: root, Listings: []Listing{{Of: root.Digest, Items: items}}, Visibility: Public,
+			Claims:     []Claim{{Peer: "node-1", Stamp: at + 1, Present: true, Platforms: "linux/amd64,linux/arm64", Leaving: true}},
+			ClaimFloor: at, LastUsed: at + 2, Evicted: at + 3, Missed: at + 4, Found: at + 5,
+		}},
+		"tag": {Repo: repo, Tag: &Tag{
+			Name: "1.27", History: []Move{{Version: 2, Time: int64(at), Writer: "node-1", Digest: root.Digest}}, Checked: at + 1,
+		}},
+		"grants": {Repo: repo, Grants: &Grants{All: []Grant{{Login: "hash", Stamp: at, Withdrawn: true, Missed: []string{"1.28"}}}}},
+		"list":   {Repo: repo, List: &List{ID: "tags", Stamp: at, Status: 200, Body: []byte("1.27\n1.28")}},
+		"pins": {Pins: &PinSet{
+			Owner: "cli", Version: 3, Time: at, Pins: []Pin{{Repo: repo, Tag: "1.27", Digest: root.Digest, Copies: -1}},
+		}},
+
+		"image-sparse": {Repo: repo, Image: &Image{
+			Root: Item{Digest: root.Digest, MediaType: root.MediaType}, Listings: []Listing{{Of: root.Digest}}, Claims: []Claim{{Peer: "node-1"}},
+		}},
+		"image-bare":    {Repo: repo, Image: &Image{Root: root}},
+		"tag-sparse":    {Repo: repo, Tag: &Tag{Name: "1.27", History: []Move{{Digest: root.Digest}}}},
+		"grants-sparse": {Repo: repo, Grants: &Grants{All: []Grant{{}}}},
+		"list-sparse":   {Repo: repo, List: &List{}},
+		"pins-sparse":   {Pins: &PinSet{Owner: "cli", Pins: []Pin{{Repo: repo}}}},
+		"pins-bare":     {Pins: &PinSet{Owner: "cli"}},
+	}
+}
+
+func TestGoldenEntries(t *testing.T) {
+	var hashes []string
+	for name, entry := range goldenEntries() {
+		released := golden.CBOR(t, name, entry)
+		assert.Equal(t, released, entry.Encode(), name)
+		decoded, err := Decode(released)
+		require.NoError(t, err, name)
+		assert.Equal(t, entry, decoded, name)
+		hashes = append(hashes, fmt.Sprintf("%s: key %q, hash %016x, merged %016x\n", name, decoded.Key(), decoded.Hash(), Merge(decoded, entry).Hash()))
+	}
+	slices.Sort(hashes)
+	golden.Equal(t, "hashes", strings.Join(hashes, ""))
+}
+
+func TestGoldenMerges(t *testing.T) {
+	entries := goldenEntries()
+	for _, kind := range []string{"image", "tag", "grants", "pins"} {
+		golden.Equal(t, kind+"-merged", Merge(entries[kind+"-sparse"], entries[kind]).Encode())
+	}
+}
+
+func TestGoldenNumbers(t *testing.T) {
+	golden.CBOR(t, "kinds", []Kind{KindImage, KindTag, KindGrants, KindList, KindPins})
+	golden.CBOR(t, "visibilities", []Visibility{Unknown, Private, Public})
+}
