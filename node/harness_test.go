@@ -346,3 +346,8 @@ func (p *peer) files() (paths []string, bytes int64) {
 	})
 	return paths, bytes
 }
+
+func (p *peer) removeBlob(d digest.Digest) {
+	p.t.Helper()
+	require.NoError(p.t, os.Remove(p.blobPath(d)))
+}

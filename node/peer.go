@@ -16,6 +16,7 @@ import (
 	"github.com/opencontainers/go-digest"
 
 	"github.com/kuik-mesh/kuik-mesh/node/api"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/capability"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/datadir"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/doctor"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/fetch"
@@ -107,6 +108,7 @@ func (p *Peer) start(ctx context.Context) (err error) {
 	p.mesh, err = mesh.New(mesh.Config{
 		Name: cfg.Name, Zone: cfg.Zone, Platform: platform(), Listen: cfg.MeshListen, Advertise: cfg.AdvertiseAddress, Key: key, Ring: ring,
 		Seeds: p.seeds, Known: p.dir.Peers(), RememberDead: cfg.RepairDelay + rememberDead, Held: p.held, Log: cfg.Log,
+		Capabilities: capability.All,
 	})
 	if err != nil {
 		return err

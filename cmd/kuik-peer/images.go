@@ -98,5 +98,8 @@ func notes(image api.Image) string {
 	if image.GoneUpstream {
 		all = append(all, "gone upstream")
 	}
+	if len(image.MissingPlatforms) > 0 {
+		all = append(all, "lacks "+strings.Join(image.MissingPlatforms, " and "))
+	}
 	return cmp.Or(strings.Join(all, ", "), "-")
 }

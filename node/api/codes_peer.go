@@ -8,12 +8,14 @@ const (
 	CodeNoRoom               Code = "NoRoom"
 	CodeNoDurableCopy        Code = "NoDurableCopy"
 	CodeIncomplete           Code = "Incomplete"
+	CodePlatformMissing      Code = "PlatformMissing"
 	CodePinnedImageMissing   Code = "PinnedImageMissing"
 	CodeAlone                Code = "Alone"
 	CodePeerUnreachable      Code = "PeerUnreachable"
 	CodePeersUnreachable     Code = "PeersUnreachable"
 	CodePeersUnknown         Code = "PeersUnknown"
 	CodePeerRefused          Code = "PeerRefused"
+	CodePeerIncompatible     Code = "PeerIncompatible"
 	CodePeerDown             Code = "PeerDown"
 	CodeDiskFailing          Code = "DiskFailing"
 	CodeDiskLow              Code = "DiskLow"
@@ -36,12 +38,14 @@ func PeerKinds() []Kind {
 		{CodeNoRoom, HealthDegraded, moreRoom},
 		{CodeNoDurableCopy, HealthDegraded, "Check the chart's peer.durableNodes, and add such nodes or give them more room. Pulls go on working."},
 		{CodeIncomplete, HealthDegraded, "Check that this peer reaches the registry. A private image needs another pull with its login after a restart."},
+		{CodePlatformMissing, HealthOK, "The other platforms are kept. If pods need this one, push it to the registry and run: kuik-peer pull IMAGE"},
 		{CodePinnedImageMissing, HealthOK, "Pull it through any peer, or remove the pin."},
 		{CodeAlone, HealthDegraded, "Check --join, that the others run, and that those ports are open between the nodes."},
 		{CodePeerUnreachable, HealthDegraded, openPorts},
 		{CodePeersUnreachable, HealthDegraded, openPorts + " If they are open, check that every peer has the same mesh secret."},
 		{CodePeersUnknown, HealthDegraded, "Check that the node reaches the API server. If it cannot use the Service address, set the chart's peer.apiServer."},
 		{CodePeerRefused, HealthOK, "Peers need the same secret and different names."},
+		{CodePeerIncompatible, HealthDegraded, "Finish the upgrade or roll it back. Until then those peers share no images with this one."},
 		{CodePeerDown, HealthOK, "Start it again if it is meant to run. Its copies are made elsewhere after --repair-delay."},
 		{CodeDiskFailing, HealthDegraded, "Check that the disk of --data-dir is not full, read-only or broken. Pulls go on working, and other peers keep the images."},
 		{CodeDiskLow, HealthDegraded, "Free space on the disk of --data-dir, or lower --min-free if no kubelet shares that disk."},

@@ -28,7 +28,7 @@ type Status struct {
 type Peer struct {
 	Name string `json:"name"`
 	Zone string `json:"zone"`
-	// State is alive, suspect, draining, dead or left.
+	// State is alive, suspect, draining, dead, left or incompatible.
 	State    string `json:"state"`
 	Address  string `json:"address"`
 	Platform string `json:"platform"`
@@ -70,6 +70,9 @@ type Image struct {
 	Pinned bool  `json:"pinned"`
 	// PinnedBy names the owners of its pins.
 	PinnedBy []string `json:"pinnedBy,omitempty"`
+	// MissingPlatforms are the mesh's platforms that the index lists and its registry or archive lacks.
+	// The copies are complete without them.
+	MissingPlatforms []string `json:"missingPlatforms,omitempty"`
 	// Manifests are the digests that an index lists. A pin on one of them pins this image.
 	Manifests    []string  `json:"manifests,omitempty"`
 	Private      bool      `json:"private"`

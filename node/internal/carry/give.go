@@ -104,6 +104,12 @@ func (c Carrier) Open(ctx context.Context, name ref.Image, part api.Part, creden
 		return nil, oci.Errorf(http.StatusNotFound, "BLOB_UNKNOWN", "%s has %d bytes, and not %d after the first %d", item.Digest, item.Size, part.Length, part.Offset)
 	}
 	want.Item = item
+	if _, read := image.Listing(item.Digest); item.IsManifest() && !read {
+		// The caller asks for this manifest's blobs next.
+		if err := c.readManifest(ctx, want); err != nil {
+			return nil, err
+		}
+	}
 	return c.Fetcher.Open(ctx, want, part.Offset, part.Length, func(metrics.Source, int) {})
 }
 
@@ -123,14 +129,20 @@ func (c Carrier) readManifests(ctx context.Context, want fetch.Want, image *reco
 		}
 		want.Item = unread[max(0, slices.IndexFunc(unread, c.Inventory.Has))]
 		tried[want.Item.Digest] = true
-		body, err := c.Fetcher.ReadAll(ctx, want, func(metrics.Source, int) {})
-		if err == nil {
-			err = c.Inventory.Record(id, want.Item, body)
-		}
+		err := c.readManifest(ctx, want)
 		if failure = err; err != nil && oci.StatusOf(err) != http.StatusNotFound {
 			break
 		}
 		image = c.Inventory.Ledger.Image(id.Repo, id.Digest)
 	}
 	return image, failure
+}
+
+// readManifest adds what a manifest lists to its image's record.
+func (c Carrier) readManifest(ctx context.Context, want fetch.Want) error {
+	body, err := c.Fetcher.ReadAll(ctx, want, func(metrics.Source, int) {})
+	if err != nil {
+		return err
+	}
+	return c.Inventory.Record(inventory.ID{Repo: want.Repo.String(), Digest: want.Image}, want.Item, body)
 }

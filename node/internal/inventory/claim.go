@@ -78,10 +78,11 @@ func (inv *Inventory) reclaimLocked(id ID, change func(*record.Claim)) (lost boo
 	old := image.Claim(inv.Mesh.Name())
 	claim := old
 	if change(&claim); claim.Present {
-		covered := inv.Covered(image)
-		claim.Platforms = strings.Join(covered, ",")
-		lost = slices.ContainsFunc(inv.KeptPlatforms(), func(platform string) bool {
-			return old.Covers([]string{platform}) && !slices.Contains(covered, platform)
+		contents := inv.Contents(image)
+		held := inv.heldMarks(image, contents)
+		claim.Platforms = strings.Join(held, ",")
+		lost = slices.ContainsFunc(contents.Marks(), func(mark string) bool {
+			return old.Covers([]string{mark}) && !slices.Contains(held, mark)
 		})
 	} else {
 		claim.Platforms, claim.Leaving = "", false

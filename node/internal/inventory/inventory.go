@@ -113,14 +113,6 @@ func (inv *Inventory) Has(item record.Item) bool {
 	return item.Proven && inv.Store.Has(item.Digest, item.Size)
 }
 
-// Covered returns the kept platforms for which this peer has all of the image.
-func (inv *Inventory) Covered(image *record.Image) []string {
-	return slices.DeleteFunc(slices.Clone(inv.KeptPlatforms()), func(platform string) bool {
-		items, known := image.Needs(platform)
-		return !known || slices.ContainsFunc(items, func(item record.Item) bool { return !inv.Has(item) })
-	})
-}
-
 // Hints names the other live peers that have the image whole for some platform.
 func (inv *Inventory) Hints(image *record.Image) []string {
 	var holders []string

@@ -17,8 +17,10 @@ type Standing struct {
 	Demand record.Demand
 	// Unwanted is set for an image that has expired or been evicted, and has no pin.
 	Unwanted bool
-	// Whole is whether the copies counted cover every kept platform.
-	Whole bool
+	// Contents is what a complete replica has.
+	Contents Contents
+	// Whole is whether the copies counted cover every kept platform, and Complete whether they have the extras too.
+	Whole, Complete bool
 	// Footprint is the disk space that one copy takes.
 	Footprint int64
 	// SettlesAt is when copies may start to move merely for balance.
@@ -53,15 +55,17 @@ func (inv *Inventory) Servable(image *record.Image) bool {
 // Assess applies the placement rules to an image.
 func (inv *Inventory) Assess(repo string, image *record.Image) Standing {
 	view, self, now := inv.Mesh.View(), inv.Mesh.Name(), time.Now()
-	kept, changedAt := inv.cluster(view)
+	_, changedAt := inv.cluster(view)
 	s := Standing{ID: ID{repo, image.Root.Digest}, Image: image, Demand: inv.Ledger.Demand(repo, image), Own: image.Claim(self)}
 	s.Unwanted = inv.lapsed(image) && !s.Demand.Pinned()
-	items, _ := image.Needs(kept...)
-	for _, item := range items {
+	s.Contents = inv.Contents(image)
+	for _, item := range s.Contents.Items() {
 		s.Footprint += store.Footprint(item.Size)
 	}
-	platforms := attainable(image, view, kept)
-	s.Whole = len(platforms) == len(kept)
+	marks := attainable(image, view, s.Contents.Platforms)
+	s.Whole = len(marks) == len(s.Contents.Platforms)
+	marks = withAttainableExtras(image, view, marks, s.Contents.Extras)
+	s.Complete = len(marks) == len(s.Contents.Marks())
 
 	s.Situation = placement.Situation{
 		Repo: repo, Size: s.Footprint, Wanted: s.Demand.Wanted(inv.Replicas), RepairDelay: inv.RepairDelay,
@@ -73,26 +77,26 @@ func (inv *Inventory) Assess(repo string, image *record.Image) Standing {
 			changedAt = claimed
 		}
 		peer := placement.Peer{Name: member.Name, Zone: member.Zone, Capacity: member.Capacity, Room: member.Room, Draining: member.Draining, Durable: member.Durable}
-		switch holds := claim.Covers(platforms); {
+		switch holds := claim.Covers(marks); {
 		case member.Live():
 			s.Situation.Live = append(s.Situation.Live, placement.Candidate{Peer: peer, Holding: holding(holds, claim.Leaving)})
 		case holds:
 			s.Situation.Vanished = append(s.Situation.Vanished, placement.Vanished{Peer: peer, For: now.Sub(member.Since)})
 		}
 	}
-	s.Situation.Vanished = append(s.Situation.Vanished, inv.unseen(image, view, platforms)...)
+	s.Situation.Vanished = append(s.Situation.Vanished, inv.unseen(image, view, marks)...)
 	s.SettlesAt = placement.SettlesAt(changedAt, inv.RepairDelay)
 	s.Situation.Settled = now.After(s.SettlesAt)
 	s.Plan = placement.Repair(s.Situation)
-	s.Holds, s.Keeps = s.Own.Covers(platforms), slices.Contains(s.Plan.Keep, self)
+	s.Holds, s.Keeps = s.Own.Covers(marks), slices.Contains(s.Plan.Keep, self)
 	return s
 }
 
 // unseen lists the holders that this peer has not met since it started. They may be starting too.
-func (inv *Inventory) unseen(image *record.Image, view *mesh.View, platforms []string) []placement.Vanished {
+func (inv *Inventory) unseen(image *record.Image, view *mesh.View, marks []string) []placement.Vanished {
 	var vanished []placement.Vanished
 	for _, claim := range image.Claims {
-		if view.Member(claim.Peer).Name == "" && claim.Covers(platforms) {
+		if view.Member(claim.Peer).Name == "" && claim.Covers(marks) {
 			vanished = append(vanished, placement.Vanished{Peer: placement.Peer{Name: claim.Peer}, For: time.Since(inv.started)})
 		}
 	}
@@ -127,4 +131,17 @@ func attainable(image *record.Image, view *mesh.View, kept []string) []string {
 		}
 	}
 	return best
+}
+
+// withAttainableExtras adds the extras' mark to the platforms if a live replica has them all.
+// Until one has, the replicas without the extras are still worth repairing.
+func withAttainableExtras(image *record.Image, view *mesh.View, platforms []string, extras []record.Item) []string {
+	if len(extras) == 0 {
+		return platforms
+	}
+	marks := append(slices.Clone(platforms), record.ExtrasMark(extras))
+	if slices.ContainsFunc(image.Claims, func(c record.Claim) bool { return c.Covers(marks) && view.Member(c.Peer).Live() }) {
+		return marks
+	}
+	return platforms
 }

@@ -52,7 +52,7 @@ type entryID struct {
 
 type stored struct {
 	record.Entry
-	hash   uint64
+	hashes record.Hashes
 	bucket uint8
 }
 
@@ -140,17 +140,17 @@ func (l *Ledger) get(key record.Key) record.Entry {
 
 // put reports whether the entry differs from the one it replaces.
 func (l *Ledger) put(e record.Entry) bool {
-	key, hash := e.Key(), e.Hash()
+	key, hashes := e.Key(), e.Hashes()
 	repo := l.repos[key.Repo]
 	if repo == nil {
 		repo = &repository{entries: map[entryID]*stored{}}
 		l.repos[key.Repo] = repo
 	}
 	id := entryID{key.Kind, key.ID}
-	if old := repo.entries[id]; old != nil && old.hash == hash {
+	if old := repo.entries[id]; old != nil && old.hashes == hashes && old.SameUnknownFields(e) {
 		return false
 	}
-	repo.entries[id] = &stored{Entry: e, hash: hash, bucket: uint8(xxhash.Sum64String(key.String()))}
+	repo.entries[id] = &stored{Entry: e, hashes: hashes, bucket: uint8(xxhash.Sum64String(key.String()))}
 	l.sums = nil
 	repo.touched, repo.claimers, repo.demands = time.Now(), nil, nil
 	if e.Pins != nil {

@@ -59,11 +59,11 @@ func (l *Ledger) register(patience time.Duration) {
 	c.push = mesh.Method[[]record.Entry, struct{}]{Name: c.publish.Name, Patience: bulkPatience}
 	c.summary = mesh.Method[summaryRequest, summaryReply]{Name: "records.summary", Patience: 2 * time.Second}
 	c.difference = mesh.Method[differenceRequest, differenceReply]{Name: "records.difference", Patience: bulkPatience}
-	mesh.Handle(l.mesh, c.lookup, func(_ context.Context, _ mesh.Member, request lookup) ([]record.Entry, error) {
+	mesh.Handle(l.mesh, c.lookup, func(_ context.Context, from mesh.Member, request lookup) ([]record.Entry, error) {
 		var reply []record.Entry
 		slices.Sort(request.Have)
 		for _, s := range l.matching(request.Query) {
-			if _, have := slices.BinarySearch(request.Have, s.hash); !have {
+			if _, have := slices.BinarySearch(request.Have, s.hashes[schemaWith(from)]); !have {
 				reply = append(reply, s.Entry)
 			}
 		}
@@ -191,11 +191,13 @@ func responsive(view *mesh.View, names []string) []string {
 
 // ask returns how many answered, this peer included.
 func (l *Ledger) ask(ctx context.Context, method mesh.Method[lookup, []record.Entry], q Query, peers []string) int {
-	request := lookup{Query: q}
-	for _, s := range l.matching(q) {
-		request.Have = append(request.Have, s.hash)
-	}
+	have, view := l.matching(q), l.mesh.View()
 	return len(l.each(peers, func(peer string) error {
+		request := lookup{Query: q}
+		schema := schemaWith(view.Member(peer))
+		for _, s := range have {
+			request.Have = append(request.Have, s.hashes[schema])
+		}
 		entries, err := mesh.Call(ctx, l.mesh, peer, method, request)
 		l.Receive(entries...)
 		return err

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/kuik-mesh/kuik-mesh/node/internal/capability"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
 	"github.com/kuik-mesh/kuik-mesh/p2p/mesh"
 )
@@ -48,6 +49,14 @@ type summary struct {
 	sum     uint64
 }
 
+// schemaWith returns the newest schema that both this peer and the partner know. Its hashes are the ones that they compare.
+func schemaWith(partner mesh.Member) record.Schema {
+	if partner.Capabilities.Has(capability.AbsenceRecords) {
+		return record.SchemaAbsences
+	}
+	return record.SchemaFirst
+}
+
 // shared visits the entries that both this peer and the partner follow. The caller holds mu.
 func (l *Ledger) shared(partner string, view *mesh.View, visit func(*stored)) {
 	for name, repo := range l.repos {
@@ -67,9 +76,10 @@ func (l *Ledger) summarise(partner string) (buckets []uint64, sum uint64) {
 		return known.buckets, known.sum
 	}
 	buckets = make([]uint64, bucketCount)
+	schema := schemaWith(view.Member(partner))
 	l.shared(partner, view, func(s *stored) {
-		buckets[s.bucket] ^= s.hash
-		sum ^= s.hash
+		buckets[s.bucket] ^= s.hashes[schema]
+		sum ^= s.hashes[schema]
 	})
 	if len(l.sums) == 0 || len(l.sums) >= maxSummaries {
 		l.sums = map[string]summary{}
@@ -110,8 +120,8 @@ func (l *Ledger) answerDifference(_ context.Context, from mesh.Member, request d
 	var reply differenceReply
 	var out batch
 	for _, s := range l.inBuckets(from.Name, request.Buckets) {
-		if onlyTheirs[s.hash] {
-			delete(onlyTheirs, s.hash)
+		if hash := s.hashes[schemaWith(from)]; onlyTheirs[hash] {
+			delete(onlyTheirs, hash)
 		} else if !out.add(s.Entry) {
 			reply.More = true
 		}
@@ -142,8 +152,10 @@ func (l *Ledger) compare(partner string) (more bool, err error) {
 		have = l.inBuckets(partner, request.Buckets)
 	}
 	byHash := make(map[uint64]record.Entry, len(have))
+	schema := schemaWith(l.mesh.View().Member(partner))
 	for _, s := range have {
-		request.Have, byHash[s.hash] = append(request.Have, s.hash), s.Entry
+		request.Have = append(request.Have, s.hashes[schema])
+		byHash[s.hashes[schema]] = s.Entry
 	}
 	reply, err := mesh.Call(l.ctx, l.mesh, partner, l.calls.difference, request)
 	if err != nil {

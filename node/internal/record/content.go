@@ -5,9 +5,11 @@ import (
 	"fmt"
 	"iter"
 	"slices"
+	"strings"
 	"unicode/utf8"
 
 	"github.com/opencontainers/go-digest"
+	v1 "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"github.com/kuik-mesh/kuik-mesh/oci/manifest"
 )
@@ -56,13 +58,22 @@ type Listing struct {
 func ListingOf(d digest.Digest, parsed manifest.Manifest) Listing {
 	listing := Listing{Of: d}
 	for _, child := range parsed.Children {
-		mediaType := cmp.Or(child.MediaType, "application/vnd.oci.image.manifest.v1+json")
-		listing.Items = append(listing.Items, Item{Digest: child.Digest, Size: child.Size, MediaType: mediaType, Platform: child.Platform})
+		item := Item{Digest: child.Digest, Size: child.Size, Platform: child.Platform}
+		if mediaType := cmp.Or(child.MediaType, v1.MediaTypeImageManifest); isManifestType(mediaType) {
+			item.MediaType = mediaType
+		}
+		listing.Items = append(listing.Items, item)
 	}
 	for _, blob := range parsed.Blobs {
 		listing.Items = append(listing.Items, Item{Digest: blob.Digest, Size: blob.Size, Foreign: blob.Foreign})
 	}
 	return listing
+}
+
+// isManifestType reports whether clients ask for an index's entry as a manifest. They ask for
+// any other entry as a blob, such as the layers that an index of BuildKit's cache lists.
+func isManifestType(mediaType string) bool {
+	return strings.Contains(mediaType, ".manifest.") || strings.Contains(mediaType, ".index.")
 }
 
 func (l Listing) id() digest.Digest { return l.Of }
@@ -118,6 +129,16 @@ func (i *Image) Before(d digest.Digest) []Item {
 	return nil
 }
 
+// Parent returns the first manifest that lists a digest.
+func (i *Image) Parent(d digest.Digest) (Item, bool) {
+	for _, listing := range i.Listings {
+		if slices.ContainsFunc(listing.Items, func(item Item) bool { return item.Digest == d }) {
+			return i.Find(listing.Of, true)
+		}
+	}
+	return Item{}, false
+}
+
 // Listing returns what a manifest refers to, if it has been read.
 func (i *Image) Listing(of digest.Digest) (Listing, bool) {
 	at, found := slices.BinarySearchFunc(i.Listings, of, func(l Listing, of digest.Digest) int { return cmp.Compare(l.Of, of) })
@@ -162,46 +183,6 @@ func (i *Image) Depth(d digest.Digest) int {
 		level = next
 	}
 	return depth
-}
-
-// Needs returns what nodes of these platforms may ask for, each manifest before
-// its content. known is false while some of those manifests have not been read.
-func (i *Image) Needs(platforms ...string) (items []Item, known bool) {
-	items, known = []Item{i.Root}, true
-	seen := map[digest.Digest]bool{i.Root.Digest: true}
-	for next := 0; next < len(items); next++ {
-		if !items[next].IsManifest() {
-			continue
-		}
-		listing, read := i.Listing(items[next].Digest)
-		known = known && read
-		chosen := listing.choose(platforms)
-		for _, item := range listing.Items {
-			if !seen[item.Digest] && !item.Foreign && (!item.IsManifest() || chosen[item.Digest]) {
-				seen[item.Digest], items = true, append(items, item)
-			}
-		}
-	}
-	return items, known
-}
-
-func (l Listing) choose(platforms []string) map[digest.Digest]bool {
-	var children []manifest.Descriptor
-	for _, item := range l.Items {
-		if item.IsManifest() {
-			children = append(children, manifest.Descriptor{Digest: item.Digest, Size: item.Size, MediaType: item.MediaType, Platform: item.Platform})
-		}
-	}
-	if children == nil {
-		return nil
-	}
-	chosen := map[digest.Digest]bool{}
-	for _, platform := range platforms {
-		for _, child := range manifest.Choose(platform, children) {
-			chosen[child.Digest] = true
-		}
-	}
-	return chosen
 }
 
 // Validate refuses what could mislead a reader, or what other peers could not decode.

@@ -13,7 +13,6 @@ import (
 	"slices"
 	"time"
 
-	"github.com/cespare/xxhash/v2"
 	"github.com/fxamacker/cbor/v2"
 	"github.com/opencontainers/go-digest"
 )
@@ -98,9 +97,9 @@ func Merge(old, update Entry) Entry {
 	case update.Grants != nil:
 		merged.Grants = cmp.Or(old.Grants, update.Grants).merge(update.Grants)
 	case update.List != nil:
-		merged.List = greater(cmp.Or(old.List, update.List), update.List, (*List).compare)
+		merged.List = cmp.Or(old.List, update.List).merge(update.List)
 	case update.Pins != nil:
-		merged.Pins = greater(cmp.Or(old.Pins, update.Pins), update.Pins, (*PinSet).compare)
+		merged.Pins = cmp.Or(old.Pins, update.Pins).merge(update.Pins)
 	}
 	return merged
 }
@@ -139,9 +138,6 @@ func Decode(data []byte) (Entry, error) {
 	}
 	return e, e.Validate()
 }
-
-// Hash is equal for equal entries.
-func (e Entry) Hash() uint64 { return xxhash.Sum64(e.Encode()) }
 
 func greater[T any](a, b T, compare func(T, T) int) T {
 	if compare(a, b) >= 0 {

@@ -11,6 +11,8 @@ const maxGrants = 1024
 // Grants are the logins that upstream has accepted for one repository.
 type Grants struct {
 	All []Grant `cbor:"1,keyasint"`
+
+	unknown unknownFields
 }
 
 // Grant is the last word on one login.
@@ -47,5 +49,5 @@ func (g Grant) compare(o Grant) int {
 func (g *Grants) merge(o *Grants) *Grants {
 	all := union(g.All, o.All, func(g Grant) string { return g.Login }, func(a, b Grant) Grant { return greater(a, b, Grant.compare) })
 	slices.SortFunc(all, func(a, b Grant) int { return b.compare(a) })
-	return &Grants{All: all[:min(len(all), maxGrants)]}
+	return &Grants{All: all[:min(len(all), maxGrants)], unknown: g.unknown.merge(o.unknown)}
 }

@@ -32,6 +32,10 @@ type Image struct {
 	// Missed is when upstream last said that it has no such image, and Found when it then had it again.
 	Missed Stamp `cbor:"8,keyasint,omitempty"`
 	Found  Stamp `cbor:"9,keyasint,omitempty"`
+	// Absences are the listed items that the image's source lacks, sorted by digest. They are part of SchemaAbsences.
+	Absences []Absence `cbor:"10,keyasint,omitempty"`
+
+	unknown unknownFields
 }
 
 // Claim is one peer's word on its copy. Only that peer writes it.
@@ -41,6 +45,7 @@ type Claim struct {
 	// Present is false once the peer has given the image up.
 	Present bool `cbor:"3,keyasint,omitempty"`
 	// Platforms are those whose content is all there, sorted and joined with commas.
+	// If the replica has the image's extras too, their ExtrasMark follows.
 	Platforms string `cbor:"4,keyasint,omitempty"`
 	// Leaving asks for the copy to be made elsewhere, because the peer is short of space.
 	Leaving bool `cbor:"5,keyasint,omitempty"`
@@ -95,6 +100,8 @@ func (i *Image) merge(o *Image) *Image {
 		Evicted:    max(i.Evicted, o.Evicted),
 		Missed:     max(i.Missed, o.Missed),
 		Found:      max(i.Found, o.Found),
+		Absences:   union(i.Absences, o.Absences, Absence.id, Absence.merge),
+		unknown:    i.unknown.merge(o.unknown),
 	}
 	claims := union(i.Claims, o.Claims, func(c Claim) string { return c.Peer }, func(a, b Claim) Claim { return greater(a, b, Claim.compare) })
 	merged.Claims = slices.DeleteFunc(claims, func(c Claim) bool { return c.Stamp < merged.ClaimFloor })

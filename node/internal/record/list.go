@@ -15,8 +15,19 @@ type List struct {
 	// Status is upstream's: 200, 404, or a refusal, which voids the list.
 	Status int    `cbor:"3,keyasint"`
 	Body   []byte `cbor:"4,keyasint,omitempty"`
+
+	unknown unknownFields
 }
 
 func (l *List) compare(o *List) int {
 	return cmp.Or(cmp.Compare(l.Stamp, o.Stamp), cmp.Compare(l.Status, o.Status), bytes.Compare(l.Body, o.Body))
+}
+
+// merge takes the newer list whole. Two copies of one list pool their unknown fields.
+func (l *List) merge(o *List) *List {
+	merged := *greater(l, o, (*List).compare)
+	if l.compare(o) == 0 {
+		merged.unknown = l.unknown.merge(o.unknown)
+	}
+	return &merged
 }

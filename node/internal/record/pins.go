@@ -17,6 +17,8 @@ type PinSet struct {
 	Version uint64 `cbor:"2,keyasint"`
 	Time    Stamp  `cbor:"3,keyasint"`
 	Pins    []Pin  `cbor:"4,keyasint,omitempty"`
+
+	unknown unknownFields
 }
 
 // Pin demands copies of a digest or, without one, of whatever a tag points at.
@@ -47,6 +49,15 @@ func (p Pin) Name() string {
 
 func (s *PinSet) compare(o *PinSet) int {
 	return cmp.Or(cmp.Compare(s.Version, o.Version), cmp.Compare(s.Time, o.Time), slices.CompareFunc(s.Pins, o.Pins, Pin.Compare))
+}
+
+// merge takes the newer set whole. Two copies of one set pool their unknown fields.
+func (s *PinSet) merge(o *PinSet) *PinSet {
+	merged := *greater(s, o, (*PinSet).compare)
+	if s.compare(o) == 0 {
+		merged.unknown = s.unknown.merge(o.unknown)
+	}
+	return &merged
 }
 
 // Demand is what the pins on one image add up to.

@@ -20,6 +20,10 @@ func d(name string) digest.Digest { return digest.FromString(name) }
 func randomEntry(r *rand.Rand, kind Kind) Entry {
 	stamp, coin := func() Stamp { return Stamp(r.IntN(4)) }, func() bool { return r.IntN(2) == 0 }
 	name := func(n int) string { return fmt.Sprint(r.IntN(n)) }
+	var unknown unknownFields
+	if coin() {
+		unknown = unknownFields{int64(90 + r.IntN(3)): {byte(r.IntN(3))}}
+	}
 	e := Entry{Repo: "r"}
 	switch kind {
 	case KindImage:
@@ -28,18 +32,20 @@ func randomEntry(r *rand.Rand, kind Kind) Entry {
 			ClaimFloor: stamp() / 2, LastUsed: stamp(), Evicted: stamp(), Missed: stamp(), Found: stamp(),
 			Listings: []Listing{{Of: d(name(3)), Items: []Item{{Digest: d("a"), Proven: coin()}, {Digest: d(name(2)), Proven: coin()}}}},
 			Claims:   []Claim{{Peer: name(3), Stamp: stamp(), Present: coin(), Platforms: name(2), Leaving: coin()}},
+			Absences: []Absence{{Digest: d(name(3)), Checked: stamp()}},
+			unknown:  unknown,
 		}
 	case KindTag:
-		e.Tag = &Tag{Name: "t", Checked: stamp()}
+		e.Tag = &Tag{Name: "t", Checked: stamp(), unknown: unknown}
 		for range 1 + r.IntN(6) {
 			e.Tag.History = append(e.Tag.History, Move{Version: uint64(r.IntN(9)), Time: int64(stamp()), Writer: name(2), Digest: d(name(32))})
 		}
 	case KindGrants:
-		e.Grants = &Grants{All: []Grant{{Login: name(3), Stamp: stamp(), Withdrawn: coin(), Missed: []string{name(2)}}}}
+		e.Grants = &Grants{All: []Grant{{Login: name(3), Stamp: stamp(), Withdrawn: coin(), Missed: []string{name(2)}}}, unknown: unknown}
 	case KindList:
-		e.List = &List{ID: "l", Stamp: stamp(), Status: r.IntN(2), Body: []byte(name(2))}
+		e.List = &List{ID: "l", Stamp: stamp(), Status: r.IntN(2), Body: []byte(name(2)), unknown: unknown}
 	case KindPins:
-		e = Entry{Pins: &PinSet{Owner: "o", Version: uint64(r.IntN(3)), Time: stamp(), Pins: []Pin{{Repo: name(2), Copies: r.IntN(2)}}}}
+		e = Entry{Pins: &PinSet{Owner: "o", Version: uint64(r.IntN(3)), Time: stamp(), Pins: []Pin{{Repo: name(2), Copies: r.IntN(2)}}, unknown: unknown}}
 	}
 	return e
 }

@@ -13,6 +13,8 @@ type Tag struct {
 	History []Move `cbor:"2,keyasint"`
 	// Checked is when upstream last confirmed it.
 	Checked Stamp `cbor:"3,keyasint,omitempty"`
+
+	unknown unknownFields
 }
 
 // Move is one step of a tag's history.
@@ -39,5 +41,10 @@ func (t *Tag) Newest(usable func(digest.Digest) bool) (digest.Digest, bool) {
 }
 
 func (t *Tag) merge(o *Tag) *Tag {
-	return &Tag{Name: t.Name, History: tags.Merge(t.History, o.History), Checked: max(t.Checked, o.Checked)}
+	return &Tag{
+		Name:    t.Name,
+		History: tags.Merge(t.History, o.History),
+		Checked: max(t.Checked, o.Checked),
+		unknown: t.unknown.merge(o.unknown),
+	}
 }

@@ -134,8 +134,7 @@ func (e *Engine) consider(o offer) verdict {
 		return accepted
 	}
 	var missing int64
-	items, _ := image.Needs(inv.KeptPlatforms()...)
-	for _, item := range items {
+	for _, item := range standing.Contents.Items() {
 		if !inv.Store.Has(item.Digest, item.Size) {
 			missing += store.Footprint(item.Size)
 		}

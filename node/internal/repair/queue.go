@@ -23,10 +23,12 @@ const (
 
 // request is why an image is to be completed.
 type request struct {
-	// logins are those of the caller who pulled it. They stay in memory until the image is complete.
+	// logins are those of the caller who pulled it. They stay in memory until the image is complete or the registry rejects them.
 	logins []origin.Login
 	// offered is set when another peer asked. That peer retries, so we do not.
-	offered  bool
+	offered bool
+	// awaited is set when a person or the controller waits for the result.
+	awaited  bool
 	copies   int
 	displace bool
 	bytes    int64
@@ -169,12 +171,22 @@ func (q queue) finish(id inventory.ID, err error) {
 		delete(q.jobs, id)
 		return
 	}
-	j.running, j.err = false, err
-	if j.failures++; !j.notBefore.IsZero() {
-		pause := min(firstRetry<<min(j.failures-1, 16), lastRetry)
-		if j.offered {
-			pause = placement.RefusalLife(0) // for so long, offers are declined
-		}
-		j.notBefore = time.Now().Add(pause)
+	j.running = false
+	j.err = err
+	j.failures++
+	if newLogins := j.notBefore.IsZero(); newLogins {
+		return
 	}
+	if rejected(err) {
+		// Sending a rejected credential again can lock its account. The next pull brings a current one.
+		j.logins = nil
+	}
+	j.notBefore = time.Now().Add(j.retryDelay())
+}
+
+func (j *job) retryDelay() time.Duration {
+	if j.offered {
+		return placement.RefusalLife(0) // for so long, offers are declined
+	}
+	return min(firstRetry<<min(j.failures-1, 16), lastRetry)
 }

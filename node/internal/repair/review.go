@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"maps"
+	"net/http"
 	"slices"
 	"sync"
 	"time"
@@ -11,6 +12,7 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/node/internal/inventory"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
 	"github.com/kuik-mesh/kuik-mesh/node/rules/placement"
+	"github.com/kuik-mesh/kuik-mesh/oci"
 )
 
 // calmReview is the longest that any image goes without a review.
@@ -38,6 +40,8 @@ type state struct {
 	pinned    bool
 	unwanted  bool
 	refusals  map[string]refusal
+	// missingPlatforms are the kept platforms that the image's source lacks.
+	missingPlatforms []string
 }
 
 type refusal struct {
@@ -82,7 +86,7 @@ func (e *Engine) review(ctx context.Context, ids map[inventory.ID]struct{}, work
 
 // lacksSomething reports whether the mesh relies on this peer for a copy that is not whole.
 func (e *Engine) lacksSomething(standing inventory.Standing) bool {
-	return standing.Own.Present && (standing.Plan.Copies == 0 || standing.Keeps) && !standing.Own.Covers(e.Inventory.KeptPlatforms())
+	return standing.Own.Present && (standing.Plan.Copies == 0 || standing.Keeps) && !standing.Own.Covers(standing.Contents.Marks())
 }
 
 // assess first makes this peer's claim true. An image is relevant to its holders and its keepers.
@@ -154,6 +158,9 @@ func (e *Engine) conditionOf(standing inventory.Standing) Condition {
 		return NoRoom
 	case failure != nil && !standing.Whole:
 		return Unwhole
+	case failure != nil && !standing.Complete && oci.StatusOf(failure) != http.StatusNotFound:
+		// Extras that no peer has and the registry has deleted are not reported, since nothing would cure that.
+		return Unwhole
 	case plan.Perishable && plan.Copies >= plan.Goal:
 		return Perishable
 	case plan.Copies == 0 || plan.Copies >= plan.Goal:
@@ -178,6 +185,10 @@ func (e *Engine) remember(standing inventory.Standing) {
 		s.since = now
 	}
 	s.condition, s.pinned, s.unwanted = condition, standing.Demand.Pinned(), standing.Unwanted && standing.Own.Present
+	s.missingPlatforms = nil
+	if !standing.Unwanted {
+		s.missingPlatforms = standing.Image.MissingPlatforms(standing.Contents.Platforms)
+	}
 
 	if s.unwanted {
 		signal(e.lapsed)
@@ -235,3 +246,19 @@ func (e *Engine) Findings(blip time.Duration) []Finding {
 	})
 	return findings
 }
+
+// MissingPlatforms returns, for the images that this peer holds or keeps the records of, the kept platforms that their source lacks.
+func (e *Engine) MissingPlatforms() map[inventory.ID][]string {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	missing := map[inventory.ID][]string{}
+	for id, s := range e.states {
+		if len(s.missingPlatforms) > 0 {
+			missing[id] = s.missingPlatforms
+		}
+	}
+	return missing
+}
+
+// Failing reports whether this peer's last try at completing an image failed.
+func (e *Engine) Failing(id inventory.ID) bool { return e.jobs.failure(id) != nil }

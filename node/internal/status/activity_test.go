@@ -125,7 +125,7 @@ func BenchmarkLargeCensus(b *testing.B) {
 	fresh := newSnapshot(func(context.Context) (api.Images, time.Duration, error) {
 		t := newTally()
 		for peer := range rows {
-			t.add(fmt.Sprint("node-", peer), rows[peer])
+			t.add(fmt.Sprint("node-", peer), censusPage{Rows: rows[peer]})
 		}
 		return api.Images{Images: t.list(inventory.Policy{Replicas: 3}, len(rows)), Missing: t.missing(nil)}, 0, nil
 	})

@@ -32,6 +32,12 @@ type (
 		Rows []row `cbor:"Rows"`
 		// Next is where to go on, or empty at the end.
 		Next inventory.ID `cbor:"Next"`
+		// Sparse names the images of these rows that lack a kept platform. A row is an array, and cannot gain a field.
+		Sparse []sparseImage `cbor:"Sparse,omitempty"`
+	}
+	sparseImage struct {
+		ID               inventory.ID `cbor:"ID"`
+		MissingPlatforms []string     `cbor:"MissingPlatforms"`
 	}
 	row struct {
 		_                    struct{} `cbor:",toarray"`
@@ -66,6 +72,9 @@ func (s *Server) answerCensus(_ context.Context, _ mesh.Member, request censusRe
 	for _, e := range images {
 		if r, reported := s.rowOf(e); reported {
 			r.Tags = tags[r.ID]
+			if missing := e.Image.MissingPlatforms(inv.KeptPlatforms()); len(missing) > 0 {
+				page.Sparse = append(page.Sparse, sparseImage{ID: r.ID, MissingPlatforms: missing})
+			}
 			if page.Rows = append(page.Rows, r); len(page.Rows) == rowsPerPage {
 				page.Next = r.ID
 				break
@@ -94,20 +103,33 @@ func (s *Server) rowOf(e record.Entry) (row, bool) {
 		ID: inventory.IDOf(e), Public: image.Visibility == record.Public, Missed: image.GoneUpstream(),
 		LastUsed: image.LastUsed, Demand: inv.Ledger.Demand(e.Repo, image),
 	}
-	items, known := image.Needs(inv.KeptPlatforms()...)
-	r.Held = known && image.Claim(inv.Mesh.Name()).Covers(inv.KeptPlatforms())
-	for _, item := range items {
-		if r.Size += item.Size; own {
-			inv.Store.Check(item.Digest)
-			r.Held = r.Held && inv.Has(item)
-		}
+	contents := inv.Contents(image)
+	for _, item := range contents.Items() {
+		r.Size += item.Size
 	}
+	r.Held = own && s.holdsReplica(r.ID, image, contents)
 	for item := range image.Items() {
 		if item.IsManifest() && item.Digest != image.Root.Digest {
 			r.Manifests = append(r.Manifests, item.Digest.String())
 		}
 	}
 	return r, true
+}
+
+// holdsReplica checks this peer's claim against its disk.
+func (s *Server) holdsReplica(id inventory.ID, image *record.Image, contents inventory.Contents) bool {
+	inv := s.Inventory
+	for _, item := range contents.Items() {
+		inv.Store.Check(item.Digest)
+	}
+	if !contents.Known || !image.Claim(inv.Mesh.Name()).Covers(contents.Platforms) || !inv.HasAll(contents.Needed) {
+		return false
+	}
+	if inv.HasAll(contents.Extras) {
+		return true
+	}
+	// If no peer has the extras or can get them, the image still starts on every kept platform, and must not look lost.
+	return s.Repair.Failing(id) && !inv.Assess(id.Repo, image).Complete
 }
 
 type tally struct {
@@ -122,13 +144,14 @@ func newTally() *tally {
 
 type counted struct {
 	row
-	holders []string
+	holders          []string
+	missingPlatforms []string
 }
 
-func (t *tally) add(peer string, rows []row) {
+func (t *tally) add(peer string, page censusPage) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	for _, r := range rows {
+	for _, r := range page.Rows {
 		c := t.images[r.ID]
 		if c == nil {
 			c = &counted{row: r, holders: []string{}}
@@ -146,6 +169,11 @@ func (t *tally) add(peer string, rows []row) {
 			}
 		}
 	}
+	for _, sparse := range page.Sparse {
+		if c := t.images[sparse.ID]; c != nil {
+			c.missingPlatforms = sparse.MissingPlatforms
+		}
+	}
 }
 
 func (s *Server) count(ctx context.Context, peer string, t *tally) bool {
@@ -155,7 +183,7 @@ func (s *Server) count(ctx context.Context, peer string, t *tally) bool {
 		if err != nil {
 			return false
 		}
-		t.add(peer, page.Rows)
+		t.add(peer, page)
 		if request.After = page.Next; page.Next == (inventory.ID{}) {
 			return true
 		}
@@ -203,7 +231,7 @@ func (c *counted) describe(policy inventory.Policy, staying int) api.Image {
 	slices.Sort(c.holders)
 	image := api.Image{
 		Digest: c.ID.Digest.String(), Holders: c.holders, Wanted: c.Demand.Wanted(policy.Replicas), Size: c.Size,
-		Pinned: c.Demand.Pinned(), PinnedBy: c.Demand.Owners, Manifests: c.Manifests,
+		Pinned: c.Demand.Pinned(), PinnedBy: c.Demand.Owners, Manifests: c.Manifests, MissingPlatforms: c.missingPlatforms,
 		Private: !c.Public, GoneUpstream: c.Missed, LastUsed: c.LastUsed.Time().UTC(),
 	}
 	if image.Wanted == record.Everywhere {

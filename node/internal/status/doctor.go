@@ -36,8 +36,7 @@ func (s *Server) progress(w http.ResponseWriter, r *http.Request) {
 		name.Digest = inv.Ledger.Tag(repo.String(), name.Reference()).Head().Digest
 	}
 	if image := inv.Ledger.Image(repo.String(), name.Digest); image != nil {
-		items, _ := image.Needs(inv.KeptPlatforms()...)
-		for _, item := range items {
+		for _, item := range inv.Contents(image).Items() {
 			progress.Size += item.Size
 			progress.Bytes += s.Fetcher.Received(repo, item)
 		}

@@ -76,7 +76,7 @@ func healthGauges(current func() api.Status) prometheus.Collector {
 		for _, kind := range api.PeerKinds() {
 			set(problem, oneIf(slices.ContainsFunc(status.Problems, func(p api.Problem) bool { return p.Code == kind.Code })), string(kind.Code))
 		}
-		for _, state := range []mesh.State{mesh.Alive, mesh.Suspect, mesh.Draining, mesh.Dead, mesh.Left} {
+		for _, state := range []mesh.State{mesh.Alive, mesh.Suspect, mesh.Draining, mesh.Dead, mesh.Left, mesh.Incompatible} {
 			var count float64
 			for _, peer := range status.Peers {
 				count += oneIf(peer.State == string(state))

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/kuik-mesh/kuik-mesh/node/api"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/inventory"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/origin"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/repair"
 	"github.com/kuik-mesh/kuik-mesh/p2p/mesh"
@@ -75,7 +76,7 @@ func (p *problems) add(code api.Code, what string, names []string) {
 func (s *Server) imageProblems() (found problems) {
 	var short, noRoom, pinnedNoRoom, lost, unwhole, perishable []string
 	for _, f := range s.Repair.Findings(shortBlip) {
-		name := f.ID.Repo + "@" + f.ID.Digest.String()[:19]
+		name := shortName(f.ID)
 		switch {
 		case f.Condition == repair.Short:
 			short = append(short, name)
@@ -97,24 +98,42 @@ func (s *Server) imageProblems() (found problems) {
 	found.add(api.CodeNoRoom, "no peer has room for the wanted copies of", noRoom)
 	found.add(api.CodeNoDurableCopy, "no durable peer has room for a copy of", perishable)
 	found.add(api.CodeIncomplete, "still trying to fetch the rest of", unwhole)
+	found.add(api.CodePlatformMissing, "kept without a platform that their registry or archive lacks", s.sparseImages())
 	found.add(api.CodePinnedImageMissing, "pinned but never pulled", s.Inventory.Ledger.UnknownPins())
 	return found
+}
+
+func shortName(id inventory.ID) string {
+	return id.Repo + "@" + id.Digest.String()[:len("sha256:")+12]
+}
+
+func (s *Server) sparseImages() []string {
+	var names []string
+	for id, platforms := range s.Repair.MissingPlatforms() {
+		names = append(names, fmt.Sprintf("%s (%s)", shortName(id), strings.Join(platforms, ", ")))
+	}
+	slices.Sort(names)
+	return names
 }
 
 func (s *Server) peerProblems() (found problems) {
 	network := s.Inventory.Mesh
 	view := network.View()
-	var dead, unreachable []string
+	var dead, unreachable, incompatible []string
 	for _, m := range view.Members {
-		if m.State == mesh.Dead {
+		switch {
+		case m.State == mesh.Dead:
 			dead = append(dead, m.Name)
-		} else if m.State == mesh.Suspect && time.Since(m.Since) > networkBlip {
+		case m.State == mesh.Incompatible:
+			incompatible = append(incompatible, m.Name)
+		case m.State == mesh.Suspect && time.Since(m.Since) > networkBlip:
 			unreachable = append(unreachable, m.Name)
 		}
 	}
 	self := view.Member(network.Name())
 	ports := fmt.Sprintf("TCP and UDP %d and TCP %d to %d", self.Address.Port(), self.Address.Port()+1, self.BlobAddress.Port())
 	found.add(api.CodePeerUnreachable, "gossip arrives, but calls on "+ports+" fail to", unreachable)
+	found.add(api.CodePeerIncompatible, "running a release that shares no version of the peer protocol with this one", incompatible)
 	found.add(api.CodePeerDown, "vanished", dead)
 	alone := len(view.Live) == 1 && s.ExpectsPeers
 	if alone && time.Since(s.started) > networkBlip {

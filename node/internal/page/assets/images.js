@@ -89,7 +89,12 @@ function details(image, now) {
 
 function row(image, picture, {listing, now}) {
   const open = listing.opened === image.name;
-  const notes = [image.pinned && some(image.owners.map(ownerName), 2), image.private && 'private', image.goneUpstream && 'gone from its registry'];
+  const notes = [
+    image.pinned && some(image.owners.map(ownerName), 2),
+    image.private && 'private',
+    image.goneUpstream && 'gone from its registry',
+    image.missingPlatforms && `lacks ${image.missingPlatforms.join(' and ')}`,
+  ];
   return [
     el('tr.image', {},
       el('th.name', {scope: 'row'},

@@ -41,7 +41,7 @@ function standingOf(copies, wanted) {
 export function survey(peers, listed) {
   // The roster is fresher than the count of copies.
   const gone = new Set(peers.filter(isGone).map(peer => peer.name));
-  const staying = peers.filter(peer => !isGone(peer) && peer.state !== 'draining').length;
+  const staying = peers.filter(peer => !isGone(peer) && peer.state !== 'draining' && peer.state !== 'incompatible').length;
   const images = listed.images.map(image => {
     const holders = image.holders.filter(name => !gone.has(name));
     return {...image, holders, owners: image.pinnedBy ?? [], standing: standingOf(holders.length, Math.min(image.wanted, staying))};

@@ -14,6 +14,7 @@ const aboutImages = ['ImageLost', 'UnderReplicated', 'PinnedImagesDoNotFit', 'No
 function trouble(peer, activity) {
   switch (peer.state) {
     case 'dead': return {tone: 'bad', word: 'down', rank: 0};
+    case 'incompatible': return {tone: 'bad', word: 'incompatible', rank: 0};
     case 'suspect': return {tone: 'warn', word: 'suspect', rank: 1};
     case 'draining': return {tone: 'idle', word: 'draining', rank: 3};
     case 'left': return {tone: 'idle', word: 'left', rank: 5};

@@ -1,0 +1,20 @@
+// Package capability lists the features that peers negotiate. Each is one bit in a peer's gossip.
+//
+// A bit is part of the peer protocol: once released, it keeps its position and its meaning.
+package capability
+
+import "github.com/kuik-mesh/kuik-mesh/p2p/mesh"
+
+const (
+	// AbsenceRecords means that the peer stores and merges record.SchemaAbsences.
+	// It is used between any two peers that have it, to compare their records.
+	AbsenceRecords mesh.Capabilities = 1 << 0
+
+	// ExactReplicas means that the peer counts an image's extras as part of a complete replica, and
+	// leaves out what the registry lacks. Peers that counted differently would never finish
+	// repairing, so it applies only while the whole mesh shares it.
+	ExactReplicas mesh.Capabilities = 1 << 1
+
+	// All are the capabilities of this release.
+	All = AbsenceRecords | ExactReplicas
+)
