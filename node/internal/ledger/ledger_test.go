@@ -12,11 +12,13 @@ import (
 	"testing"
 	"time"
 
+	"github.com/cespare/xxhash/v2"
 	"github.com/opencontainers/go-digest"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	bolt "go.etcd.io/bbolt"
 
+	"github.com/kuik-mesh/kuik-mesh/node/internal/capability"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
 	"github.com/kuik-mesh/kuik-mesh/p2p/mesh"
 	"github.com/kuik-mesh/kuik-mesh/p2p/secret"
@@ -26,11 +28,19 @@ func quiet() *slog.Logger { return slog.New(slog.DiscardHandler) }
 
 func start(t *testing.T, name string, seeds ...string) *Ledger {
 	t.Helper()
+	return startWith(t, name, capability.All, seeds...)
+}
+
+func startWith(t *testing.T, name string, capabilities mesh.Capabilities, seeds ...string) *Ledger {
+	t.Helper()
 	_, key, err := ed25519.GenerateKey(nil)
 	require.NoError(t, err)
 	ring, err := secret.Parse([]byte("0123456789abcdef0123456789abcdef"))
 	require.NoError(t, err)
-	m, err := mesh.New(mesh.Config{Name: name, Listen: "127.0.0.1:0", Key: key, Ring: ring, Log: quiet(), Seeds: func(context.Context) []string { return seeds }})
+	m, err := mesh.New(mesh.Config{
+		Name: name, Listen: "127.0.0.1:0", Key: key, Ring: ring, Log: quiet(),
+		Capabilities: capabilities, Seeds: func(context.Context) []string { return seeds },
+	})
 	require.NoError(t, err)
 	l := Open(filepath.Join(t.TempDir(), "records.db"), m, time.Minute, quiet())
 	l.Start(func(record.Entry) {})
@@ -63,6 +73,22 @@ func TestRecordsThatWereNeverPushedConverge(t *testing.T) {
 	reply, err := b.answerSummary(t.Context(), mesh.Member{Name: "a"}, summaryRequest{sum})
 	require.NoError(t, err)
 	assert.Empty(t, reply.Buckets, "peers that agree exchange more than a sum")
+}
+
+func TestPeersCompareOnlyTheFieldsThatBothKnow(t *testing.T) {
+	a := start(t, "a")
+	b, released := start(t, "b", a.mesh.Address()), startWith(t, "released", 0, a.mesh.Address())
+	plain, sparse := image(1, time.Unix(1e9, 0)), image(1, time.Unix(1e9, 0))
+	sparse.Image.Absences = []record.Absence{{Digest: digest.FromString("child")}}
+	b.Receive(plain)
+	a.Receive(sparse)
+	require.Eventually(t, func() bool {
+		return len(b.Get(plain.Key()).Image.Absences) == 1 && a.mesh.View().Member("released").Live()
+	}, time.Minute, 20*time.Millisecond)
+
+	// A released peer drops the field, and hashes what is left.
+	_, sum := a.summarise(released.mesh.Name())
+	assert.Equal(t, xxhash.Sum64(plain.Encode()), sum)
 }
 
 func TestTidyForgetsOnlyWhatNobodyNeeds(t *testing.T) {

@@ -9,7 +9,6 @@ import (
 	"unicode/utf8"
 
 	"github.com/opencontainers/go-digest"
-	v1 "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"github.com/kuik-mesh/kuik-mesh/oci/manifest"
 )
@@ -18,6 +17,9 @@ import (
 const MaxItems = 16384
 
 const maxTextLength = 255
+
+// defaultManifestType stands in for the media type of an index's entry that has none.
+const defaultManifestType = "application/vnd.oci.image.manifest.v1+json"
 
 // Item is a manifest or a blob of an image.
 type Item struct {
@@ -59,7 +61,7 @@ func ListingOf(d digest.Digest, parsed manifest.Manifest) Listing {
 	listing := Listing{Of: d}
 	for _, child := range parsed.Children {
 		item := Item{Digest: child.Digest, Size: child.Size, Platform: child.Platform}
-		if mediaType := cmp.Or(child.MediaType, v1.MediaTypeImageManifest); isManifestType(mediaType) {
+		if mediaType := cmp.Or(child.MediaType, defaultManifestType); isManifestType(mediaType) {
 			item.MediaType = mediaType
 		}
 		listing.Items = append(listing.Items, item)
