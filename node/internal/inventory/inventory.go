@@ -70,7 +70,8 @@ func (inv *Inventory) cluster(view *mesh.View) ([]string, time.Time) {
 		if len(inv.platforms) == 0 {
 			for _, member := range view.Members {
 				// A platform whose last node is rebooting is still wanted.
-				if member.Live() || time.Since(member.Since) < inv.RepairDelay {
+				// An incompatible peer's platform may be unknown.
+				if member.Platform != "" && (member.Live() || time.Since(member.Since) < inv.RepairDelay) {
 					inv.platforms = append(inv.platforms, member.Platform)
 				}
 			}

@@ -62,6 +62,14 @@ func TestGoldenEntries(t *testing.T) {
 	golden.Equal(t, "hashes", strings.Join(hashes, ""))
 }
 
+func TestGoldenAbsences(t *testing.T) {
+	entry := goldenEntries()["image-bare"]
+	entry.Image.Absences = []Absence{{Digest: digest.FromString("manifest"), Checked: 1_700_000_000_000}}
+	golden.CBOR(t, "image-absences", entry)
+	golden.Equal(t, "image-absences-hashes", fmt.Sprintf("%016x", entry.Hashes()))
+	golden.Equal(t, "extras-mark", ExtrasMark([]Item{{Digest: digest.FromString("manifest")}, {Digest: digest.FromString("layer")}}))
+}
+
 func TestGoldenMerges(t *testing.T) {
 	entries := goldenEntries()
 	for _, kind := range []string{"image", "tag", "grants", "pins"} {

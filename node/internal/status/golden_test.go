@@ -24,6 +24,7 @@ func TestGoldenCensus(t *testing.T) {
 	// A row is an array, so only different values show that its booleans keep their places.
 	rows := []row{held, {Held: true}, {Public: true}}
 	golden.Call[censusRequest, censusPage](t, "images.census", censusRequest{After: id}, censusPage{Rows: rows, Next: id})
+	golden.CBOR(t, "images.census.reply-sparse", censusPage{Sparse: []sparseImage{{ID: id, MissingPlatforms: []string{"linux/arm64"}}}})
 }
 
 func TestGoldenActivity(t *testing.T) {
