@@ -291,14 +291,21 @@ func TestAnImagePastTheLimitsIsRefusedAndNotRecorded(t *testing.T) {
 		wide = append(wide, index(slices.Repeat([]testregistry.Blob{image.Top()}, 4000+n)...))
 	}
 	for cause, manifests := range map[string][]testregistry.Blob{
-		"more than 8 deep":    deep,
-		"more than 16384":     append(wide, image.Top(), index(wide...)),
-		"not text of at most": {testregistry.NewBlob("application/\xff", image.Top().Bytes())},
+		"more than 8 deep": deep,
+		"more than 16384":  append(wide, image.Top(), index(wide...)),
 	} {
 		c.up.Push("team/app", "v1", testregistry.ImageOf(manifests, image.Blobs...))
 		_, err := p.api.Fetch(t.Context(), api.FetchRequest{Image: c.fullName("v1")})
 		require.ErrorContains(t, err, cause)
 	}
+
+	// A Content-Type that no record could hold gives way to the type that the manifest declares.
+	mistyped := testregistry.NewBlob("application/\xff", image.Top().Bytes())
+	c.up.Push("team/app", "v1", testregistry.ImageOf(append(slices.Clone(image.Manifests), mistyped), image.Blobs...))
+	response, err := p.client("team/app", "").Open(t.Context(), http.MethodGet, "manifests/v1", nil)
+	require.NoError(t, err)
+	defer response.Body.Close()
+	assert.Equal(t, image.Top().MediaType, response.Header.Get("Content-Type"))
 }
 
 func TestAPeerThatInheritsTheLeaseWithASpentQuotaFollowsTheNext(t *testing.T) {

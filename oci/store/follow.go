@@ -76,7 +76,8 @@ func (f *follower) Next(ctx context.Context, offset int64) ([]byte, error) {
 	from, to := offset%ChunkSize, min(ChunkSize, f.availableLocked()-index*ChunkSize)
 	if index == int64(len(f.chunks)) {
 		defer f.mu.Unlock()
-		return f.buffer[:copy(f.buffer[:], f.tail[from:to])], nil
+		copy(f.buffer[from:], f.tail[from:to]) // in its place, so that Replay finds the chunk's start before it
+		return f.buffer[from:to], nil
 	}
 	want := f.chunks[index]
 	f.mu.Unlock()

@@ -11,7 +11,6 @@ package upstream
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"net/http"
 	"slices"
@@ -60,6 +59,9 @@ type timeouts struct {
 	stall    time.Duration // between two bytes of a body
 	document time.Duration // for a whole manifest or list
 	backoff  time.Duration // before the second attempt to resume; it then doubles
+
+	nextSource  time.Duration // before the next mirror, or the registry, is asked as well
+	mirrorStall time.Duration // stall, for a mirror that has begun to send
 }
 
 // Client is safe for concurrent use.
@@ -93,7 +95,10 @@ func New(config Config) (*Client, error) {
 		mirrorLogin: config.MirrorLogin,
 		node:        newNodeRoutes(config.Hosts, network),
 		retry:       config.Retry,
-		timeouts:    timeouts{header: 30 * time.Second, stall: 30 * time.Second, document: 2 * time.Minute, backoff: 100 * time.Millisecond},
+		timeouts: timeouts{
+			header: 30 * time.Second, stall: 30 * time.Second, document: 2 * time.Minute, backoff: 100 * time.Millisecond,
+			nextSource: 5 * time.Second, mirrorStall: 10 * time.Second,
+		},
 	}
 	if c.retry > 0 {
 		c.timeouts.header, c.timeouts.stall = droppingSilence, droppingSilence
@@ -165,6 +170,7 @@ type source struct {
 	path   string // of the repository at this origin
 	ns     string // the registry that a mirror stands in for
 	login  oci.Credential
+	mirror *mirror // nil for the registry, or the server in its place
 }
 
 func hostOf(registry string) string {
@@ -177,7 +183,7 @@ func hostOf(registry string) string {
 func (c *Client) registrySource(repo ref.Repository, login oci.Credential) source {
 	if route := c.node.of(repo.Registry); route != nil {
 		s := route.server.source(c, repo)
-		s.label, s.login = repo.String(), login
+		s.label, s.login, s.mirror = repo.String(), login, nil
 		if s.origin.host != hostOf(repo.Registry) {
 			s.label += " at " + s.origin.host
 		} else {
@@ -195,41 +201,10 @@ func (c *Client) registrySource(repo ref.Repository, login oci.Credential) sourc
 	return source{client: c, origin: known, label: repo.String(), path: repo.Path, login: login}
 }
 
-// askOnce puts a question to the registry's mirrors and then to the registry, until
-// one answers it. When none does, the registry's verdict is the one that counts.
-func askOnce[T any](ctx context.Context, c *Client, repo ref.Repository, login oci.Credential, purpose use, question func(source) (T, error)) (T, error) {
-	var none T
-	if err := c.Allows(repo.Registry); err != nil {
-		return none, err
+// sourceVia is a mirror, or for nil the registry, with the login to use there.
+func (c *Client) sourceVia(ctx context.Context, via *mirror, r request) source {
+	if via == nil {
+		return c.registrySource(r.repo, r.login)
 	}
-	var verdict error
-	var notes []string
-	for _, via := range c.route(repo.Registry, time.Now()) {
-		if via == nil {
-			answer, err := question(c.registrySource(repo, login))
-			if err == nil {
-				return answer, nil
-			}
-			verdict = err
-		} else if via.serves(purpose) {
-			answer, err := question(via.withLogin(ctx, via.source(c, repo), login))
-			via.note(ctx, err, time.Now())
-			if err == nil {
-				return answer, nil
-			}
-			notes = append(notes, err.Error())
-		}
-		if ctx.Err() != nil && verdict == nil {
-			return none, fmt.Errorf("%s: %w", repo, context.Cause(ctx))
-		}
-	}
-	if len(notes) == 0 {
-		return none, verdict
-	}
-	if refusal, ok := errors.AsType[*oci.Error](verdict); ok {
-		noted := *refusal
-		noted.Message += "; " + strings.Join(notes, "; ")
-		return none, &noted
-	}
-	return none, fmt.Errorf("%w; %s", verdict, strings.Join(notes, "; "))
+	return via.withLogin(ctx, via.source(c, r.repo), r.login)
 }

@@ -45,7 +45,7 @@ type Rewrite struct{ Pattern, Replacement string }
 type nodeRoute struct {
 	hosts   []Host
 	mirrors []*mirror
-	// server stands in for the registry, and so has the last word.
+	// server stands in for the registry, and so has the last word if it answers.
 	server *mirror
 }
 
@@ -93,13 +93,22 @@ func (r *nodeRoutes) build(registry string, hosts []Host) *nodeRoute {
 	if len(hosts) == 0 {
 		return nil
 	}
-	route := &nodeRoute{hosts: hosts}
-	for _, host := range hosts {
-		route.mirrors = append(route.mirrors, r.mirrorFor(registry, host))
-	}
 	last := len(hosts) - 1
-	route.mirrors, route.server = route.mirrors[:last], route.mirrors[last]
+	server := hosts[last].atAPI()
+	route := &nodeRoute{hosts: hosts, server: r.mirrorFor(registry, server)}
+	for i, host := range hosts[:last] {
+		// Asking the server twice in a row would double each refused login and each 429.
+		if host = host.atAPI(); i < last-1 || !reflect.DeepEqual(host, server) {
+			route.mirrors = append(route.mirrors, r.mirrorFor(registry, host))
+		}
+	}
 	return route
+}
+
+// atAPI replaces docker.io, which containerd's examples give as the server, and which leads to a web site.
+func (h Host) atAPI() Host {
+	h.URL.Host = hostOf(strings.ToLower(h.URL.Host))
+	return h
 }
 
 func (r *nodeRoutes) mirrorFor(registry string, host Host) *mirror {

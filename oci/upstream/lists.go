@@ -29,7 +29,7 @@ const (
 // Tags returns every page of the repository's tags, sorted. What is not a valid
 // tag is left out.
 func (c *Client) Tags(ctx context.Context, repo ref.Repository, login oci.Credential) ([]string, error) {
-	return ask(ctx, c, repo, login, forTags, func(s source) ([]string, error) {
+	return ask(ctx, c, request{repo: repo, login: login, purpose: forTags}, func(ctx context.Context, s source) ([]string, error) {
 		start := s.withNamespace(url.URL{Path: s.api(s.path + "/tags/list"), RawQuery: "n=" + tagsPerPage})
 		entries, err := s.list(ctx, listing{what: "the tag list", field: "tags", start: start, accept: "application/json", limit: maxTags})
 		var tags []string
@@ -50,7 +50,7 @@ func (c *Client) Referrers(ctx context.Context, repo ref.Repository, login oci.C
 	if err := checkDigest(repo, d); err != nil {
 		return nil, err
 	}
-	return ask(ctx, c, repo, login, forTags, func(s source) ([]byte, error) {
+	return ask(ctx, c, request{repo: repo, login: login, purpose: forTags}, func(ctx context.Context, s source) ([]byte, error) {
 		entries, err := s.list(ctx, listing{
 			what: "the referrers of " + d.String(), field: "manifests", start: s.target("referrers", d.String()), accept: v1.MediaTypeImageIndex, limit: maxReferrers,
 		})
@@ -84,7 +84,7 @@ func (s source) list(ctx context.Context, l listing) ([]json.RawMessage, error) 
 			return nil, err
 		}
 		if r.StatusCode != http.StatusOK {
-			return nil, s.refusal(r, l.what, "NAME_UNKNOWN")
+			return nil, s.refusal(ctx, r, l.what, "NAME_UNKNOWN")
 		}
 		body, fits, err := s.readDocument(r, budget)
 		if err != nil {
@@ -93,7 +93,7 @@ func (s source) list(ctx context.Context, l listing) ([]json.RawMessage, error) 
 		if !fits {
 			return nil, tooLong
 		}
-		if entries, err = appendEntries(entries, body, l.field, l.limit+1); err != nil {
+		if entries, err = appendEntries(entries, body, l.field, l.limit+1); err != nil || !s.isList(body, l.field) {
 			return nil, s.nonsense("what it sent for %s is not such a list", l.what)
 		}
 		if len(entries) > l.limit {
@@ -110,6 +110,21 @@ func (s source) list(ctx context.Context, l listing) ([]json.RawMessage, error) 
 		target, budget = next, budget-int64(len(body))
 	}
 	return nil, tooLong
+}
+
+// isList tells a list, even one that leaves out its empty field, from a gateway's notice in JSON.
+func (s source) isList(page []byte, field string) bool {
+	var fields struct {
+		Tags, Manifests json.RawMessage
+		Name, MediaType string
+	}
+	if err := json.Unmarshal(page, &fields); err != nil {
+		return false
+	}
+	if field == "manifests" {
+		return fields.Manifests != nil || fields.MediaType == v1.MediaTypeImageIndex
+	}
+	return fields.Tags != nil || fields.Name == s.path
 }
 
 // appendEntries stops at limit entries in all, before tiny ones can fill the memory.

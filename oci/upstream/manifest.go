@@ -42,22 +42,51 @@ type Body struct {
 // Resolve asks with HEAD, which Docker Hub does not count, and with GET only
 // where that tells too little. The reference is a tag or a digest.
 func (c *Client) Resolve(ctx context.Context, repo ref.Repository, login oci.Credential, reference string) (Resolved, error) {
-	var pinned digest.Digest
-	purpose, err := forTags, ref.CheckTag(reference)
-	if strings.Contains(reference, ":") {
-		purpose = forContent
-		pinned, err = ref.ParseDigest(reference)
+	return c.resolve(ctx, repo, login, reference, -1)
+}
+
+// ConfirmManifest confirms that the repository has a known manifest for this login. A HEAD counts only if it has the right size.
+func (c *Client) ConfirmManifest(ctx context.Context, repo ref.Repository, login oci.Credential, d digest.Digest, size int64) (Resolved, error) {
+	if err := checkDigest(repo, d); err != nil {
+		return Resolved{}, err
 	}
+	return c.resolve(ctx, repo, login, d.String(), size)
+}
+
+func (c *Client) resolve(ctx context.Context, repo ref.Repository, login oci.Credential, reference string, size int64) (Resolved, error) {
+	r, pinned, err := manifestRequest(repo, login, reference)
 	if err != nil {
-		return Resolved{}, oci.Errorf(http.StatusBadRequest, "MANIFEST_INVALID", "%s: %v", repo, err)
+		return Resolved{}, err
 	}
-	return ask(ctx, c, repo, login, purpose, func(s source) (Resolved, error) {
+	return ask(ctx, c, r, func(ctx context.Context, s source) (Resolved, error) {
 		found, usable, err := s.headManifest(ctx, reference, pinned)
-		if usable || err != nil {
+		if err != nil || usable && (size < 0 || found.Size == size) {
 			return found, err
 		}
 		return s.getManifest(ctx, reference, pinned)
 	})
+}
+
+// GetManifest is Resolve without the HEAD, for when that has turned out to be wrong.
+func (c *Client) GetManifest(ctx context.Context, repo ref.Repository, login oci.Credential, reference string) (Resolved, error) {
+	r, pinned, err := manifestRequest(repo, login, reference)
+	if err != nil {
+		return Resolved{}, err
+	}
+	return ask(ctx, c, r, func(ctx context.Context, s source) (Resolved, error) { return s.getManifest(ctx, reference, pinned) })
+}
+
+func manifestRequest(repo ref.Repository, login oci.Credential, reference string) (r request, pinned digest.Digest, err error) {
+	r = request{repo: repo, login: login, purpose: forTags}
+	err = ref.CheckTag(reference)
+	if strings.Contains(reference, ":") {
+		r.purpose = forContent
+		pinned, err = ref.ParseDigest(reference)
+	}
+	if err != nil {
+		return r, "", oci.Errorf(http.StatusBadRequest, "MANIFEST_INVALID", "%s: %v", repo, err)
+	}
+	return r, pinned, nil
 }
 
 // OpenManifest fetches a manifest and checks it against its digest.
@@ -65,7 +94,7 @@ func (c *Client) OpenManifest(ctx context.Context, repo ref.Repository, login oc
 	if err := checkDigest(repo, d); err != nil {
 		return nil, err
 	}
-	found, err := ask(ctx, c, repo, login, forContent, func(s source) (Resolved, error) { return s.getManifest(ctx, d.String(), d) })
+	found, err := c.GetManifest(ctx, repo, login, d.String())
 	if err != nil {
 		return nil, err
 	}
@@ -96,35 +125,23 @@ func (s source) headManifest(ctx context.Context, reference string, pinned diges
 	if err != nil {
 		return Resolved{}, false, err
 	}
-	if r.StatusCode != http.StatusOK && isVerdict(r) {
-		return Resolved{}, false, s.refusal(r, "manifest "+reference, "MANIFEST_UNKNOWN")
+	// Other failures may be HEAD's alone, and have no body that shows who gave them.
+	if asksForPause(r) || r.StatusCode == http.StatusUnauthorized && !r.foreign && parseChallenge(r.Header) != nil {
+		return Resolved{}, false, s.refusal(ctx, r, "manifest "+reference, "MANIFEST_UNKNOWN")
 	}
 	r.discard()
-	named := namedDigest(r)
-	found = Resolved{Digest: cmp.Or(pinned, named), Size: r.ContentLength, MediaType: r.Header.Get("Content-Type")}
-	contradicts := named != "" && named != found.Digest && named.Algorithm() == found.Digest.Algorithm()
-	// A login page answers 200 too, and without a digest header would pass for any pinned manifest.
-	isPage := strings.HasPrefix(found.MediaType, "text/html")
-	if r.StatusCode != http.StatusOK || found.Digest == "" || found.Size <= 0 || found.MediaType == "" || contradicts || isPage {
+	found = Resolved{Digest: namedDigest(r), Size: r.ContentLength, MediaType: r.Header.Get("Content-Type")}
+	// A login page answers 200 too. Only a registry names both the digest and a manifest's type.
+	evident := r.StatusCode == http.StatusOK && found.Digest != "" && cmp.Or(pinned, found.Digest) == found.Digest && manifest.IsMediaType(found.MediaType)
+	if !evident || found.Size <= 0 || found.Size > manifest.MaxSize || len(encodingsOf(r.Header)) > 0 {
 		return Resolved{}, false, nil
-	}
-	if found.Size > manifest.MaxSize {
-		return Resolved{}, false, s.oversized(reference)
 	}
 	return found, true, nil
 }
 
-// isVerdict reports whether a failed HEAD means that a GET would fail alike,
-// with nothing to add. URLs signed for GET, for one, refuse a HEAD.
-func isVerdict(r reply) bool {
-	switch r.StatusCode {
-	case http.StatusUnauthorized, http.StatusForbidden:
-		return !r.foreign
-	case http.StatusNotFound, http.StatusTooManyRequests:
-		return true
-	default:
-		return r.StatusCode >= 500 && r.StatusCode != http.StatusNotImplemented
-	}
+// asksForPause reports whether a reply asks not to be followed by another request.
+func asksForPause(r reply) bool {
+	return r.StatusCode == http.StatusTooManyRequests || r.StatusCode >= 500 && r.Header.Get("Retry-After") != ""
 }
 
 func namedDigest(r reply) digest.Digest {
@@ -140,11 +157,14 @@ func (s source) getManifest(ctx context.Context, reference string, pinned digest
 		return Resolved{}, err
 	}
 	if r.StatusCode != http.StatusOK {
-		return Resolved{}, s.refusal(r, "manifest "+reference, "MANIFEST_UNKNOWN")
+		return Resolved{}, s.refusal(ctx, r, "manifest "+reference, "MANIFEST_UNKNOWN")
 	}
 	body, fits, err := s.readDocument(r, manifest.MaxSize)
 	if err != nil {
 		return Resolved{}, err
+	}
+	if !fits && isHTML(r.Header) {
+		return Resolved{}, s.notAManifest(reference)
 	}
 	if !fits {
 		return Resolved{}, s.oversized(reference)
@@ -158,22 +178,25 @@ func (s source) getManifest(ctx context.Context, reference string, pinned digest
 		}
 		return Resolved{}, s.nonsense("it sent bytes with digest %s for manifest %s", got, want)
 	}
-	if !json.Valid(body) {
-		return Resolved{}, s.nonsense("what it sent for manifest %s is not JSON; is a login page in the way?", reference)
-	}
-	if mediaType == "" {
-		mediaType = declaredType(body)
+	mediaType, isManifest := manifest.Identify(mediaType, body)
+	// What matches a digest that was asked for is that content, whatever its format.
+	if !isManifest && (pinned == "" || !json.Valid(body)) {
+		return Resolved{}, s.notAManifest(reference)
 	}
 	return Resolved{Digest: want, Size: int64(len(body)), MediaType: mediaType, Body: body}, nil
 }
 
-// readDocument reads and closes a body, unless it has more than limit bytes.
+func (s source) notAManifest(reference string) error {
+	return s.nonsense("what it sent for %s is not a manifest; is a login page in the way?", reference)
+}
+
+// readDocument reads, decodes and closes a body, unless it has more than limit bytes.
 func (s source) readDocument(r reply, limit int64) (body []byte, fits bool, err error) {
 	defer r.Body.Close()
 	if r.ContentLength > limit {
 		return nil, false, nil
 	}
-	if body, err = io.ReadAll(io.LimitReader(r.Body, limit+1)); err != nil {
+	if body, err = readDecoded(r.Response, limit); err != nil {
 		return nil, false, s.silence(err)
 	}
 	return body, int64(len(body)) <= limit, nil
@@ -182,21 +205,4 @@ func (s source) readDocument(r reply, limit int64) (body []byte, fits bool, err 
 // oversized is a 4xx, because it is the image's fault and not an outage.
 func (s source) oversized(reference string) error {
 	return oci.Errorf(http.StatusUnprocessableEntity, "MANIFEST_INVALID", "%s: manifest %s has more than %d bytes, which is the limit", s.label, reference, manifest.MaxSize)
-}
-
-// declaredType stands in for a missing Content-Type.
-func declaredType(body []byte) string {
-	var fields struct {
-		MediaType string          `json:"mediaType"`
-		Manifests json.RawMessage `json:"manifests"`
-	}
-	_ = json.Unmarshal(body, &fields) // whoever parses the manifest says what is wrong with it
-	switch {
-	case fields.MediaType != "" && fields.MediaType == printable(fields.MediaType):
-		return fields.MediaType
-	case fields.Manifests != nil:
-		return v1.MediaTypeImageIndex
-	default:
-		return v1.MediaTypeImageManifest
-	}
 }

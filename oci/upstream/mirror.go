@@ -15,13 +15,18 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/oci/ref"
 )
 
-// mirrorRest is how long a silent mirror is asked last instead of first.
-const mirrorRest = 30 * time.Second
+const (
+	// mirrorRest is how long a silent mirror is asked last instead of first.
+	mirrorRest = 30 * time.Second
+	// wrongRest is that time, for blobs, after a mirror has sent a wrong one. It outlasts the kubelet's longest pause between two pulls.
+	wrongRest = 10 * time.Minute
+)
 
 type mirror struct {
 	origin   *origin
 	prefix   string // of repository paths, such as a Harbor proxy project
 	silentAt atomic.Pointer[time.Time]
+	wrongAt  atomic.Pointer[time.Time]
 
 	// The rest is for one of the node's Hosts.
 	ofNode            bool
@@ -62,18 +67,25 @@ func (c *Client) addMirror(entry string) error {
 	return nil
 }
 
-// route orders the places to ask; nil stands for the registry itself. A silent
-// mirror is demoted and not skipped, since it may be the only way out.
-func (c *Client) route(registry string, now time.Time) []*mirror {
-	var before, after []*mirror
-	for _, m := range c.mirrorsOf(registry) {
-		if at := m.silentAt.Load(); at != nil && now.Sub(*at) < mirrorRest {
-			after = append(after, m)
-		} else {
-			before = append(before, m)
+// route orders the places to ask; nil stands for the registry itself. A mirror
+// that has failed is demoted and not skipped, since it may be the only way out.
+func (c *Client) route(r request, now time.Time) []*mirror {
+	within := func(at *time.Time, rest time.Duration) bool { return at != nil && now.Sub(*at) < rest }
+	var healthy, silent, wrong []*mirror
+	for _, m := range c.mirrorsOf(r.repo.Registry) {
+		switch {
+		case !m.serves(r.purpose) || slices.Contains(r.passedOver, m):
+		case r.purpose == forDownload && within(m.wrongAt.Load(), wrongRest):
+			wrong = append(wrong, m)
+		case within(m.silentAt.Load(), mirrorRest):
+			silent = append(silent, m)
+		default:
+			healthy = append(healthy, m)
 		}
 	}
-	return append(append(before, nil), after...)
+	// Of several that sent parts of one wrong blob, each gets its turn.
+	slices.SortStableFunc(wrong, func(a, b *mirror) int { return a.wrongAt.Load().Compare(*b.wrongAt.Load()) })
+	return slices.Concat(healthy, []*mirror{nil}, silent, r.passedOver, wrong)
 }
 
 // mirrorsOf lists the operator's, and then the node's.
@@ -85,7 +97,7 @@ func (c *Client) mirrorsOf(registry string) []*mirror {
 }
 
 func (m *mirror) serves(purpose use) bool {
-	return purpose == forTags && !m.noTags || purpose == forContent && !m.noContent
+	return purpose == forTags && !m.noTags || purpose != forTags && !m.noContent
 }
 
 func (m *mirror) source(c *Client, repo ref.Repository) source {
@@ -95,7 +107,7 @@ func (m *mirror) source(c *Client, repo ref.Repository) source {
 			break
 		}
 	}
-	return source{client: c, origin: m.origin, label: "mirror " + there.String(), path: there.Path, ns: repo.Registry}
+	return source{client: c, origin: m.origin, label: "mirror " + there.String(), path: there.Path, ns: repo.Registry, mirror: m}
 }
 
 // withLogin gives a caller's login only to a mirror that the runtime would give it to.

@@ -55,7 +55,7 @@ func TestASilentMirrorIsAskedLastForAWhile(t *testing.T) {
 	_, err := pull(t.Context(), client, repoAt(up.Address()), anonymous)
 	require.NoError(t, err)
 	assert.Equal(t, 1, mirror.Counts().Requests)
-	assert.NotNil(t, client.route(up.Address(), time.Now().Add(mirrorRest))[0])
+	assert.NotNil(t, client.route(request{repo: repoAt(up.Address())}, time.Now().Add(mirrorRest))[0])
 
 	mirror.Fail(tr.Healthy)
 	up.Fail(tr.Down)

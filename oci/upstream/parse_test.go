@@ -10,6 +10,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/kuik-mesh/kuik-mesh/oci/manifest"
 	"golang.org/x/net/http/httpguts"
 )
 
@@ -98,7 +100,8 @@ func FuzzDocumentsAndSettings(f *testing.F) {
 				require.True(t, json.Valid(entry))
 			}
 		}
-		require.True(t, httpguts.ValidHeaderFieldValue(declaredType([]byte(document))))
+		mediaType, _ := manifest.Identify("", []byte(document))
+		require.True(t, httpguts.ValidHeaderFieldValue(mediaType))
 
 		// New sends nothing, and these settings name no file.
 		for _, config := range []Config{{Mirrors: []string{setting}}, {Allowed: []string{setting}}, {Insecure: []string{setting}}} {

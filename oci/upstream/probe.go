@@ -86,6 +86,11 @@ func (c *Client) probe(ctx context.Context, s source, patience time.Duration) Wa
 	if response.StatusCode == http.StatusProxyAuthRequired {
 		way.Stage, way.Err = AtProxy, proxyRefusal(response.StatusCode)
 	}
+	// A registry made of static files may have nothing at its root, and one that is failing is still there.
+	servesPage := isHTML(response.Header) && (response.StatusCode == http.StatusOK || response.StatusCode == http.StatusForbidden)
+	if (servesPage || isRedirect(response.StatusCode)) && !hasRegistryHeaders(response.Header) && !s.isRegistry(ctx) {
+		way.Err = fmt.Errorf("%s is answered by something that is not a registry, with status %d", s.api(""), response.StatusCode)
+	}
 	return way
 }
 

@@ -28,12 +28,18 @@ type heardLimit struct {
 }
 
 // RateLimit returns the registry's word to the login that has the least left, while that can still be true.
+// If the node's server for the registry has told nothing, it is the word of the first of the node's other Hosts that has.
 func (c *Client) RateLimit(registry string) (RateLimit, bool) {
-	known, ok := c.origins.Peek(hostOf(registry))
+	var origins []*origin
 	if route := c.node.of(registry); route != nil {
-		known, ok = route.server.origin, true
+		origins = append(origins, route.server.origin)
+		for _, host := range route.mirrors {
+			origins = append(origins, host.origin)
+		}
+	} else if known, ok := c.origins.Peek(hostOf(registry)); ok {
+		origins = append(origins, known)
 	}
-	if ok {
+	for _, known := range origins {
 		if heard := known.rateLimit.Load(); heard != nil && time.Now().Before(heard.until) {
 			return heard.RateLimit, true
 		}

@@ -1,6 +1,7 @@
 package upstream
 
 import (
+	"context"
 	"crypto/tls"
 	"errors"
 	"fmt"
@@ -28,7 +29,7 @@ var (
 )
 
 // refusal turns a reply that is not the content into an error, and closes it.
-func (s source) refusal(r reply, what, notFoundCode string) error {
+func (s source) refusal(ctx context.Context, r reply, what, notFoundCode string) error {
 	defer r.closeSoon()()
 	status := fmt.Sprintf("%d %s", r.StatusCode, http.StatusText(r.StatusCode))
 	denied := r.StatusCode == http.StatusUnauthorized || r.StatusCode == http.StatusForbidden
@@ -42,8 +43,15 @@ func (s source) refusal(r reply, what, notFoundCode string) error {
 	}
 	refusal := oci.Errorf(r.StatusCode, defaultCode(r.StatusCode, notFoundCode), "%s answers %s for %s", s.label, status, what)
 	refusal.RetryAfter = parseRetryAfter(r.Header.Get("Retry-After"), time.Now())
+	told, ok := errors.AsType[*transport.Error](transport.CheckError(r.Response))
+	inOwnWords := ok && len(told.Errors) > 0
+	// These statuses withdraw grants, mark images as gone, or keep the cached copy from standing in.
+	isVerdict := r.StatusCode < 500 && r.StatusCode != http.StatusTooManyRequests
+	if isVerdict && !inOwnWords && mayBePage(r.Header) && !s.isRegistry(ctx) {
+		return s.nonsense("a page that is not a registry's answers %s for %s; is a proxy or a login page in the way?", status, what)
+	}
 	// Only a registry's own words are quoted: storage echoes the signed URL.
-	if told, ok := errors.AsType[*transport.Error](transport.CheckError(r.Response)); ok && !r.foreign && len(told.Errors) > 0 {
+	if inOwnWords && !r.foreign {
 		if code := string(told.Errors[0].Code); errorCode.MatchString(code) {
 			refusal.Code = code
 		}
@@ -57,8 +65,18 @@ func (s source) refusal(r reply, what, notFoundCode string) error {
 	case denied:
 		refusal.Message += " (check the name, and that the login is current and may read it)"
 	}
+	// A token request by POST has the login in its body.
+	if denied && s.mirror != nil && r.Request.Header.Get("Authorization") == "" && r.Request.Method != http.MethodPost {
+		return loginNotSent{refusal}
+	}
 	return refusal
 }
+
+// loginNotSent is a mirror's denial of a request that carried no login, and so is no verdict on one.
+type loginNotSent struct{ refusal *oci.Error }
+
+func (l loginNotSent) Error() string { return l.refusal.Error() }
+func (l loginNotSent) Unwrap() error { return l.refusal }
 
 func defaultCode(status int, notFoundCode string) string {
 	switch status {

@@ -181,7 +181,12 @@ func (s source) hop(ctx context.Context, q query, target *url.URL, authorization
 		cancel(nil)
 		return nil, err
 	}
-	response.Body = &watchedBody{body: response.Body, watchdog: watchdog, stall: s.client.timeouts.stall, cancel: cancel}
+	limits := s.client.timeouts
+	body := &watchedBody{body: response.Body, watchdog: watchdog, stall: limits.stall, laterStall: limits.stall, cancel: cancel}
+	if s.mirror != nil {
+		body.laterStall = min(limits.stall, limits.mirrorStall)
+	}
+	response.Body = body
 	return response, nil
 }
 
@@ -191,11 +196,14 @@ type watchedBody struct {
 	body     io.ReadCloser
 	watchdog *time.Timer
 	stall    time.Duration
-	cancel   context.CancelCauseFunc
+	// laterStall replaces stall after the first byte, for which a caching mirror may itself have to wait.
+	laterStall time.Duration
+	cancel     context.CancelCauseFunc
 }
 
 func (b *watchedBody) Read(p []byte) (int, error) {
 	b.watchdog.Reset(b.stall)
+	b.stall = b.laterStall
 	defer b.watchdog.Stop()
 	return b.body.Read(p)
 }

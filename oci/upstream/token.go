@@ -1,10 +1,12 @@
 package upstream
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"crypto/sha256"
 	"fmt"
+	"io"
 	"net/http"
 	"net/url"
 	"time"
@@ -23,6 +25,8 @@ const (
 	// maxTokenSeconds bounds how long a revoked login goes unnoticed.
 	maxTokenSeconds = 300
 	maxTokenSize    = 32 << 10
+	// maxTokenDocument leaves room for a token under both its names, and a refresh token.
+	maxTokenDocument = 4 * maxTokenSize
 )
 
 // tokenKey is a hash, so that the cache keeps no password alive.
@@ -150,8 +154,15 @@ func (w *tokenWire) RoundTrip(r *http.Request) (*http.Response, error) {
 		return nil, err
 	}
 	if response.StatusCode >= 400 {
-		w.failure = w.source.refusal(reply{Response: response, foreign: foreign}, "a token", "UNAUTHORIZED")
+		w.failure = w.source.refusal(r.Context(), reply{Response: response, foreign: foreign}, "a token", "UNAUTHORIZED")
 		response.Body = http.NoBody
+	} else if len(encodingsOf(response.Header)) > 0 {
+		body, _, err := w.source.readDocument(reply{Response: response}, maxTokenDocument) // one that is cut off holds no token
+		if err != nil {
+			w.failure = err
+			return nil, err
+		}
+		response.Body = io.NopCloser(bytes.NewReader(body))
 	}
 	return response, nil
 }

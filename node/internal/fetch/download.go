@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -130,10 +131,30 @@ func (f *Fetcher) fill(d *download) error {
 	return nil
 }
 
+// mirrorMismatch is a wrong blob in which a mirror had a part, so that another attempt will have another source.
+type mirrorMismatch struct{ error }
+
+func (m mirrorMismatch) Unwrap() error { return m.error }
+
+func blamesMirror(err error) bool {
+	_, blamed := errors.AsType[mirrorMismatch](err)
+	return blamed
+}
+
 // blame names the sources of wrong bytes, and keeps the next attempt away from them.
 func (fd *feed) blame(err error) error {
 	fd.liars.Add(fd.want.key(), fd.parents)
-	sources := fd.sourceNames()
+	var mirrors []string
+	fromRegistry := false
+	for _, body := range fd.bodies {
+		names, registry := body.Reject()
+		mirrors, fromRegistry = append(mirrors, names...), fromRegistry || registry
+	}
+	sources := append(fd.sourceNames(), mirrors...)
+	if len(mirrors) > 0 {
+		err = mirrorMismatch{err}
+		sources = slices.DeleteFunc(sources, func(name string) bool { return name == fd.want.Repo.Registry && !fromRegistry })
+	}
 	fd.Log.Warn("received wrong bytes", "repository", fd.want.Repo.String(), "digest", fd.want.Item.Digest, "from", sources)
 	return fmt.Errorf("from %s: %w", strings.Join(sources, " and "), err)
 }

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/kuik-mesh/kuik-mesh/node/internal/metrics"
+	"github.com/kuik-mesh/kuik-mesh/oci/upstream"
 	"github.com/kuik-mesh/kuik-mesh/p2p/wave"
 )
 
@@ -38,6 +39,7 @@ type feed struct {
 	source       *source
 	parents      []string // that have delivered
 	usedUpstream bool
+	bodies       []*upstream.Body // that upstream has opened
 	lastProgress time.Time
 	searches     int      // since the last progress
 	found        []string // by a search, and not yet tried
@@ -59,6 +61,8 @@ type source struct {
 	ctx     context.Context
 	cancel  context.CancelCauseFunc
 	helpers sync.WaitGroup
+	// doubtful is set when upstream has not shown that its response is this item.
+	doubtful bool
 }
 
 func (f *Fetcher) newFeed(ctx context.Context, want Want, d *download) *feed {
@@ -114,7 +118,10 @@ func (fd *feed) delivered(n int) {
 		if fd.usedUpstream = fd.usedUpstream || s.peer == ""; s.peer != "" && !slices.Contains(fd.parents, s.peer) {
 			fd.parents = append(fd.parents, s.peer)
 		}
-		fd.markFlowing()
+		// A page must not unlock the bytes that an earlier download has left. Readers then wait for the digest.
+		if !s.doubtful || fd.download == nil || fd.download.resumed == 0 || fd.want.Item.Proven {
+			fd.markFlowing()
+		}
 	}
 	fd.lastProgress, fd.searches = time.Now(), 0
 	fd.Metrics.Fetched[fd.kind()].Add(float64(n))

@@ -214,7 +214,7 @@ func (f *Fetcher) Keep(ctx context.Context, want Want) error {
 			}
 		}
 		// Somebody else's login may have failed where ours will not.
-		if err != nil && (own || attempt >= maxAttempts) {
+		if err != nil && (own && !blamesMirror(err) || attempt >= maxAttempts) {
 			return err
 		}
 		if attempt > maxAttempts {

@@ -66,12 +66,12 @@ func (f *Fetcher) vet(ctx context.Context, want Want, about transfer.About) (Wan
 func (f *Fetcher) confirm(ctx context.Context, want Want) bool {
 	size, outcome := origin.Ask(ctx, f.Origin, want.question(), func(credential oci.Credential) (int64, error) {
 		if want.Item.IsManifest() {
-			resolved, err := f.Origin.Resolve(ctx, want.Repo, credential, want.Item.Digest.String())
+			resolved, err := f.Origin.ConfirmManifest(ctx, want.Repo, credential, want.Item.Digest, want.Item.Size)
 			return resolved.Size, err
 		}
-		return f.Origin.StatBlob(ctx, want.Repo, credential, want.Item.Digest)
+		return f.Origin.ConfirmBlob(ctx, want.Repo, credential, want.Item.Digest, want.Item.Size)
 	})
-	return outcome.Err == nil && (size < 0 || size == want.Item.Size)
+	return outcome.Err == nil && size == want.Item.Size
 }
 
 func (w Want) question() origin.Question {

@@ -37,7 +37,11 @@ func (p *passage) Next(_ context.Context, offset int64) ([]byte, error) {
 	if offset >= item.Size {
 		return nil, io.EOF
 	}
-	n, err := p.feed.Read(p.buffer[:min(int64(len(p.buffer)), item.Size-offset)])
+	piece, least := p.buffer[:min(int64(len(p.buffer)), item.Size-offset)], 1
+	if int64(len(piece)) == item.Size { // holding a small item back lets a bad source be replaced unseen
+		least = len(piece)
+	}
+	n, err := io.ReadAtLeast(p.feed, piece, least)
 	if err != nil {
 		if p.feed.Fetcher.ctx.Err() != nil {
 			return nil, ErrStopped

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net/http"
 	"slices"
 	"sync"
 	"time"
@@ -218,13 +219,14 @@ func (fd *feed) openUpstream() error {
 		if fd.want.Item.IsManifest() {
 			return fd.Origin.OpenManifest(s.ctx, fd.want.Repo, credential, fd.want.Item.Digest)
 		}
-		return fd.Origin.OpenBlob(s.ctx, fd.want.Repo, credential, fd.want.Item.Digest, s.from)
+		return fd.Origin.OpenSizedBlob(s.ctx, fd.want.Repo, credential, fd.want.Item.Digest, fd.want.Item.Size, s.from)
 	})
 	opened()
 	hedge.Wait()
 	err := outcome.Err
 	if err == nil {
-		s.body = body
+		s.body, s.doubtful = body, !body.Evident()
+		fd.bodies = append(fd.bodies, body)
 		err = fd.checkUpstream(body, s.from)
 	}
 	if moved := errors.Is(context.Cause(s.ctx), errMoved); moved {
@@ -239,7 +241,8 @@ func (fd *feed) openUpstream() error {
 
 func (fd *feed) checkUpstream(body *upstream.Body, offset int64) error {
 	if body.Size >= 0 && body.Size != fd.want.Item.Size {
-		return fmt.Errorf("%s sends %d bytes for %s, which should have %d", fd.want.Repo.Registry, body.Size, fd.want.Item.Digest, fd.want.Item.Size)
+		return oci.Errorf(http.StatusBadGateway, "UNAVAILABLE",
+			"%s sends %d bytes for %s, which should have %d", fd.want.Repo.Registry, body.Size, fd.want.Item.Digest, fd.want.Item.Size)
 	}
 	if fd.want.Item.IsManifest() { // manifests cannot be asked for by range
 		if _, err := io.CopyN(io.Discard, body, offset); err != nil {

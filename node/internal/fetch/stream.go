@@ -3,7 +3,10 @@ package fetch
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io"
+
+	"github.com/opencontainers/go-digest"
 
 	"github.com/kuik-mesh/kuik-mesh/node/internal/metrics"
 	"github.com/kuik-mesh/kuik-mesh/oci/store"
@@ -37,6 +40,11 @@ type Stream struct {
 	download *download // that copy follows, if any
 	own      bool
 	passOnly bool
+
+	// verifier is set once a whole item has changed its copy midway, since no copy then vouches for all that was sent.
+	verifier digest.Verifier
+	// left are the finished feeds that have supplied some of it.
+	left []*feed
 }
 
 // Open returns once the first bytes are at hand, so that a failure can still be
@@ -107,7 +115,11 @@ func (s *Stream) advance() error {
 			data, err = s.copy.Next(s.ctx, s.offset)
 		}
 		if err == nil {
-			s.pending = data[:min(int64(len(data)), s.end-s.offset)]
+			data = data[:min(int64(len(data)), s.end-s.offset)]
+			if err := s.verify(data); err != nil {
+				return err
+			}
+			s.pending = data
 			s.count(s.source(), len(s.pending))
 			s.offset += int64(len(s.pending))
 			return nil
@@ -115,8 +127,53 @@ func (s *Stream) advance() error {
 		if err = s.explain(err); !s.mayRetry(err) || attempt >= maxAttempts {
 			return err
 		}
+		if replayErr := s.beginVerifying(); replayErr != nil {
+			return fmt.Errorf("%w, and what was sent cannot be verified: %w", err, replayErr)
+		}
 		_ = s.Close()
 	}
+}
+
+// beginVerifying hashes what has been sent of a whole item, from the copy that is about to be left.
+func (s *Stream) beginVerifying() error {
+	if s.start > 0 || s.end < s.want.Item.Size || s.offset == 0 {
+		return nil
+	}
+	if d := s.download; d != nil {
+		select {
+		case <-d.done:
+			s.left = append(s.left, d.feed)
+		default:
+		}
+	}
+	if s.verifier != nil {
+		return nil
+	}
+	reader, stored := s.copy.(store.Reader)
+	if !stored {
+		return errors.New("it was not kept")
+	}
+	s.verifier = s.want.Item.Digest.Verifier()
+	return store.Replay(reader, s.verifier, s.offset)
+}
+
+// verify refuses the last bytes of an item that has changed its copy, if the digest is wrong.
+func (s *Stream) verify(data []byte) error {
+	if s.verifier == nil {
+		return nil
+	}
+	_, _ = s.verifier.Write(data) // hashes never fail
+	if s.offset+int64(len(data)) < s.end || s.verifier.Verified() {
+		return nil
+	}
+	err := fmt.Errorf("%w %s", store.ErrMismatch, s.want.Item.Digest)
+	if through, passing := s.copy.(*passage); passing {
+		s.left = append(s.left, through.feed)
+	}
+	for _, fd := range s.left {
+		err = fd.blame(err)
+	}
+	return err
 }
 
 func (s *Stream) source() metrics.Source {
@@ -146,7 +203,11 @@ func (s *Stream) explain(err error) error {
 func (s *Stream) mayRetry(err error) bool {
 	_, passing := s.copy.(*passage)
 	switch {
-	case s.ctx.Err() != nil || passing || errors.Is(err, ErrStopped):
+	case s.ctx.Err() != nil || errors.Is(err, ErrStopped):
+		return false
+	case blamesMirror(err):
+		return s.offset == s.start
+	case passing:
 		return false
 	case errors.Is(err, store.ErrMismatch):
 		// Bytes that have been sent cannot be recalled, and the runtime must not take them for good.

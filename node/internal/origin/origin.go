@@ -65,6 +65,9 @@ type Outcome struct {
 	Err      error
 	Accepted Login
 	Failures []Failure
+	// Refusal is what one of the registry's sources has refused, if any has. While Err is an outage,
+	// it is only a better explanation for the caller, and changes no record.
+	Refusal error
 }
 
 // Unanswered is the outcome when upstream was not asked, or has not answered yet.
@@ -103,7 +106,8 @@ func Ask[T any](ctx context.Context, o *Origin, q Question, do func(oci.Credenti
 			continue
 		}
 		value, err := do(credential)
-		if ctx.Err() == nil {
+		// A host's refusal may come out only when the time for a server that hangs is up.
+		if ctx.Err() == nil || oci.StatusOf(err) != 0 {
 			o.note(q.Repo.Registry, l, err)
 		}
 		if err == nil {

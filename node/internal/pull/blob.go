@@ -50,20 +50,25 @@ func (p *Puller) admitToBlob(ctx context.Context, caller endpoint.Caller, repo r
 	}
 
 	question := origin.Question{Repo: repo, Logins: logins, Optional: readable(inOutage(logins)).image != nil, Patience: caller.Patience}
-	search := func() bool {
-		p.Inventory.Ledger.Search(ctx, query)
-		return readable(inOutage(logins)).image != nil
+	mesh := standIn{
+		search: func() { p.Inventory.Ledger.Search(ctx, query) },
+		has:    func(outcome origin.Outcome) bool { return readable(outcome).image != nil },
 	}
-	size, outcome := inquire(ctx, p, question, search, func(ctx context.Context, i inquiry[int64]) {
-		i.answer(origin.Ask(ctx, p.Origin, question, func(credential oci.Credential) (int64, error) {
-			return p.Origin.StatBlob(ctx, repo, credential, d)
-		}))
+	listed := p.listing(repo, d, func(*record.Image) bool { return true })
+	if listed.image == nil {
+		listed.item.Size = -1
+	}
+	size, outcome := inquire(ctx, p, question, mesh, func(ctx context.Context, i inquiry[int64]) {
+		size, outcome := origin.Ask(ctx, p.Origin, question, func(credential oci.Credential) (int64, error) {
+			return p.Origin.ConfirmBlob(ctx, repo, credential, d, listed.item.Size)
+		})
+		p.noteRefusals(ctx, ref.Image{Repository: repo}, outcome)
+		i.answer(size, outcome)
 	})
-	p.noteRefusals(ctx, ref.Image{Repository: repo}, outcome)
 	if outcome.Err == nil {
 		// Upstream has vouched for this blob and no more, so the caller is admitted to no image.
 		f := p.listing(repo, d, func(*record.Image) bool { return true })
-		if f.image == nil || size >= 0 && f.item.Size != size {
+		if f.image == nil || f.item.Size != size {
 			f = found{item: record.Item{Digest: d, Size: size}}
 		}
 		return f, p.tracker.enter("", name, nil, loginsFor(nil, logins, outcome), byUpstream), nil

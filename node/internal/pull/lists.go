@@ -51,11 +51,11 @@ func (p *Puller) list(ctx context.Context, caller endpoint.Caller, repo ref.Repo
 	p.Inventory.Ledger.Refresh(ctx, query)
 
 	question := origin.Question{Repo: repo, Logins: logins, Optional: p.seenList(repo, what, inOutage(logins)) != nil}
-	search := func() bool {
-		p.Inventory.Ledger.Search(ctx, query)
-		return p.seenList(repo, what, inOutage(logins)) != nil
+	mesh := standIn{
+		search: func() { p.Inventory.Ledger.Search(ctx, query) },
+		has:    func(outcome origin.Outcome) bool { return p.seenList(repo, what, outcome) != nil },
 	}
-	body, outcome := inquire(ctx, p, question, search, func(ctx context.Context, i inquiry[[]byte]) {
+	body, outcome := inquire(ctx, p, question, mesh, func(ctx context.Context, i inquiry[[]byte]) {
 		body, outcome := origin.Ask(ctx, p.Origin, question, func(credential oci.Credential) ([]byte, error) { return ask(ctx, credential) })
 		p.keepLists(ctx, repo, what, body, outcome)
 		i.answer(body, outcome)

@@ -95,12 +95,14 @@ func (p *Puller) open(ctx context.Context, caller endpoint.Caller, name ref.Imag
 	var named found
 	if !whole || !p.fresh(name, cached) {
 		question := origin.Question{Repo: repo, Logins: logins, Optional: whole, Patience: caller.Patience}
-		search := func() bool {
-			p.Inventory.Ledger.Search(ctx, query)
-			_, whole := p.cached(name, inOutage(logins))
-			return whole
+		mesh := standIn{
+			search: func() { p.Inventory.Ledger.Search(ctx, query) },
+			has: func(outcome origin.Outcome) bool {
+				_, whole := p.cached(name, outcome)
+				return whole
+			},
 		}
-		named, outcome = inquire(ctx, p, question, search, func(ctx context.Context, i inquiry[found]) { p.resolve(ctx, name, question, i) })
+		named, outcome = inquire(ctx, p, question, mesh, func(ctx context.Context, i inquiry[found]) { p.resolve(ctx, name, question, i) })
 		if outcome.Err == nil {
 			return named, p.tracker.enter(caller.Session, name, named.image, loginsFor(named.image, logins, outcome), byUpstream), nil
 		}

@@ -4,11 +4,12 @@ package pull
 
 import (
 	"context"
-	"fmt"
+	"errors"
 	"io/fs"
 	"log/slog"
 	"net/http"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -21,17 +22,8 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/node/internal/origin"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/repair"
-	"github.com/kuik-mesh/kuik-mesh/node/rules/breaker"
 	"github.com/kuik-mesh/kuik-mesh/oci"
 	"github.com/kuik-mesh/kuik-mesh/oci/ref"
-)
-
-const (
-	// inquiryTimeout stays under the 30 s that containerd waits for headers.
-	inquiryTimeout = 28 * time.Second
-	// bodyPatience is how long a pull that the mesh can answer waits for a manifest that upstream has named.
-	bodyPatience = 8 * time.Second
-	maxInquiries = 2048
 )
 
 // Config is what a Puller works with.
@@ -79,82 +71,6 @@ func (p *Puller) Close() {
 	p.workers.Wait()
 }
 
-// inquiry is a question to upstream. It outlives a caller that has stopped waiting,
-// so that a slow registry still updates the records and closes the breaker.
-type inquiry[T any] struct {
-	// heard is called when upstream has shown that it is there.
-	heard func()
-	// answer hands over the result. The work may go on afterwards.
-	answer func(T, origin.Outcome)
-}
-
-// inquire runs ask, and waits for it for as long as the mesh has no answer of its own. For a
-// question that is not optional, search looks further for one when the patience has run out.
-func inquire[T any](ctx context.Context, p *Puller, q origin.Question, search func() bool, ask func(context.Context, inquiry[T])) (T, origin.Outcome) {
-	type result struct {
-		value   T
-		outcome origin.Outcome
-	}
-	var none T
-	results, heard := make(chan result, 1), make(chan struct{})
-	err := p.detach(func(ctx context.Context) {
-		ask(ctx, inquiry[T]{sync.OnceFunc(func() { close(heard) }), func(value T, outcome origin.Outcome) { results <- result{value, outcome} }})
-	})
-	if err != nil {
-		return none, origin.Unanswered(q.Logins, err)
-	}
-	patience := p.Origin.Patience(q.Repo.Registry)
-	impatient := time.After(patience)
-	var leaving <-chan time.Time
-	if q.Patience > 0 {
-		leaving = time.After(breaker.MirrorPatience(patience, q.Patience))
-	}
-	for answering := heard; ; {
-		select {
-		case r := <-results:
-			return r.value, r.outcome
-		case <-answering:
-			answering, leaving, impatient = nil, nil, time.After(bodyPatience)
-		case <-leaving:
-			if len(results) == 0 {
-				p.Origin.Silent(q.Repo.Registry)
-				return none, origin.Unanswered(q.Logins, fmt.Errorf("%s does not answer", q.Repo.Registry))
-			}
-		case <-impatient:
-			if !q.Optional && !search() || len(results) > 0 {
-				continue
-			}
-			if answering != nil {
-				p.Origin.Silent(q.Repo.Registry)
-			}
-			return none, origin.Unanswered(q.Logins, fmt.Errorf("%s does not answer", q.Repo.Registry))
-		case <-ctx.Done():
-			return none, origin.Unanswered(q.Logins, context.Cause(ctx))
-		}
-	}
-}
-
-func (p *Puller) detach(work func(context.Context)) error {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if p.ctx.Err() != nil {
-		return fetch.ErrStopped
-	}
-	if p.inquiries >= maxInquiries {
-		return oci.Errorf(http.StatusServiceUnavailable, "UNAVAILABLE", "%d questions to registries are waiting, which is this peer's limit; try again", maxInquiries)
-	}
-	p.inquiries++
-	p.workers.Go(func() {
-		ctx, cancel := context.WithTimeout(p.ctx, inquiryTimeout)
-		defer cancel()
-		work(ctx)
-		p.mu.Lock()
-		defer p.mu.Unlock()
-		p.inquiries--
-	})
-	return nil
-}
-
 // mayRead applies the access rules to a cached image, given what became of each of the caller's logins.
 func (p *Puller) mayRead(repo ref.Repository, image *record.Image, outcome origin.Outcome) bool {
 	if p.Inventory.Unwanted(repo.String(), image) || blocked(outcome) {
@@ -180,7 +96,16 @@ func inOutage(logins []origin.Login) origin.Outcome {
 
 // refusal explains an answer that the mesh could not stand in for.
 func refusal(repo ref.Repository, outcome origin.Outcome) error {
-	if oci.StatusOf(outcome.Err) != 0 {
+	status := oci.StatusOf(outcome.Err)
+	if told, ok := errors.AsType[*oci.Error](outcome.Refusal); ok && (status == 0 || status >= http.StatusInternalServerError) {
+		explained := *told
+		explained.Message = outcome.Err.Error()
+		if !strings.Contains(explained.Message, told.Message) {
+			explained.Message += "; " + told.Message
+		}
+		return &explained
+	}
+	if status != 0 {
 		return outcome.Err
 	}
 	// The same words whether or not a private copy exists, so that they reveal nothing.

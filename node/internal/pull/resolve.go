@@ -3,6 +3,7 @@ package pull
 import (
 	"bytes"
 	"context"
+	"net/http"
 	"time"
 
 	"github.com/kuik-mesh/kuik-mesh/node/internal/access"
@@ -13,6 +14,7 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
 	"github.com/kuik-mesh/kuik-mesh/node/rules/tags"
 	"github.com/kuik-mesh/kuik-mesh/oci"
+	"github.com/kuik-mesh/kuik-mesh/oci/manifest"
 	"github.com/kuik-mesh/kuik-mesh/oci/ref"
 	"github.com/kuik-mesh/kuik-mesh/oci/upstream"
 )
@@ -20,28 +22,54 @@ import (
 // maxAskings bounds how often one pull asks about a tag that keeps moving.
 const maxAskings = 3
 
-// resolve asks upstream what a name means, reads that manifest and records both.
+// lookUp is a way to ask upstream what a reference means.
+type lookUp func(context.Context, ref.Repository, oci.Credential, string) (upstream.Resolved, error)
+
+// resolve asks upstream what a name means, reads that manifest and records both. It asks with HEAD, so that a
+// manifest which the mesh has costs no GET, and once more with GET if the manifest that HEAD described cannot be had.
 func (p *Puller) resolve(ctx context.Context, name ref.Image, q origin.Question, i inquiry[found]) {
+	named, outcome, doubtful := p.resolveWith(ctx, name, q, i, p.headManifest)
+	if doubtful {
+		_, outcome, _ = p.resolveWith(ctx, name, q, i, p.Origin.GetManifest)
+	}
+	if outcome.Err != nil {
+		i.answer(named, outcome)
+	}
+}
+
+// headManifest does not believe a HEAD whose size contradicts a manifest that has been read.
+func (p *Puller) headManifest(ctx context.Context, repo ref.Repository, credential oci.Credential, reference string) (upstream.Resolved, error) {
+	resolved, err := p.Origin.Resolve(ctx, repo, credential, reference)
+	if err != nil || resolved.Body != nil {
+		return resolved, err
+	}
+	if image := p.Inventory.Ledger.Image(repo.String(), resolved.Digest); image != nil && image.Root.Size != resolved.Size {
+		return p.Origin.GetManifest(ctx, repo, credential, reference)
+	}
+	return resolved, nil
+}
+
+// resolveWith answers the inquiry if it succeeds. Otherwise it returns the manifest that upstream has named, if any,
+// and whether a wrong HEAD may be the cause.
+func (p *Puller) resolveWith(ctx context.Context, name ref.Image, q origin.Question, i inquiry[found], look lookUp) (named found, _ origin.Outcome, doubtful bool) {
 	repo := name.Repository
-	resolved, updates, outcome := p.askAbout(ctx, name, q, i.heard)
+	resolved, updates, outcome := p.askAbout(ctx, name, q, look, i.heard)
 	p.noteRefusals(ctx, name, outcome)
 	if outcome.Err != nil {
-		i.answer(found{}, outcome)
-		return
+		return found{}, outcome, false
 	}
 	f := p.locate(name, resolved, outcome.Accepted)
 	id := inventory.ID{Repo: repo.String(), Digest: f.image.Root.Digest}
 	defer p.Inventory.Use(id)()
 	logins := loginsFor(f.image, q.Logins, outcome)
-	update, err := p.learn(ctx, repo, &f, resolved.Body, logins, outcome.Accepted)
-	if err == nil {
-		updates = append(updates, record.Entry{Repo: id.Repo, Image: update})
-	}
-	p.Inventory.Ledger.Publish(ctx, updates...)
+	update, err := p.learn(ctx, name, &f, resolved.Body, logins, outcome.Accepted)
 	if err != nil {
-		i.answer(found{item: f.item}, origin.Unanswered(q.Logins, err))
-		return
+		// The tag stays where it was: nothing has shown that it points at a manifest.
+		status := oci.StatusOf(err)
+		doubtful = resolved.Body == nil && status != 0 && status != http.StatusTooManyRequests && status != http.StatusUnprocessableEntity
+		return found{item: f.item}, origin.Unanswered(q.Logins, err), doubtful
 	}
+	p.Inventory.Ledger.Publish(ctx, append(updates, record.Entry{Repo: id.Repo, Image: update})...)
 	p.Inventory.Claim(id)
 	p.Inventory.Prove(id, f.item)
 	f.image = record.Merge(record.Entry{Image: f.image}, record.Entry{Image: update}).Image
@@ -52,15 +80,16 @@ func (p *Puller) resolve(ctx context.Context, name ref.Image, q origin.Question,
 	if f.image.Visibility == record.Unknown {
 		p.findVisibility(ctx, repo, f.image)
 	}
+	return f, outcome, false
 }
 
 // askAbout returns upstream's answer, and for a tag the update that it calls for.
-func (p *Puller) askAbout(ctx context.Context, name ref.Image, q origin.Question, heard func()) (upstream.Resolved, []record.Entry, origin.Outcome) {
+func (p *Puller) askAbout(ctx context.Context, name ref.Image, q origin.Question, look lookUp, heard func()) (upstream.Resolved, []record.Entry, origin.Outcome) {
 	records, repo := p.Inventory.Ledger, name.Repository.String()
 	for asking := 1; ; asking++ {
 		before := records.Tag(repo, name.Tag).Head()
 		resolved, outcome := origin.Ask(ctx, p.Origin, q, func(credential oci.Credential) (upstream.Resolved, error) {
-			return p.Origin.Resolve(ctx, name.Repository, credential, name.Reference())
+			return look(ctx, name.Repository, credential, name.Reference())
 		})
 		if outcome.Err != nil {
 			return resolved, nil, outcome
@@ -102,14 +131,24 @@ func (p *Puller) locate(name ref.Image, resolved upstream.Resolved, accepted ori
 }
 
 // learn reads the manifest into f, and returns the image's update.
-func (p *Puller) learn(ctx context.Context, repo ref.Repository, f *found, body []byte, logins []origin.Login, accepted origin.Login) (_ *record.Image, err error) {
+func (p *Puller) learn(ctx context.Context, name ref.Image, f *found, body []byte, logins []origin.Login, accepted origin.Login) (_ *record.Image, err error) {
 	isRoot := f.item.Digest == f.image.Root.Digest
-	want := p.want(repo, f.image, f.item, logins)
+	want := p.want(name.Repository, f.image, f.item, logins)
 	want.Public = want.Public || isRoot && accepted.Anonymous()
 	if f.body, f.source = body, metrics.Upstream; body == nil {
 		if f.body, err = p.Fetcher.ReadAll(ctx, want, func(source metrics.Source, _ int) { f.source = source }); err != nil {
 			return nil, err
 		}
+	}
+	mediaType, isManifest := manifest.Identify(f.item.MediaType, f.body)
+	if !isManifest && name.Digest == "" {
+		return nil, oci.Errorf(http.StatusBadGateway, "UNAVAILABLE", "%s: what the tag points at is not a manifest; is a login page in the way?", name)
+	}
+	f.item.MediaType = mediaType
+	if isRoot && len(f.image.Listings) == 0 {
+		corrected := *f.image
+		corrected.Root.MediaType = mediaType
+		f.image = &corrected
 	}
 	update, err := inventory.Learn(f.image, f.item, f.body)
 	if err != nil {
@@ -136,7 +175,7 @@ func (p *Puller) learn(ctx context.Context, repo ref.Repository, f *found, body 
 func (p *Puller) findVisibility(ctx context.Context, repo ref.Repository, image *record.Image) {
 	question := origin.Question{Repo: repo, Logins: []origin.Login{{}}, Optional: true}
 	_, outcome := origin.Ask(ctx, p.Origin, question, func(anonymous oci.Credential) (upstream.Resolved, error) {
-		return p.Origin.Resolve(ctx, repo, anonymous, image.Root.Digest.String())
+		return p.Origin.ConfirmManifest(ctx, repo, anonymous, image.Root.Digest, image.Root.Size)
 	})
 	update := &record.Image{Root: image.Root, Visibility: record.Public}
 	if outcome.Err != nil {

@@ -93,7 +93,7 @@ func (p *Puller) judge(ctx context.Context, running Running, image *record.Image
 	asking, cancel := context.WithTimeout(ctx, verdictPatience)
 	defer cancel()
 	_, anonymous := origin.Ask(asking, p.Origin, origin.Question{Repo: repo, Logins: []origin.Login{{}}, Optional: true}, func(none oci.Credential) (upstream.Resolved, error) {
-		return p.Origin.Resolve(asking, repo, none, image.Root.Digest.String())
+		return p.Origin.ConfirmManifest(asking, repo, none, image.Root.Digest, image.Root.Size)
 	})
 	answer := access.Classify(oci.StatusOf(anonymous.Err))
 	logins := slices.DeleteFunc(p.Origin.Logins(repo, running.Credential), origin.Login.Anonymous)
