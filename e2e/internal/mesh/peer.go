@@ -26,12 +26,12 @@ type Peer struct {
 	// Endpoint and StatusAddress are on the host's loopback.
 	Endpoint, StatusAddress, MeshAddress string
 	DataDir, SecretFile, LogFile         string
-	// Flags are those of the next start.
-	Flags []string
+	// Binary and Flags are those of the next start.
+	Binary string
+	Flags  []string
 	// API calls the status port with the mesh's first secret, also across a partition.
 	API *api.Client
 
-	binary   string
 	env      []string
 	exposed  string
 	unexpose func()
@@ -41,7 +41,7 @@ type Peer struct {
 func newPeer(config Config, name string, host *netlab.Host, port int, secretText []byte) (*Peer, error) {
 	base := filepath.Join(config.Dir, name)
 	p := &Peer{
-		Name: name, Host: host, binary: config.Binary, env: config.Env,
+		Name: name, Host: host, Binary: config.Binary, env: config.Env,
 		Endpoint:      fmt.Sprintf("127.0.0.1:%d", port),
 		StatusAddress: fmt.Sprintf("127.0.0.1:%d", port+1),
 		MeshAddress:   fmt.Sprintf("%s:%d", host.Address, port+2),
@@ -88,7 +88,7 @@ func (p *Peer) WriteSecret(text []byte) error {
 
 // Start starts the peer and waits until it says that it is ready.
 func (p *Peer) Start(ctx context.Context) error {
-	serve := exec.Command(p.binary, append([]string{"serve"}, p.Flags...)...)
+	serve := exec.Command(p.Binary, append([]string{"serve"}, p.Flags...)...)
 	serve.Env = append(os.Environ(), p.env...)
 	process, err := proc.Start(p.Host, p.LogFile, serve)
 	if err != nil {
@@ -127,7 +127,7 @@ func (p *Peer) Thaw() error { return p.Process().Signal(syscall.SIGCONT) }
 // Command runs a kuik-peer command against this peer and returns what it printed.
 func (p *Peer) Command(ctx context.Context, words ...string) (string, error) {
 	words = append(words, "--addr", p.StatusAddress, "--secret-file", p.SecretFile)
-	return proc.Output(p.Host, exec.CommandContext(ctx, p.binary, words...))
+	return proc.Output(p.Host, exec.CommandContext(ctx, p.Binary, words...))
 }
 
 // BlobFile is where the peer keeps a finished blob.

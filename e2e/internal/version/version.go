@@ -24,7 +24,7 @@ const Releases = `
 
 // Version is a source tree and the programs that were built from it.
 type Version struct {
-	// Name is "checkout", or a release's short commit.
+	// Name is "checkout", or a release's short commit. The programs report it as their version.
 	Name string
 	// Source is the module's root directory, and Bin the directory of its programs.
 	Source, Bin string
@@ -60,8 +60,17 @@ func EachRelease(t *testing.T, test func(t *testing.T, release, checkout Version
 	}
 }
 
+// EachDirection runs test twice for each release, as subtests: from the release to the checkout, and back.
+func EachDirection(t *testing.T, test func(t *testing.T, from, to Version)) {
+	t.Helper()
+	EachRelease(t, func(t *testing.T, release, checkout Version) {
+		t.Run("FromRelease", func(t *testing.T) { test(t, release, checkout) })
+		t.Run("ToRelease", func(t *testing.T) { test(t, checkout, release) })
+	})
+}
+
 func (v Version) build(ctx context.Context) error {
-	_, err := output(ctx, v.Source, "go", "build", "-buildvcs=false", "-o", v.Bin+"/", "./cmd/...")
+	_, err := output(ctx, v.Source, "go", "build", "-buildvcs=false", "-ldflags", "-X main.version="+v.Name, "-o", v.Bin+"/", "./cmd/...")
 	return err
 }
 
