@@ -4,58 +4,58 @@ import (
 	"cmp"
 	"fmt"
 	"regexp"
-	"slices"
 	"strconv"
 	"strings"
+
+	"github.com/containerd/platforms"
 )
 
-// attestation is the platform that BuildKit gives to entries that never run.
+// attestation is the platform that BuildKit gives to index entries that are metadata and cannot be run.
 const attestation = "unknown/unknown"
 
-var platformPattern = regexp.MustCompile(`^([a-z0-9_.-]{1,32})/([a-z0-9_.-]{1,32})(?:/([a-z0-9_.-]{1,32}))?$`)
+var (
+	// platformPattern replaces platforms.Parse, which rejects variants such as v8.2 and
+	// fills in a missing part from the machine that it runs on.
+	platformPattern = regexp.MustCompile(`^([a-z0-9_.-]{1,32})/([a-z0-9_.-]{1,32})(?:/([a-z0-9_.-]{1,32}))?$`)
+	// rankedVariant matches the variants for which containerd's order of preference applies.
+	rankedVariant = regexp.MustCompile(`/(amd64/v[2-4]|arm/v[5-8])$`)
+)
 
 // ParsePlatform returns the canonical form of OS/ARCH[/VARIANT], in which
 // linux/x86_64 is linux/amd64, linux/arm64/v8 is linux/arm64 and linux/arm is
 // linux/arm/v7.
+//
+// Canonical forms are stored in records and sent to other peers, so they must
+// be the same in every release.
 func ParsePlatform(s string) (string, error) {
 	match := platformPattern.FindStringSubmatch(strings.ToLower(strings.TrimSpace(s)))
 	if match == nil {
 		return "", fmt.Errorf("platform %.100q is not valid: want OS/ARCH or OS/ARCH/VARIANT, such as linux/arm64", s)
 	}
-	os, arch, variant := match[1], match[2], match[3]
-	if _, err := strconv.ParseUint(variant, 10, 8); err == nil {
-		variant = "v" + variant
+	given := platforms.Platform{OS: match[1], Architecture: match[2], Variant: match[3]}
+	if _, err := strconv.ParseUint(given.Variant, 10, 8); err == nil {
+		given.Variant = "v" + given.Variant
 	}
-	switch arch {
-	case "x86_64", "x86-64":
-		arch = "amd64"
-	case "aarch64":
-		arch = "arm64"
-	case "i386":
-		arch = "386"
-	case "armhf":
-		arch, variant = "arm", "v7"
-	case "armel":
-		arch, variant = "arm", "v6"
+	normal := platforms.Normalize(given)
+	// The canonical form differs from containerd's in these two cases, and in leaving the OS as it is given.
+	if given.Architecture == "i386" {
+		normal.Variant = given.Variant
 	}
-	switch arch + "/" + variant {
-	case "amd64/v1", "arm64/v8", "arm64/v8.0":
-		variant = ""
-	case "arm/":
-		variant = "v7"
+	if normal.Architecture == "arm64" && normal.Variant == "v8.0" {
+		normal.Variant = ""
 	}
-	return strings.TrimSuffix(os+"/"+arch+"/"+variant, "/"), nil
+	return strings.TrimSuffix(given.OS+"/"+normal.Architecture+"/"+normal.Variant, "/"), nil
 }
 
 func (p *wirePlatform) canonical() string {
 	if p == nil || (p.OS == "" && p.Architecture == "") {
 		return ""
 	}
-	// Runtimes fill in a missing system with their own.
+	// A runtime assumes its own operating system when an entry names none.
 	name := cmp.Or(p.OS, "linux") + "/" + p.Architecture + "/" + p.Variant
 	platform, err := ParsePlatform(strings.TrimSuffix(name, "/"))
 	if err != nil {
-		return attestation // like one, it matches no node
+		return attestation // an invalid platform, like an attestation, matches no node
 	}
 	return platform
 }
@@ -75,39 +75,37 @@ func Choose(platform string, children []Descriptor) []Descriptor {
 	return chosen
 }
 
+// bestPlatform returns the platform among children that containerd prefers on the given one, or "" if none can run there.
 func bestPlatform(platform string, children []Descriptor) string {
 	platform, err := ParsePlatform(platform)
 	if err != nil || platform == attestation {
 		return ""
 	}
-	for _, candidate := range runnable(platform) {
-		if slices.ContainsFunc(children, func(d Descriptor) bool { return d.Platform == candidate }) {
-			return candidate
+	node := splitPlatform(platform)
+	// A node with any other variant runs only that variant and the plain architecture.
+	ranked := node.Variant == "" || rankedVariant.MatchString(platform)
+	preference := platforms.Only(node)
+	best := ""
+	for _, child := range children {
+		offered := splitPlatform(child.Platform)
+		switch {
+		case child.Platform == platform:
+			return platform
+		case offered.OS != node.OS:
+		case !ranked:
+			if offered.Architecture == node.Architecture && offered.Variant == "" {
+				best = child.Platform
+			}
+		case preference.Less(offered, splitPlatform(best)):
+			best = child.Platform
 		}
 	}
-	return ""
+	return best
 }
 
-// runnable lists what a canonical platform can run, in the order in which
-// containerd prefers it.
-func runnable(platform string) []string {
+// splitPlatform returns the parts of a canonical platform.
+func splitPlatform(platform string) platforms.Platform {
 	os, machine, _ := strings.Cut(platform, "/")
-	var older []string
-	switch arch, _, _ := strings.Cut(machine, "/"); arch {
-	case "amd64":
-		older = []string{"amd64/v4", "amd64/v3", "amd64/v2", "amd64", "386"}
-	case "arm64", "arm":
-		older = []string{"arm64", "arm/v8", "arm/v7", "arm/v6", "arm/v5"}
-	}
-	if at := slices.Index(older, machine); at >= 0 {
-		older = older[at+1:]
-	} else if arch, _, hasVariant := strings.Cut(machine, "/"); hasVariant {
-		// Of a variant that we do not know, we know only that it extends the plain architecture.
-		older = []string{arch}
-	}
-	platforms := []string{platform}
-	for _, machine := range older {
-		platforms = append(platforms, os+"/"+machine)
-	}
-	return platforms
+	architecture, variant, _ := strings.Cut(machine, "/")
+	return platforms.Platform{OS: os, Architecture: architecture, Variant: variant}
 }
