@@ -2,7 +2,7 @@ package oci
 
 import "log/slog"
 
-// Credential is a login for an upstream registry. The zero value is anonymous.
+// Credential authenticates to an upstream registry. The zero value is anonymous.
 // It prints and logs as a placeholder, so that it cannot leak by accident.
 type Credential struct {
 	Username string `json:"-"`
@@ -13,10 +13,10 @@ type Credential struct {
 	RegistryToken string `json:"-"`
 }
 
-// Anonymous reports whether c carries no login.
+// Anonymous reports whether c is empty.
 func (c Credential) Anonymous() bool { return c == Credential{} }
 
-// String hides the login.
+// String returns a placeholder in place of the credential.
 func (c Credential) String() string {
 	if c.Anonymous() {
 		return "anonymous"
@@ -24,8 +24,8 @@ func (c Credential) String() string {
 	return "[credential]"
 }
 
-// GoString hides the login from %#v.
+// GoString hides the credential from %#v.
 func (c Credential) GoString() string { return c.String() }
 
-// LogValue hides the login from slog.
+// LogValue hides the credential from slog.
 func (c Credential) LogValue() slog.Value { return slog.StringValue(c.String()) }

@@ -1,3 +1,3 @@
-// Package oci holds the two words that every part of the registry world
-// shares: a credential and a registry's refusal. Its sub-packages do the work.
+// Package oci has the two types that all its sub-packages share: a registry
+// credential, and an error of the OCI distribution API.
 package oci

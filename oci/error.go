@@ -6,8 +6,8 @@ import (
 	"time"
 )
 
-// Error is a refusal in the terms of the distribution API: one that a registry
-// gave us, or one that we give a runtime.
+// Error is an error response of the distribution API, either received from a
+// registry or to be sent to a runtime.
 type Error struct {
 	Status     int    // HTTP status
 	Code       string // such as MANIFEST_UNKNOWN
@@ -15,18 +15,18 @@ type Error struct {
 	RetryAfter time.Duration
 }
 
-// Errorf builds a refusal.
+// Errorf returns an Error with a formatted message.
 func Errorf(status int, code, format string, args ...any) *Error {
 	return &Error{Status: status, Code: code, Message: fmt.Sprintf(format, args...)}
 }
 
 func (e *Error) Error() string { return e.Message }
 
-// StatusOf returns the HTTP status of the refusal in err, or 0 when there is
-// none, which means that the other side never answered.
+// StatusOf returns the HTTP status of the Error in err's chain. It returns 0 if
+// there is none, which means that the server did not respond.
 func StatusOf(err error) int {
-	if refusal, ok := errors.AsType[*Error](err); ok {
-		return refusal.Status
+	if response, ok := errors.AsType[*Error](err); ok {
+		return response.Status
 	}
 	return 0
 }

@@ -14,6 +14,8 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/docker/cli/cli/config/types"
+
 	"github.com/kuik-mesh/kuik-mesh/oci"
 	"github.com/kuik-mesh/kuik-mesh/oci/internal/textfile"
 	"github.com/kuik-mesh/kuik-mesh/oci/ref"
@@ -21,84 +23,81 @@ import (
 
 // DockerConfig is a parsed config.json, .dockerconfigjson or .dockercfg.
 type DockerConfig struct {
-	logins  keyring
-	helpers map[string]string // by registry
-	store   string            // the helper for every other registry
+	credentials keyring
+	helpers     map[string]string // by registry
+	store       string            // the helper for every other registry
 }
 
-// String keeps the logins out of whatever prints a DockerConfig.
-func (c DockerConfig) String() string { return fmt.Sprintf("[%d logins]", len(c.logins)) }
+// String keeps the credentials out of whatever prints a DockerConfig.
+func (c DockerConfig) String() string { return fmt.Sprintf("[%d credentials]", len(c.credentials)) }
 
 // GoString does the same for %#v.
 func (c DockerConfig) GoString() string { return c.String() }
 
-type wireLogin struct {
-	Auth          string `json:"auth"`
-	Username      string `json:"username"`
-	Password      string `json:"password"`
-	IdentityToken string `json:"identitytoken"`
-	RegistryToken string `json:"registrytoken"`
-}
-
 // ParseDockerConfig reads both the current format and the legacy one, which is
 // the bare "auths" object. Its errors quote no secret.
+//
+// It does not use Docker's configfile.LoadFromReader, which rejects files that
+// the kubelet accepts: unpadded base64, an empty user name, the legacy format.
 func ParseDockerConfig(text []byte) (DockerConfig, error) {
 	if len(text) > textfile.MaxSize {
 		return DockerConfig{}, fmt.Errorf("it has %d bytes; the limit is %d", len(text), textfile.MaxSize)
 	}
 	text = textfile.Decode(text)
 	var wire struct {
-		Auths       map[string]wireLogin `json:"auths"`
-		CredHelpers map[string]string    `json:"credHelpers"`
-		CredsStore  string               `json:"credsStore"`
+		Auths       map[string]types.AuthConfig `json:"auths"`
+		CredHelpers map[string]string           `json:"credHelpers"`
+		CredsStore  string                      `json:"credsStore"`
 	}
 	if err := json.Unmarshal(text, &wire); err != nil {
 		return DockerConfig{}, explainJSON(text, err)
 	}
 	if wire.Auths == nil {
-		wire.Auths = legacyLogins(text)
+		wire.Auths = legacyAuths(text)
 	}
-	logins := map[string]oci.Credential{}
-	for key, login := range wire.Auths {
+	credentials := map[string]oci.Credential{}
+	for key, auth := range wire.Auths {
 		var err error
-		if logins[key], err = login.credential(); err != nil {
+		if credentials[key], err = decodeAuth(auth); err != nil {
 			return DockerConfig{}, fmt.Errorf("the entry for %.100q: %w", cleanKey(key), err)
 		}
 	}
-	config := DockerConfig{logins: newKeyring(logins), helpers: map[string]string{}, store: strings.TrimSpace(wire.CredsStore)}
+	config := DockerConfig{credentials: newKeyring(credentials), helpers: map[string]string{}, store: strings.TrimSpace(wire.CredsStore)}
 	for key, helper := range wire.CredHelpers {
 		host, _ := splitPath(cleanKey(key))
-		if registry, err := ref.ParseRegistry(host); err == nil { // no image can have any other host
+		if registry, err := ref.ParseRegistry(host); err == nil { // an invalid host can match no image
 			config.helpers[registry] = strings.TrimSpace(helper)
 		}
 	}
 	return config, nil
 }
 
-// legacyLogins passes over other settings, since a current file without logins looks the same.
-func legacyLogins(text []byte) map[string]wireLogin {
-	var logins map[string]wireLogin
-	_ = json.Unmarshal(text, &logins) // it skips values of the wrong type and goes on
-	return logins
+// legacyAuths reads the legacy format. It ignores values that are not credentials, because a
+// file in the current format that has no "auths" is also read this way.
+func legacyAuths(text []byte) map[string]types.AuthConfig {
+	var auths map[string]types.AuthConfig
+	_ = json.Unmarshal(text, &auths) // it skips values of the wrong type and continues
+	return auths
 }
 
-func (w wireLogin) credential() (oci.Credential, error) {
-	login := oci.Credential{Username: w.Username, Password: w.Password, IdentityToken: w.IdentityToken, RegistryToken: w.RegistryToken}
-	encoded := strings.TrimRight(strings.Join(strings.Fields(w.Auth), ""), "=")
+// decodeAuth prefers the "auth" field to "username" and "password", as Docker and the kubelet do.
+func decodeAuth(a types.AuthConfig) (oci.Credential, error) {
+	credential := oci.Credential{Username: a.Username, Password: a.Password, IdentityToken: a.IdentityToken, RegistryToken: a.RegistryToken}
+	encoded := strings.TrimRight(strings.Join(strings.Fields(a.Auth), ""), "=")
 	if encoded == "" {
-		return login, nil
+		return credential, nil
 	}
 	pair, err := base64.RawStdEncoding.DecodeString(encoded)
-	// The line end comes from `echo user:password | base64`.
+	// `echo user:password | base64` encodes a line ending too.
 	username, password, paired := strings.Cut(strings.TrimRight(string(pair), "\r\n"), ":")
 	if err != nil || !paired {
 		return oci.Credential{}, errors.New(`"auth" must be USER:PASSWORD in base64`)
 	}
-	login.Username, login.Password = username, password
-	return login, nil
+	credential.Username, credential.Password = username, password
+	return credential, nil
 }
 
-// explainJSON gives a position, where the library would quote the text there.
+// explainJSON replaces an error of encoding/json, which may quote a secret, with one that gives only the line.
 func explainJSON(text []byte, err error) error {
 	line := func(offset int64) int {
 		return 1 + bytes.Count(text[:min(max(offset-1, 0), int64(len(text)))], []byte("\n"))
@@ -113,18 +112,18 @@ func explainJSON(text []byte, err error) error {
 	return errors.New("it is not valid JSON")
 }
 
-// Match returns the logins that the kubelet would try for a repository, in its
+// Match returns the credentials that the kubelet would try for a repository, in its
 // order. It runs no helper.
 func (c DockerConfig) Match(repo ref.Repository) []oci.Credential {
 	var credentials []oci.Credential
-	for _, e := range c.logins.match(repo) {
+	for _, e := range c.credentials.match(repo) {
 		credentials = append(credentials, e.credential)
 	}
 	return credentials
 }
 
 func readDockerConfig(path string) ([]file, error) {
-	if !isFolder(path) {
+	if !isDirectory(path) {
 		return readFiles(path)
 	}
 	for _, name := range []string{"config.json", ".dockerconfigjson", ".dockercfg"} {
@@ -135,35 +134,36 @@ func readDockerConfig(path string) ([]file, error) {
 	return nil, fmt.Errorf("%s has no config.json, .dockerconfigjson or .dockercfg: %w", path, os.ErrNotExist)
 }
 
-// dockerLogins is one version of the file, with what its helpers have answered.
-type dockerLogins struct {
+// dockerSource is one version of the Docker config file, with the cached results of its helpers.
+type dockerSource struct {
 	config  DockerConfig
-	answers *answers
+	results *resultCache
 }
 
-func newDockerLogins(f file, programs *runner) (dockerLogins, error) {
+func newDockerSource(f file, runner *runner) (dockerSource, error) {
 	config, err := ParseDockerConfig(f.text)
 	if err != nil {
-		return dockerLogins{}, fmt.Errorf("%s: %w", f.path, err)
+		return dockerSource{}, fmt.Errorf("%s: %w", f.path, err)
 	}
 	for _, helper := range append(slices.Collect(maps.Values(config.helpers)), config.store) {
 		if helper != "" && !programName.MatchString(helper) {
-			return dockerLogins{}, fmt.Errorf("%s: helper %.100q must be the end of a program's name, such as ecr-login for docker-credential-ecr-login", f.path, helper)
+			return dockerSource{}, fmt.Errorf(
+				"%s: helper %.100q must be the end of a program's name, such as ecr-login for docker-credential-ecr-login", f.path, helper)
 		}
 	}
-	return dockerLogins{config: config, answers: newAnswers(programs)}, nil
+	return dockerSource{config: config, results: newResultCache(runner)}, nil
 }
 
-func (d dockerLogins) identities(repo ref.Repository) []Identity {
+func (d dockerSource) identities(repo ref.Repository) []Identity {
 	var identities []Identity
 	helper, named := d.config.helpers[repo.Registry]
 	if !named {
 		helper = d.config.store
 	}
 	if helper != "" {
-		identities = append(identities, helperIdentity(helper, repo.Registry, d.answers))
+		identities = append(identities, helperIdentity(helper, repo.Registry, d.results))
 	}
-	for _, e := range d.config.logins.match(repo) {
+	for _, e := range d.config.credentials.match(repo) {
 		// The user name is hashed because some registries take a token there.
 		user := sha256.Sum256([]byte(e.credential.Username))
 		identities = append(identities, Identity{

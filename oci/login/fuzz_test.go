@@ -26,16 +26,16 @@ func FuzzDockerConfig(f *testing.F) {
 	f.Add([]byte(`{"[::1]:5000": {"auth": "dTpw", "identitytoken": "t"}, "experimental": "enabled"}`), "[::1]:5000/a")
 	f.Add([]byte("\xff\xfe{\x00}\x00"), "a.io/a")
 	f.Fuzz(func(t *testing.T, text []byte, name string) {
-		logins, err := newDockerLogins(file{"config.json", text}, nil)
+		credentials, err := newDockerSource(file{"config.json", text}, nil)
 		repo, nameErr := ref.ParseRepository(name)
 		if err != nil || nameErr != nil {
 			return
 		}
-		matched := logins.config.Match(repo)
+		matched := credentials.config.Match(repo)
 		for _, credential := range matched {
 			require.False(t, credential.Anonymous())
 		}
-		require.GreaterOrEqual(t, len(logins.identities(repo)), len(matched))
+		require.GreaterOrEqual(t, len(credentials.identities(repo)), len(matched))
 		again, err := ParseDockerConfig(text)
 		require.NoError(t, err)
 		require.Equal(t, matched, again.Match(repo), "the order must not depend on a map's")
@@ -50,8 +50,8 @@ func FuzzProviderConfig(f *testing.F) {
 		providers, _ := parseProviders(text)
 		for _, p := range providers {
 			require.False(t, strings.ContainsAny(p.Name, `/\ `) || strings.HasPrefix(p.Name, "."))
-			require.GreaterOrEqual(t, p.defaultLifetime.Seconds(), 0.0)
-			(&plugin{provider: p}).matches(ref.Repository{Registry: "reg.example:5000", Path: "team/app"})
+			require.GreaterOrEqual(t, p.defaultTTL.Seconds(), 0.0)
+			(&plugin{config: p}).matches(ref.Repository{Registry: "reg.example:5000", Path: "team/app"})
 		}
 	})
 }
@@ -61,12 +61,12 @@ func FuzzProgramOutput(f *testing.F) {
 	f.Add([]byte(`{"kind": "CredentialProviderResponse", "apiVersion": "v", "cacheKeyType": "Image", "cacheDuration": "1h", "auth": {"*.io": {"username": "u"}}}`))
 	repo := ref.Repository{Registry: "a.io", Path: "b"}
 	f.Fuzz(func(t *testing.T, output []byte) {
-		fromHelper, _ := parseHelperOutput(output)
+		fromHelper, _ := getFromHelper(&helperProgram{run: func(command) ([]byte, error) { return output, nil }}, "a.io")
 		got, err := (&provider{APIVersion: "v"}).parseResponse(output, repo)
 		if err == nil {
 			require.Contains(t, []string{"a.io/b", "a.io", globalKey}, got.key)
 		}
-		for _, e := range append(got.logins.match(repo), fromHelper...) {
+		for _, e := range append(got.credentials.match(repo), fromHelper...) {
 			require.False(t, e.credential.Anonymous())
 		}
 	})

@@ -16,34 +16,35 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/oci/ref"
 )
 
-// ErrNoCredential means that a helper or plugin ran, and has no login for the repository.
-var ErrNoCredential = errors.New("no login for this repository")
+// ErrNoCredential means that a helper or plugin ran, and has no credential for the repository.
+var ErrNoCredential = errors.New("no credential for this repository")
 
-// Config names the files. Each may be left out.
+// Config names the files. Each is optional.
 type Config struct {
-	// DockerConfig is a config.json, or a folder with one.
+	// DockerConfig is a config.json, or a directory with one.
 	DockerConfig string
-	// PluginConfig is the kubelet's CredentialProviderConfig, or a folder of
-	// them, and PluginDir the folder with the programs that it names.
+	// PluginConfig is the kubelet's CredentialProviderConfig, or a directory of
+	// them, and PluginDir the directory with the programs that it names.
 	PluginConfig, PluginDir string
-	// PluginsOptional starts without plugins that are missing or broken, as they may be on some of a cluster's nodes.
+	// PluginsOptional makes New log and ignore plugins that are missing or broken,
+	// because they may be installed on only some of a cluster's nodes.
 	PluginsOptional bool
 	Log             *slog.Logger
 }
 
-// Identity is one way for the peer to log in.
+// Identity is one source of a credential of the peer's own.
 type Identity struct {
-	// Name is the same on every peer with this configuration and whatever the
-	// token of the hour. It is not secret.
+	// Name is the same on every peer with this configuration, and does not change
+	// when a token is rotated. It is not secret.
 	Name string
-	// Credential may run a program. A caller who gives up does not stop it, so
-	// that a slow one still fills the cache.
+	// Credential may run a program. Cancelling the context does not stop the
+	// program, so that the result of a slow one is still cached.
 	Credential func(context.Context) (oci.Credential, error)
 }
 
-// Keychain is safe for concurrent use.
+// Keychain finds the identities for a repository. It is safe for concurrent use.
 type Keychain struct {
-	docker  *watched[dockerLogins]
+	docker  *watched[dockerSource]
 	plugins *watched[[]*plugin]
 }
 
@@ -52,14 +53,15 @@ type Keychain struct {
 func New(config Config) (*Keychain, error) {
 	log := cmp.Or(config.Log, slog.New(slog.DiscardHandler))
 	if (config.PluginConfig == "") != (config.PluginDir == "") {
-		return nil, errors.New("credential provider plugins need both --credential-provider-config and --credential-provider-dir, with the values that the kubelet has")
+		return nil, errors.New("credential provider plugins need both --credential-provider-config and --credential-provider-dir, " +
+			"with the values that the kubelet has")
 	}
 	var keychain Keychain
 	var err error
-	programs := newRunner()
+	runner := newRunner()
 	if config.DockerConfig != "" {
 		keychain.docker, err = watch(log, func() ([]file, error) { return readDockerConfig(config.DockerConfig) },
-			func(files []file) (dockerLogins, error) { return newDockerLogins(files[0], programs) })
+			func(files []file) (dockerSource, error) { return newDockerSource(files[0], runner) })
 		if err != nil {
 			return nil, fmt.Errorf("the Docker config: %w", err)
 		}
@@ -69,12 +71,13 @@ func New(config Config) (*Keychain, error) {
 		dir, err := filepath.Abs(config.PluginDir)
 		if err == nil {
 			keychain.plugins, err = watch(log, func() ([]file, error) { return readPluginConfig(config.PluginConfig) },
-				func(files []file) ([]*plugin, error) { return newPlugins(files, dir, programs, log) })
+				func(files []file) ([]*plugin, error) { return newPlugins(files, dir, runner, log) })
 		}
-		if err != nil && config.PluginsOptional {
+		if err != nil {
+			if !config.PluginsOptional {
+				return nil, fmt.Errorf("the credential provider config: %w", err)
+			}
 			log.Warn("this node's credential plugins are not used; images that need them will come from their registries", "reason", err)
-		} else if err != nil {
-			return nil, fmt.Errorf("the credential provider config: %w", err)
 		}
 	}
 	return &keychain, nil
@@ -96,7 +99,7 @@ func (k *Keychain) For(repo ref.Repository) []Identity {
 	return identities
 }
 
-func isFolder(path string) bool {
+func isDirectory(path string) bool {
 	info, err := os.Stat(path)
 	return err == nil && info.IsDir()
 }

@@ -10,7 +10,7 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/oci/ref"
 )
 
-// dockerHubKey is where `docker login` files a login for Docker Hub.
+// dockerHubKey is the key under which `docker login` stores a credential for Docker Hub.
 const dockerHubKey = "index.docker.io"
 
 // cleanKey reduces a key such as https://host/v1/ to HOST[:PORT][/PATH].
@@ -23,7 +23,7 @@ func cleanKey(key string) string {
 	if rest == "/" {
 		rest = ""
 	}
-	// A login inside the URL must not end up in an identity's name.
+	// A user name and password inside the URL must not end up in an identity's name.
 	return strings.ToLower(host[strings.LastIndexByte(host, '@')+1:]) + rest
 }
 
@@ -41,8 +41,8 @@ func splitPort(host string) (name, port string) {
 	return host, ""
 }
 
-// matchPattern applies the kubelet's rule: the same port, as many labels, each
-// matching its glob, and the pattern's path a prefix of the repository's.
+// matchPattern applies the kubelet's rule: the ports are equal, the hosts have the same
+// number of labels, each label matches its glob, and the pattern's path is a prefix of the repository's.
 func matchPattern(pattern string, repo ref.Repository) bool {
 	host, prefix := splitPath(pattern)
 	if !strings.HasPrefix("/"+repo.Path, prefix) {
@@ -61,24 +61,25 @@ func matchPattern(pattern string, repo ref.Repository) bool {
 }
 
 type entry struct {
-	key        string // cleaned
+	key        string // as returned by cleanKey
 	credential oci.Credential
 }
 
-// keyring is in reverse order of key, which puts longer paths before their prefixes.
+// keyring is a list of credentials in reverse order of key, which puts longer paths before their prefixes.
 type keyring []entry
 
-func newKeyring(logins map[string]oci.Credential) keyring {
+func newKeyring(credentials map[string]oci.Credential) keyring {
 	var ring keyring
-	for _, key := range slices.Sorted(maps.Keys(logins)) {
-		if !logins[key].Anonymous() {
-			ring = append(ring, entry{cleanKey(key), logins[key]})
+	for _, key := range slices.Sorted(maps.Keys(credentials)) {
+		if !credentials[key].Anonymous() {
+			ring = append(ring, entry{cleanKey(key), credentials[key]})
 		}
 	}
 	slices.SortStableFunc(ring, func(a, b entry) int { return strings.Compare(b.key, a.key) })
 	return ring
 }
 
+// match returns the entries whose key matches repo. The key that `docker login` uses for Docker Hub applies only if no other does.
 func (k keyring) match(repo ref.Repository) []entry {
 	var matched, fallback []entry
 	for _, e := range k {

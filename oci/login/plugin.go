@@ -1,6 +1,7 @@
 package login
 
 import (
+	"bytes"
 	"context"
 	"encoding/json"
 	"errors"
@@ -16,17 +17,17 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/oci/ref"
 )
 
-// globalKey is no registry's or repository's name.
+// globalKey is the cache key of a result that applies to every image. No registry or repository has this name.
 const globalKey = "*"
 
-// plugin is a kubelet credential provider, with what it has answered.
+// plugin is a kubelet credential provider, with its cached results.
 type plugin struct {
-	provider
+	config  provider
 	path    string
-	answers *answers
+	results *resultCache
 }
 
-func newPlugins(files []file, dir string, programs *runner, log *slog.Logger) ([]*plugin, error) {
+func newPlugins(files []file, dir string, runner *runner, log *slog.Logger) ([]*plugin, error) {
 	var plugins []*plugin
 	seen := map[string]bool{}
 	for _, f := range files {
@@ -40,70 +41,74 @@ func newPlugins(files []file, dir string, programs *runner, log *slog.Logger) ([
 			}
 			seen[p.Name] = true
 			if p.TokenAttributes.RequireServiceAccount {
-				log.Warn("credential provider is not used: it needs a pod's service account, which a peer does not have", "provider", p.Name)
+				log.Warn("credential provider is not used: it needs a pod's service account, which a peer does not have",
+					"provider", p.Name)
 				continue
 			}
 			path, err := exec.LookPath(filepath.Join(dir, p.Name))
 			if err != nil {
 				return nil, fmt.Errorf("%s: provider %q cannot be run; check --credential-provider-dir: %w", f.path, p.Name, err)
 			}
-			plugins = append(plugins, &plugin{provider: p, path: path, answers: newAnswers(programs)})
+			plugins = append(plugins, &plugin{config: p, path: path, results: newResultCache(runner)})
 		}
 	}
 	return plugins, nil
 }
 
 func (p *plugin) matches(repo ref.Repository) bool {
-	return slices.ContainsFunc(p.MatchImages, func(pattern string) bool { return matchPattern(strings.TrimSpace(pattern), repo) })
+	return slices.ContainsFunc(p.config.MatchImages, func(pattern string) bool {
+		return matchPattern(strings.TrimSpace(pattern), repo)
+	})
 }
 
 func (p *plugin) identity(repo ref.Repository) Identity {
-	return Identity{Name: "plugin:" + p.Name, Credential: func(ctx context.Context) (oci.Credential, error) {
-		logins, err := p.answers.get(ctx, []string{repo.String(), repo.Registry, globalKey}, func() (answer, error) { return p.ask(repo) })
-		matched := logins.match(repo)
+	return Identity{Name: "plugin:" + p.config.Name, Credential: func(ctx context.Context) (oci.Credential, error) {
+		cacheKeys := []string{repo.String(), repo.Registry, globalKey}
+		credentials, err := p.results.get(ctx, cacheKeys, func() (result, error) { return p.run(repo) })
+		matched := credentials.match(repo)
 		if err == nil && len(matched) == 0 {
 			err = ErrNoCredential
 		}
 		if err != nil {
-			return oci.Credential{}, fmt.Errorf("credential provider %s for %s: %w", p.Name, repo, err)
+			return oci.Credential{}, fmt.Errorf("credential provider %s for %s: %w", p.config.Name, repo, err)
 		}
 		return matched[0].credential, nil
 	}}
 }
 
-func (p *plugin) ask(repo ref.Repository) (answer, error) {
+func (p *plugin) run(repo ref.Repository) (result, error) {
 	request, err := json.Marshal(struct {
 		Kind       string `json:"kind"`
 		APIVersion string `json:"apiVersion"`
 		Image      string `json:"image"`
-	}{"CredentialProviderRequest", p.APIVersion, repo.String()})
+	}{"CredentialProviderRequest", p.config.APIVersion, repo.String()})
 	if err != nil {
-		return answer{}, err
+		return result{}, err
 	}
-	call := command{path: p.path, args: p.Args, input: append(request, '\n')}
-	for _, variable := range p.Env {
+	call := command{path: p.path, args: p.config.Args, input: bytes.NewReader(append(request, '\n'))}
+	for _, variable := range p.config.Env {
 		call.env = append(call.env, variable.Name+"="+variable.Value)
 	}
-	output, err := p.answers.programs.run(call)
+	output, err := p.results.runner.run(call)
 	if err != nil {
-		return answer{}, err
+		return result{}, err
 	}
-	return p.parseResponse(output, repo)
+	return p.config.parseResponse(output, repo)
 }
 
-func (p *provider) parseResponse(output []byte, repo ref.Repository) (answer, error) {
+func (p *provider) parseResponse(output []byte, repo ref.Repository) (result, error) {
 	var response struct {
 		Kind, APIVersion, CacheKeyType string
 		CacheDuration                  *string
 		Auth                           map[string]struct{ Username, Password string }
 	}
 	if json.Unmarshal(output, &response) != nil || response.Kind != "CredentialProviderResponse" {
-		return answer{}, errors.New("its output is not a CredentialProviderResponse")
+		return result{}, errors.New("its output is not a CredentialProviderResponse")
 	}
 	if response.APIVersion != p.APIVersion {
-		return answer{}, fmt.Errorf("it answers in %.60q, but is configured for %s", response.APIVersion, p.APIVersion)
+		return result{}, fmt.Errorf("it responds in %.60q, but is configured for %s", response.APIVersion, p.APIVersion)
 	}
-	got := answer{lifetime: p.defaultLifetime}
+	got := result{ttl: p.defaultTTL}
 	switch response.CacheKeyType {
 	case "Image":
 		got.key = repo.String()
@@ -112,18 +117,18 @@ func (p *provider) parseResponse(output []byte, repo ref.Repository) (answer, er
 	case "Global":
 		got.key = globalKey
 	default:
-		return answer{}, fmt.Errorf("its cacheKeyType is %.40q; want Image, Registry or Global", response.CacheKeyType)
+		return result{}, fmt.Errorf("its cacheKeyType is %.40q; want Image, Registry or Global", response.CacheKeyType)
 	}
 	if response.CacheDuration != nil {
 		var err error
-		if got.lifetime, err = time.ParseDuration(*response.CacheDuration); err != nil {
-			return answer{}, fmt.Errorf("its cacheDuration is %.40q; want one such as 6h", *response.CacheDuration)
+		if got.ttl, err = time.ParseDuration(*response.CacheDuration); err != nil {
+			return result{}, fmt.Errorf("its cacheDuration is %.40q; want one such as 6h", *response.CacheDuration)
 		}
 	}
-	logins := map[string]oci.Credential{}
-	for key, login := range response.Auth {
-		logins[key] = oci.Credential{Username: login.Username, Password: login.Password}
+	credentials := map[string]oci.Credential{}
+	for key, auth := range response.Auth {
+		credentials[key] = oci.Credential{Username: auth.Username, Password: auth.Password}
 	}
-	got.logins = newKeyring(logins)
+	got.credentials = newKeyring(credentials)
 	return got, nil
 }

@@ -19,7 +19,7 @@ const (
 )
 
 // provider is one entry of a CredentialProviderConfig. Unknown fields are
-// passed over, so that a newer kubelet's file still loads.
+// ignored, so that a newer kubelet's file still loads.
 type provider struct {
 	Name                 string   `json:"name" yaml:"name"`
 	APIVersion           string   `json:"apiVersion" yaml:"apiVersion"`
@@ -34,12 +34,12 @@ type provider struct {
 		RequireServiceAccount bool `json:"requireServiceAccount" yaml:"requireServiceAccount"`
 	} `json:"tokenAttributes" yaml:"tokenAttributes"`
 
-	defaultLifetime time.Duration
+	defaultTTL time.Duration
 }
 
-// readPluginConfig reads a folder in the order of its names, as the kubelet does.
+// readPluginConfig reads a file, or the files of a directory in the order of their names, as the kubelet does.
 func readPluginConfig(path string) ([]file, error) {
-	if !isFolder(path) {
+	if !isDirectory(path) {
 		return readFiles(path)
 	}
 	entries, err := os.ReadDir(path)
@@ -64,7 +64,7 @@ func parseProviders(text []byte) ([]provider, error) {
 		APIVersion string     `json:"apiVersion" yaml:"apiVersion"`
 		Providers  []provider `json:"providers" yaml:"providers"`
 	}
-	// YAML reads most JSON, but not all of its escapes.
+	// The kubelet accepts JSON and YAML. The YAML parser reads most JSON, but not all of its escapes.
 	if json.Valid(text) {
 		if err := json.Unmarshal(text, &config); err != nil {
 			return nil, explainJSON(text, err)
@@ -73,13 +73,14 @@ func parseProviders(text []byte) ([]provider, error) {
 		return nil, err
 	}
 	if config.Kind != "CredentialProviderConfig" || !knownVersion(configGroup, config.APIVersion) {
-		return nil, fmt.Errorf("it is a %.60q of %.60q; want kind CredentialProviderConfig and apiVersion %sv1", config.Kind, config.APIVersion, configGroup)
+		return nil, fmt.Errorf("it is a %.60q of %.60q; want kind CredentialProviderConfig and apiVersion %sv1",
+			config.Kind, config.APIVersion, configGroup)
 	}
 	if len(config.Providers) == 0 {
 		return nil, errors.New("it lists no providers")
 	}
 	for i := range config.Providers {
-		if err := config.Providers[i].complete(); err != nil {
+		if err := config.Providers[i].validate(); err != nil {
 			return nil, fmt.Errorf("provider %.100q: %w", config.Providers[i].Name, err)
 		}
 	}
@@ -91,17 +92,18 @@ func knownVersion(group, apiVersion string) bool {
 	return inGroup && (version == "v1" || version == "v1beta1" || version == "v1alpha1")
 }
 
-func (p *provider) complete() error {
+// validate checks the provider and sets defaultTTL.
+func (p *provider) validate() error {
 	var err error
-	p.defaultLifetime, err = time.ParseDuration(p.DefaultCacheDuration)
+	p.defaultTTL, err = time.ParseDuration(p.DefaultCacheDuration)
 	switch {
 	case !programName.MatchString(p.Name):
-		return errors.New("its name must be that of a file in the plugin folder")
+		return errors.New("its name must be that of a file in the plugin directory")
 	case !knownVersion(protocolGroup, p.APIVersion):
 		return fmt.Errorf("its apiVersion is %.60q; want %sv1", p.APIVersion, protocolGroup)
 	case len(p.MatchImages) == 0:
 		return errors.New("it has no matchImages")
-	case err != nil || p.defaultLifetime < 0:
+	case err != nil || p.defaultTTL < 0:
 		return fmt.Errorf("its defaultCacheDuration is %.40q; want one such as 12h or 0s", p.DefaultCacheDuration)
 	}
 	return nil

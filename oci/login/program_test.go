@@ -48,7 +48,7 @@ func withPlugin(t *testing.T, script string) (keychain *Keychain, calls func() [
 	keychain, err := New(Config{PluginConfig: write(t, filepath.Join(dir, "config.yaml"), sampleProviders), PluginDir: dir})
 	require.NoError(t, err)
 	now = new(time.Now())
-	keychain.plugins.current()[0].answers.programs.now = func() time.Time { return *now }
+	keychain.plugins.current()[0].results.runner.now = func() time.Time { return *now }
 	return keychain, calls, now
 }
 
@@ -59,7 +59,7 @@ func credentialFor(t *testing.T, keychain *Keychain, name string) (oci.Credentia
 	return identities[0].Credential(t.Context())
 }
 
-func TestAPluginSpeaksTheKubeletsProtocol(t *testing.T) {
+func TestAPluginUsesTheKubeletProtocol(t *testing.T) {
 	keychain, calls, _ := withPlugin(t, respond(`"cacheKeyType": "Registry"`))
 	assert.Empty(t, keychain.For(repository(t, "reg.example:5000/other")))
 	identities := keychain.For(repository(t, ecr+"/team/app"))
@@ -84,8 +84,8 @@ func TestAPluginSpeaksTheKubeletsProtocol(t *testing.T) {
 	assert.ErrorIs(t, err, ErrNoCredential)
 }
 
-func TestPluginAnswersAreKeptAsTheyAsk(t *testing.T) {
-	// Each want is the call that answers: a, a again, b, another registry, a after 11 minutes, a after an hour more.
+func TestPluginResultsAreCachedAsTheResponseSays(t *testing.T) {
+	// Each want is the call whose result is used: a, a again, b, another registry, a after 11 minutes, a after an hour more.
 	for fields, want := range map[string]string{
 		`"cacheKeyType": "Image"`:                             "112345",
 		`"cacheKeyType": "Registry"`:                          "111234",
@@ -108,17 +108,17 @@ func TestPluginAnswersAreKeptAsTheyAsk(t *testing.T) {
 	}
 }
 
-func TestBrokenPluginsAreExplainedAndRested(t *testing.T) {
+func TestBrokenPluginsAreExplainedAndNotRerunAtOnce(t *testing.T) {
 	for script, want := range map[string]string{
 		"echo SECRET; echo no role >&2; exit 3":                   `exit status 3: "no role"`,
 		"echo SECRET":                                             "not a CredentialProviderResponse",
 		"exec head -c 2000000 /dev/zero":                          "more than 1048576 bytes",
 		respond(`"cacheKeyType": "Pod"`):                          "cacheKeyType",
 		respond(`"cacheKeyType": "Image", "cacheDuration": "1d"`): "cacheDuration",
-		respond(`"apiVersion": "v2"`):                             `answers in "v2"`,
+		respond(`"apiVersion": "v2"`):                             `responds in "v2"`,
 	} {
 		keychain, calls, now := withPlugin(t, script)
-		for _, after := range []time.Duration{0, time.Second, failureLifetime} {
+		for _, after := range []time.Duration{0, time.Second, failureTTL} {
 			*now = now.Add(after)
 			_, err := credentialFor(t, keychain, ecr+"/a")
 			require.ErrorContains(t, err, want)
@@ -128,9 +128,9 @@ func TestBrokenPluginsAreExplainedAndRested(t *testing.T) {
 	}
 }
 
-func TestAHangingPluginIsKilledAndHoldsUpNoCaller(t *testing.T) {
+func TestAHangingPluginIsKilledAndBlocksNoCaller(t *testing.T) {
 	keychain, _, _ := withPlugin(t, "exec sleep 60")
-	keychain.plugins.current()[0].answers.programs.timeout = 200 * time.Millisecond
+	keychain.plugins.current()[0].results.runner.timeout = 200 * time.Millisecond
 	identity := keychain.For(repository(t, ecr+"/a"))[0]
 	gone, cancel := context.WithCancel(t.Context())
 	cancel()
@@ -140,7 +140,7 @@ func TestAHangingPluginIsKilledAndHoldsUpNoCaller(t *testing.T) {
 	assert.ErrorContains(t, err, "did not finish in 200ms")
 }
 
-func TestAFolderOfProviderConfigs(t *testing.T) {
+func TestADirectoryOfProviderConfigs(t *testing.T) {
 	bin, dir := t.TempDir(), t.TempDir()
 	program(t, bin, "cloud", "")
 	program(t, bin, "first", "")
@@ -168,7 +168,7 @@ func TestBadProviderConfigsStopTheStart(t *testing.T) {
 	for _, tc := range []struct{ from, to, want string }{
 		{"kind: CredentialProviderConfig", "kind: KubeletConfiguration", "want kind CredentialProviderConfig"},
 		{"providers:", "provider:", "lists no providers"},
-		{"name: cloud", "name: ../cloud", "file in the plugin folder"},
+		{"name: cloud", "name: ../cloud", "file in the plugin directory"},
 		{"name: cloud", "name: absent", "--credential-provider-dir"},
 		{"matchImages", "match", "no matchImages"},
 		{"10m", "10", "defaultCacheDuration"},
@@ -191,6 +191,8 @@ func TestCredentialHelpers(t *testing.T) {
 	storeCalls := program(t, dir, "docker-credential-store", `case $in in
 *docker.io*) echo '{"ServerURL": "x", "Username": "u", "Secret": "p"}' ;;
 locked.io) echo the store is locked; exit 1 ;;
+leaky.io) echo '{"Secret": "SECRET"}'; exit 1 ;;
+plain.io) echo SECRET ;;
 *) echo credentials not found in native keychain; exit 1 ;;
 esac`)
 	config := func(store string) Config {
@@ -216,6 +218,11 @@ esac`)
 	assert.ErrorIs(t, err, ErrNoCredential)
 	_, err = credentialFor(t, keychain, "locked.io/x")
 	assert.ErrorContains(t, err, "the store is locked")
+	for name, want := range map[string]string{"leaky.io/x": "exit status 1", "plain.io/x": "not JSON"} {
+		_, err = credentialFor(t, keychain, name)
+		require.ErrorContains(t, err, want)
+		assert.NotContains(t, err.Error(), "SECRET")
+	}
 	_, err = credentialFor(t, keychain, "c.io/x")
 	assert.ErrorContains(t, err, "not found in $PATH")
 	_, err = New(config("../sh"))

@@ -36,10 +36,10 @@ type watched[T any] struct {
 	read  func() ([]file, error)
 	parse func([]file) (T, error)
 
-	mu        sync.Mutex
-	parsed    []file
-	value     T
-	complaint string // the last one logged
+	mu          sync.Mutex
+	parsed      []file
+	value       T
+	lastWarning string // so that the same error is logged only once
 }
 
 func watch[T any](log *slog.Logger, read func() ([]file, error), parse func([]file) (T, error)) (*watched[T], error) {
@@ -52,9 +52,9 @@ func (w *watched[T]) current() T {
 	defer w.mu.Unlock()
 	err := w.reload()
 	if err == nil {
-		w.complaint = ""
-	} else if err.Error() != w.complaint {
-		w.complaint = err.Error()
+		w.lastWarning = ""
+	} else if err.Error() != w.lastWarning {
+		w.lastWarning = err.Error()
 		if w.parsed == nil {
 			w.log.Warn("credentials are gone", "reason", err)
 		} else {
@@ -66,16 +66,19 @@ func (w *watched[T]) current() T {
 
 func (w *watched[T]) reload() error {
 	files, err := w.read()
-	if errors.Is(err, fs.ErrNotExist) { // removing the file is how its logins are taken away
+	if errors.Is(err, fs.ErrNotExist) { // removing the file revokes its credentials
 		var none T
-		w.parsed, w.value = nil, none
+		w.value = none
+		w.parsed = nil
 	}
-	if err != nil || slices.EqualFunc(files, w.parsed, func(a, b file) bool { return a.path == b.path && bytes.Equal(a.text, b.text) }) {
+	sameFile := func(a, b file) bool { return a.path == b.path && bytes.Equal(a.text, b.text) }
+	if err != nil || slices.EqualFunc(files, w.parsed, sameFile) {
 		return err
 	}
 	value, err := w.parse(files)
 	if err == nil {
-		w.parsed, w.value = files, value
+		w.value = value
+		w.parsed = files
 	}
 	return err
 }

@@ -49,7 +49,8 @@ func NewRepository(registry, path string) (Repository, error) {
 	case pathPattern.MatchString(strings.ToLower(path)):
 		return Repository{}, fmt.Errorf("repository %q must be in lower case", path)
 	default:
-		return Repository{}, fmt.Errorf("repository %q is not valid: use lower-case letters and digits, joined by '.', '_', '-' or '/'", path)
+		return Repository{}, fmt.Errorf(
+			"repository %q is not valid: use lower-case letters and digits, joined by '.', '_', '-' or '/'", path)
 	}
 }
 
@@ -57,7 +58,7 @@ func NewRepository(registry, path string) (Repository, error) {
 // without a registry is on Docker Hub.
 func ParseRepository(name string) (Repository, error) {
 	first, rest, nested := strings.Cut(name, "/")
-	if nested && namesHost(first) {
+	if nested && isRegistryHost(first) {
 		return NewRepository(first, rest)
 	}
 	return NewRepository(dockerHub, name)
@@ -85,14 +86,15 @@ func parseImage(s string, parseName func(string) (Repository, error)) (Image, er
 	}
 	var image Image
 	var err error
-	name, sum, pinned := strings.Cut(s, "@")
-	if pinned {
-		if image.Digest, err = ParseDigest(sum); err != nil {
+	name, encodedDigest, hasDigest := strings.Cut(s, "@")
+	if hasDigest {
+		if image.Digest, err = ParseDigest(encodedDigest); err != nil {
 			return Image{}, err
 		}
 	}
 	if colon := strings.LastIndexByte(name, ':'); colon > strings.LastIndexByte(name, '/') {
-		name, image.Tag = name[:colon], name[colon+1:]
+		image.Tag = name[colon+1:]
+		name = name[:colon]
 		if err := CheckTag(image.Tag); err != nil {
 			return Image{}, err
 		}
@@ -116,8 +118,8 @@ func (i Image) suffix() string {
 	return suffix
 }
 
-// Reference is what a runtime asks the registry for: the digest, else the tag,
-// else "latest".
+// Reference returns what a runtime requests from the registry: the digest if
+// there is one, otherwise the tag, otherwise "latest".
 func (i Image) Reference() string {
 	switch {
 	case i.Digest != "":
@@ -129,7 +131,7 @@ func (i Image) Reference() string {
 	}
 }
 
-// CheckTag says what is wrong with a tag, if anything.
+// CheckTag returns an error if tag is not a valid image tag.
 func CheckTag(tag string) error {
 	if !tagPattern.MatchString(tag) {
 		return fmt.Errorf("tag %.140q is not valid: use up to 128 letters, digits, '_', '.' and '-', not starting with '.' or '-'", tag)

@@ -7,7 +7,7 @@ import (
 
 // Rewrite returns the name under which a runtime pulls image from the peer at
 // endpoint: "nginx" becomes localhost:7439/docker.io/library/nginx. A name that
-// is rewritten already comes back unchanged.
+// is already rewritten is returned unchanged.
 func Rewrite(endpoint, image string) (string, error) {
 	if _, rewritten := Original(endpoint, image); rewritten {
 		return image, nil
@@ -21,7 +21,8 @@ func Rewrite(endpoint, image string) (string, error) {
 	}
 	name := endpoint + "/" + EncodeRegistry(parsed.Repository.Registry) + "/" + parsed.Repository.Path
 	if len(name) > maxName {
-		return "", fmt.Errorf("through %s, the name of %s would have %d characters; runtimes accept %d", endpoint, parsed.Repository, len(name), maxName)
+		return "", fmt.Errorf("through %s, the name of %s would have %d characters; runtimes accept %d",
+			endpoint, parsed.Repository, len(name), maxName)
 	}
 	return name + parsed.suffix(), nil
 }
@@ -42,7 +43,8 @@ func ParseRewritten(path string) (Repository, error) {
 	first, rest, nested := strings.Cut(path, "/")
 	registry, isHost := decodeRegistry(first)
 	if !nested || !isHost || first != strings.ToLower(first) || strings.Contains(first, ":") {
-		return Repository{}, fmt.Errorf("name %.300q does not begin with a registry: write docker.io/library/nginx for nginx, and host__5000 for host:5000", path)
+		return Repository{}, fmt.Errorf(
+			"name %.300q does not begin with a registry: write docker.io/library/nginx for nginx, and host__5000 for host:5000", path)
 	}
 	return NewRepository(registry, rest)
 }

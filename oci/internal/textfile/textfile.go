@@ -1,15 +1,15 @@
-// Package textfile reads small settings files as editors save them.
+// Package textfile reads small configuration files, with or without a byte order mark.
 package textfile
 
 import (
-	"bytes"
-	"encoding/binary"
 	"fmt"
 	"os"
-	"unicode/utf16"
+
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
 )
 
-// MaxSize is four times what a Kubernetes Secret can hold.
+// MaxSize is the largest file that is read. It is four times what a Kubernetes Secret can hold.
 const MaxSize = 4 << 20
 
 // Read returns a file's text in UTF-8.
@@ -18,7 +18,7 @@ func Read(path string) ([]byte, error) {
 	switch {
 	case err != nil:
 		return nil, err
-	case !info.Mode().IsRegular(): // opening a pipe could wait for ever
+	case !info.Mode().IsRegular(): // opening a pipe could block forever
 		return nil, fmt.Errorf("%s is not a regular file", path)
 	case info.Size() > MaxSize:
 		return nil, fmt.Errorf("%s has %d bytes; the limit is %d", path, info.Size(), MaxSize)
@@ -27,20 +27,8 @@ func Read(path string) ([]byte, error) {
 	return Decode(raw), err
 }
 
-// Decode drops a byte order mark, and converts the UTF-16 that one announces.
+// Decode returns raw in UTF-8. A byte order mark selects the encoding and is removed.
 func Decode(raw []byte) []byte {
-	var order binary.ByteOrder
-	switch {
-	case bytes.HasPrefix(raw, []byte{0xff, 0xfe}):
-		order = binary.LittleEndian
-	case bytes.HasPrefix(raw, []byte{0xfe, 0xff}):
-		order = binary.BigEndian
-	default:
-		return bytes.TrimPrefix(raw, []byte{0xef, 0xbb, 0xbf})
-	}
-	units := make([]uint16, len(raw)/2-1)
-	for i := range units {
-		units[i] = order.Uint16(raw[2+2*i:])
-	}
-	return []byte(string(utf16.Decode(units)))
+	text, _, _ := transform.Bytes(unicode.BOMOverride(transform.Nop), raw) // invalid UTF-16 is replaced, and is no error
+	return text
 }

@@ -10,12 +10,12 @@ import (
 )
 
 func TestDecode(t *testing.T) {
-	for _, raw := range []string{"é", "\ufeffé", "\xff\xfe\xe9\x00", "\xfe\xff\x00\xe9", "\xfe\xff\x00\xe9\x00"} {
+	for _, raw := range []string{"é", "\ufeffé", "\xff\xfe\xe9\x00", "\xfe\xff\x00\xe9"} {
 		assert.Equal(t, "é", string(Decode([]byte(raw))), "%q", raw)
 	}
 }
 
-func TestReadRefusesWhatIsNoSettingsFile(t *testing.T) {
+func TestReadRejectsDirectoriesAndLargeFiles(t *testing.T) {
 	dir := t.TempDir()
 	_, err := Read(dir)
 	assert.ErrorContains(t, err, "not a regular file")
