@@ -95,7 +95,5 @@ func (f *follower) Close() {
 		f.buffer = nil
 	}
 	f.store.doneReading(f.digest)
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	f.releaseLocked()
+	f.release()
 }

@@ -58,29 +58,37 @@ func (s *Store) reserve(name string, size, limit int64) (*partial, error) {
 }
 
 // suspend ends the writing of a partial and keeps its first bytes for a later resume.
-func (s *Store) suspend(name string, kept int64) {
+// If it keeps none, unlink deletes the files.
+func (s *Store) suspend(name string, kept int64) (unlink func()) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.used -= s.partials[name].footprint
+	p := s.partials[name]
+	s.used -= p.footprint
 	if kept == 0 {
 		delete(s.partials, name)
-		removePair(s.partialPath(name))
-		return
+		// The space that was only reserved is free at once, and the rest after the unlink.
+		written := min(p.footprint, p.onDisk.Load())
+		s.used += written
+		return s.detachFilesLocked(s.partialPath(name), written)
 	}
 	s.partials[name] = &partial{footprint: Footprint(kept), touched: time.Now()}
 	s.used += Footprint(kept)
+	return func() {}
 }
 
 // DropPartials deletes the unfinished blobs that nobody has written to since the given time.
 func (s *Store) DropPartials(idleSince time.Time) {
+	var unlinks []func()
 	s.mu.Lock()
-	defer s.mu.Unlock()
 	for name, p := range s.partials {
 		if !p.writing && p.touched.Before(idleSince) {
 			delete(s.partials, name)
-			s.used -= p.footprint
-			removePair(s.partialPath(name))
+			unlinks = append(unlinks, s.detachFilesLocked(s.partialPath(name), p.footprint))
 		}
+	}
+	s.mu.Unlock()
+	for _, unlink := range unlinks {
+		unlink()
 	}
 }
 

@@ -12,7 +12,6 @@ import (
 	_ "crypto/sha256" // go-digest needs the hashes linked in
 	_ "crypto/sha512"
 	"errors"
-	"fmt"
 	"io/fs"
 	"maps"
 	"os"
@@ -55,6 +54,8 @@ type Store struct {
 	dir    string
 	lost   func(digest.Digest)
 	chunks sync.Pool
+	// removeAll is os.RemoveAll. Tests replace it to simulate a slow disk.
+	removeAll func(path string) error
 
 	mu       sync.Mutex
 	blobs    map[digest.Digest]entry
@@ -62,13 +63,15 @@ type Store struct {
 	readers  map[digest.Digest]int
 	used     int64
 	closed   bool
+	// renamed counts the files that were renamed for removal, to give each a name of its own.
+	renamed uint64
 }
 
 // Open indexes the store in dir, creating it if need be and clearing out what
 // does not belong. lost is told of each blob that is dropped as damaged.
 func Open(dir string, lost func(digest.Digest)) (*Store, error) {
 	s := &Store{
-		dir: dir, lost: lost,
+		dir: dir, lost: lost, removeAll: os.RemoveAll,
 		chunks:   sync.Pool{New: func() any { return new(chunk) }},
 		blobs:    map[digest.Digest]entry{},
 		partials: map[string]*partial{},
@@ -166,7 +169,8 @@ func (s *Store) Has(d digest.Digest, size int64) bool {
 	return ok && e.size == size
 }
 
-// Used is the space taken, counting each blob being written at its full size.
+// Used returns the disk space taken. A blob that is being written counts at its
+// full size, and a detached blob counts until it is unlinked.
 func (s *Store) Used() int64 {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -203,45 +207,6 @@ func (s *Store) Hold(d digest.Digest) (release func()) {
 	defer s.mu.Unlock()
 	s.readers[d]++
 	return func() { s.doneReading(d) }
-}
-
-// Remove deletes a blob unless it is being read, and reports whether it is gone.
-func (s *Store) Remove(d digest.Digest) bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.readers[d] > 0 {
-		return false
-	}
-	s.removeLocked(d)
-	return true
-}
-
-func (s *Store) removeLocked(d digest.Digest) {
-	if e, ok := s.blobs[d]; ok {
-		delete(s.blobs, d)
-		s.used -= Footprint(e.size)
-		removePair(s.path(d))
-	}
-}
-
-// removePair ignores errors: a leftover is found again at the next start.
-func removePair(path string) {
-	_ = os.RemoveAll(path)
-	_ = os.RemoveAll(path + sumsSuffix)
-}
-
-// drop removes the damaged copy, but not one that has replaced it meanwhile.
-func (s *Store) drop(d digest.Digest, damaged entry, cause error) error {
-	s.mu.Lock()
-	same := s.blobs[d] == damaged
-	if same {
-		s.removeLocked(d)
-	}
-	s.mu.Unlock()
-	if same {
-		s.lost(d)
-	}
-	return fmt.Errorf("%s: %w: %w", d, ErrDamaged, cause)
 }
 
 // Audit checks every blob.

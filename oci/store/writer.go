@@ -79,7 +79,8 @@ func (w *Writer) resume() (err error) {
 	path := w.store.partialPath(w.name)
 	if w.file, err = os.OpenFile(path, os.O_RDWR|os.O_CREATE, 0o600); err != nil {
 		// Somebody may have removed a folder or put something in the way.
-		removePair(path)
+		_ = os.RemoveAll(path) // the second OpenFile reports what is still wrong
+		_ = os.RemoveAll(path + sumsSuffix)
 		if err := w.store.makeFolders(); err != nil {
 			return err
 		}
@@ -222,24 +223,15 @@ func (w *Writer) publish() error {
 	if err := w.file.Sync(); err != nil {
 		return err
 	}
-	s, from, to := w.store, w.store.partialPath(w.name), w.store.path(w.digest)
-	move := func() error {
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		s.removeLocked(w.digest)
-		if err := errors.Join(os.Rename(from+sumsSuffix, to+sumsSuffix), os.Rename(from, to)); err != nil {
-			return err
-		}
-		s.blobs[w.digest] = entry{w.size, time.Now().UnixNano()}
-		w.reserved.footprint = 0 // the space reserved is now the blob's
-		return nil
-	}
+	to := w.store.path(w.digest)
 	if _, err := os.Stat(filepath.Dir(to)); err != nil {
-		if err := s.makeFolders(); err != nil {
+		if err := w.store.makeFolders(); err != nil {
 			return err
 		}
 	}
-	if err := move(); err != nil {
+	unlinkReplaced, err := w.moveIntoPlace(to)
+	defer unlinkReplaced()
+	if err != nil {
 		return err
 	}
 	folder, err := os.Open(filepath.Dir(to))
@@ -248,6 +240,22 @@ func (w *Writer) publish() error {
 	}
 	defer folder.Close()
 	return folder.Sync()
+}
+
+// moveIntoPlace renames the files to the blob's path and indexes the blob. If the
+// blob was already stored, unlinkReplaced deletes the old files.
+func (w *Writer) moveIntoPlace(to string) (unlinkReplaced func(), err error) {
+	s := w.store
+	from := s.partialPath(w.name)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	unlinkReplaced = s.detachBlobLocked(w.digest)
+	if err := errors.Join(os.Rename(from+sumsSuffix, to+sumsSuffix), os.Rename(from, to)); err != nil {
+		return unlinkReplaced, err
+	}
+	s.blobs[w.digest] = entry{w.size, time.Now().UnixNano()}
+	w.reserved.footprint = 0 // the reserved space now belongs to the blob
+	return unlinkReplaced, nil
 }
 
 // Suspend ends the Writer and keeps the whole chunks for a later resume.
@@ -266,18 +274,25 @@ func (w *Writer) Discard() { w.end(ErrAborted, 0) }
 func (w *Writer) end(failure error, kept int64) {
 	w.wakeSoon.Stop()
 	_ = w.sumsFile.Close() // its content is checked before it is trusted
-	w.store.suspend(w.name, kept)
+	unlink := w.store.suspend(w.name, kept)
 	w.mu.Lock()
-	defer w.mu.Unlock()
 	w.failure = failure
 	w.store.chunks.Put(w.tail)
 	w.tail = nil
 	w.wakeLocked()
-	w.releaseLocked()
+	w.mu.Unlock()
+	w.release()
+	unlink()
 }
 
-func (w *Writer) releaseLocked() {
-	if w.users--; w.users == 0 {
-		_ = w.file.Close() // synced already, if it matters
+// release closes the file when its last user is done. It does so without the lock,
+// because closing a file that has been unlinked is what frees its blocks.
+func (w *Writer) release() {
+	w.mu.Lock()
+	w.users--
+	last := w.users == 0
+	w.mu.Unlock()
+	if last {
+		_ = w.file.Close() // Commit has synced it, and otherwise its content is checked before use
 	}
 }
