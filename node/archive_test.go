@@ -55,25 +55,69 @@ func TestImagesCrossAnAirGapWithTheirDigests(t *testing.T) {
 	second.pull("team/copy:"+open.Digest.String(), open)
 }
 
-func TestAnArchiveOfOnePlatformIsKeptByAMeshOfTwo(t *testing.T) {
-	platforms := []string{"linux/amd64", "linux/arm64"}
-	c := newCluster(t, 2, replicas(2), func(cfg *node.Config) { cfg.Platforms = platforms })
-	c.up.Close()
-	image := testregistry.NewImage(spec{Layers: []int64{kib}, Platforms: platforms})
+// archiveOf returns a checked archive of team/app:v1 with all the image's manifests, and these of its blobs.
+func (c *cluster) archiveOf(image *testregistry.Image, blobs []testregistry.Blob) *layout.Archive {
+	c.t.Helper()
 	name, err := ref.Parse(c.fullName("v1") + "@" + image.Digest.String())
-	require.NoError(t, err)
+	require.NoError(c.t, err)
 	var archive bytes.Buffer
 	w, err := layout.Write(&archive, []layout.Image{{Name: name, MediaType: image.Top().MediaType, Size: image.Top().Size}})
-	require.NoError(t, err)
-	amd64Blobs := image.Blobs[:2]
-	for _, blob := range slices.Concat(image.Manifests, amd64Blobs) {
-		require.NoError(t, w.Add(blob.Digest, blob.Size, func() (io.ReadCloser, error) { return io.NopCloser(blob.Reader(0)), nil }))
+	require.NoError(c.t, err)
+	for _, blob := range slices.Concat(image.Manifests, blobs) {
+		require.NoError(c.t, w.Add(blob.Digest, blob.Size, func() (io.ReadCloser, error) { return io.NopCloser(blob.Reader(0)), nil }))
 	}
-	require.NoError(t, w.Close())
+	require.NoError(c.t, w.Close())
 	checked, err := layout.Check(bytes.NewReader(archive.Bytes()), int64(archive.Len()), "")
-	require.NoError(t, err)
+	require.NoError(c.t, err)
+	return checked
+}
 
-	_, err = c.peers[0].api.Import(t.Context(), checked)
+// newTwoPlatformCluster has no registry. It returns an image, and the blobs of each of its platforms.
+func newTwoPlatformCluster(t *testing.T) (c *cluster, image *testregistry.Image, amd64, arm64 []testregistry.Blob) {
+	t.Helper()
+	platforms := []string{"linux/amd64", "linux/arm64"}
+	c = newCluster(t, 2, replicas(2), func(cfg *node.Config) { cfg.Platforms = platforms })
+	c.up.Close()
+	image = testregistry.NewImage(spec{Layers: []int64{kib}, Platforms: platforms})
+	return c, image, image.Blobs[:2], image.Blobs[2:]
+}
+
+func TestArchivesOfOnePlatformEachAddUp(t *testing.T) {
+	c, image, amd64, arm64 := newTwoPlatformCluster(t)
+	result, err := c.peers[0].api.Import(t.Context(), c.archiveOf(image, amd64))
 	require.NoError(t, err)
-	c.await("the other peer has the layer", func() bool { return c.peers[1].stores(amd64Blobs[0].Digest) })
+	assert.Empty(t, result.Incomplete)
+	c.awaitCopies(image, 2)
+	assert.Equal(t, []string{"linux/arm64"}, c.listed(image).MissingPlatforms)
+	c.peers[1].pull("v1", image)
+
+	var exported bytes.Buffer
+	require.NoError(t, c.peers[1].api.Export(t.Context(), api.ExportRequest{Images: []string{c.fullName("v1")}}, &exported))
+	checked, err := layout.Check(bytes.NewReader(exported.Bytes()), int64(exported.Len()), "")
+	require.NoError(t, err)
+	whole, _ := checked.Platforms(checked.Images[0])
+	assert.Equal(t, []string{"linux/amd64"}, whole)
+
+	result, err = c.peers[1].api.Import(t.Context(), c.archiveOf(image, arm64))
+	require.NoError(t, err)
+	assert.Empty(t, result.Incomplete)
+	c.await("both peers have both platforms", func() bool {
+		row := c.listed(image)
+		return len(row.Holders) == 2 && row.MissingPlatforms == nil && c.peers[0].stores(arm64[0].Digest)
+	})
+}
+
+func TestImportSaysWhenTheCopiesCannotBeComplete(t *testing.T) {
+	c, image, amd64, arm64 := newTwoPlatformCluster(t)
+	_, err := c.peers[0].api.Import(t.Context(), c.archiveOf(image, image.Blobs))
+	require.NoError(t, err)
+	c.awaitCopies(image, 2)
+	_, err = c.peers[0].api.Evict(t.Context(), api.EvictRequest{Image: c.fullName("v1")})
+	require.NoError(t, err)
+	c.await("the eviction", func() bool { return !c.peers[0].stores(arm64[0].Digest) && !c.peers[1].stores(arm64[0].Digest) })
+
+	result, err := c.peers[0].api.Import(t.Context(), c.archiveOf(image, amd64))
+	require.NoError(t, err)
+	assert.Equal(t, result.Images, result.Incomplete)
+	c.await("the other peer has the layer", func() bool { return c.peers[1].stores(amd64[0].Digest) })
 }

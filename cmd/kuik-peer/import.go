@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
@@ -11,6 +12,7 @@ import (
 
 	"github.com/kuik-mesh/kuik-mesh/node/api"
 	"github.com/kuik-mesh/kuik-mesh/oci/layout"
+	"github.com/kuik-mesh/kuik-mesh/oci/ref"
 )
 
 func importCommand() *cobra.Command {
@@ -34,19 +36,15 @@ func importCommand() *cobra.Command {
 			}
 			var imported api.Images
 			err = within(cmd.Context(), timeout, func(ctx context.Context) error {
-				archive, err := sendArchive(ctx, cmd, client, args[0], rename)
+				archive, result, err := sendArchive(ctx, cmd, client, args[0], rename)
 				if err != nil {
 					return err
 				}
-				printImportNotes(cmd, archive)
+				printImportNotes(cmd, archive, result)
 				for _, image := range archive.Images {
-					row, err := puller{client: client, terminal: cmd.ErrOrStderr()}.awaitCopies(ctx, image.Name)
+					row, err := awaitImported(ctx, cmd, client, image.Name, result)
 					if err != nil {
 						return fmt.Errorf("%s: %w", image.Name, err)
-					}
-					// The row was found by digest, and may be that of another of the image's tags.
-					if image.Name.Tag != "" {
-						row.Name = image.Name.Repository.String() + ":" + image.Name.Tag
 					}
 					imported.Images = append(imported.Images, row)
 				}
@@ -64,17 +62,35 @@ func importCommand() *cobra.Command {
 	return cmd
 }
 
-func sendArchive(ctx context.Context, cmd *cobra.Command, client *api.Client, path, rename string) (*layout.Archive, error) {
+// awaitImported returns an image's row once its copies exist, or at once if they cannot be complete.
+func awaitImported(ctx context.Context, cmd *cobra.Command, client *api.Client, name ref.Image, result api.ImportResult) (api.Image, error) {
+	var row api.Image
+	var err error
+	if slices.Contains(result.Incomplete, name.String()) {
+		var listed api.Images
+		listed, err = client.Images(ctx)
+		row, _ = findImage(listed, name)
+	} else {
+		row, err = puller{client: client, terminal: cmd.ErrOrStderr()}.awaitCopies(ctx, name)
+	}
+	// The row was found by digest, and may be that of another of the image's tags.
+	if name.Tag != "" {
+		row.Name = name.Repository.String() + ":" + name.Tag
+	}
+	return row, err
+}
+
+func sendArchive(ctx context.Context, cmd *cobra.Command, client *api.Client, path, rename string) (*layout.Archive, api.ImportResult, error) {
 	// A large archive takes long to check, which is wasted on a peer that is not there.
 	if _, err := client.Status(ctx); err != nil {
-		return nil, err
+		return nil, api.ImportResult{}, err
 	}
 	refused := func(err error) error {
 		return fmt.Errorf("nothing was imported from %s: %w", path, cmp.Or(context.Cause(ctx), err))
 	}
 	file, size, err := openArchive(ctx, path, cmd.InOrStdin(), cmd.ErrOrStderr())
 	if err != nil {
-		return nil, refused(err)
+		return nil, api.ImportResult{}, refused(err)
 	}
 	defer file.Close()
 	// Closing the file is what interrupts the check.
@@ -85,16 +101,16 @@ func sendArchive(ctx context.Context, cmd *cobra.Command, client *api.Client, pa
 	archive, err := layout.Check(watched, size, rename)
 	watched.progress.finish()
 	if err != nil {
-		return nil, refused(err)
+		return nil, api.ImportResult{}, refused(err)
 	}
 	watched.progress = newProgress(cmd.ErrOrStderr(), "Importing", inBytes)
 	defer watched.progress.finish()
 	watched.progress.set(0, size)
-	_, err = client.Import(ctx, archive)
-	return archive, err
+	result, err := client.Import(ctx, archive)
+	return archive, result, err
 }
 
-func printImportNotes(cmd *cobra.Command, archive *layout.Archive) {
+func printImportNotes(cmd *cobra.Command, archive *layout.Archive, result api.ImportResult) {
 	for _, d := range archive.Unnamed {
 		cmd.PrintErrf("Left out %s, which has no name with a repository. Save it by its name, or alone and import it with --name.\n", d)
 	}
@@ -103,6 +119,10 @@ func printImportNotes(cmd *cobra.Command, archive *layout.Archive) {
 		if len(whole) > 0 && len(lacking) > 0 {
 			cmd.PrintErrf("%s is imported for %s only. The archive lacks %s.\n", image.Name, strings.Join(whole, ", "), strings.Join(lacking, ", "))
 		}
+	}
+	for _, name := range result.Incomplete {
+		cmd.PrintErrf("Not waiting for the copies of %s: they are not counted until the mesh has all its platforms. "+
+			"Import an archive with the others, or run: kuik-peer pull\n", oneLine(name))
 	}
 	if archive.Converted {
 		cmd.PrintErrln("A 'docker save' archive has no registry manifests, so these digests differ from the registry's. Pull the images by tag.")

@@ -4,9 +4,15 @@ package clients
 
 import (
 	"encoding/json"
+	"os"
 	"path/filepath"
+	"runtime"
+	"strings"
 	"testing"
 
+	v1 "github.com/google/go-containerregistry/pkg/v1"
+	"github.com/google/go-containerregistry/pkg/v1/empty"
+	"github.com/google/go-containerregistry/pkg/v1/mutate"
 	"github.com/opencontainers/go-digest"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -65,4 +71,42 @@ func TestArchivesOfSkopeoRunWithTheRegistryKilled(t *testing.T) {
 			assert.Contains(t, listed, imported.Digest, "containerd gives the archive the same digest")
 		})
 	}
+}
+
+func TestAnExportOfOnePlatformImportsIntoAMeshThatKeepsTwo(t *testing.T) {
+	const here, elsewhere = "linux/" + runtime.GOARCH, "linux/s390x"
+	_, hosts := mesh.Hosts(t, 3)
+	up := startUpstream(t, hosts[0], nil)
+	app := newProgram(t)
+	entry := func(image v1.Image, platform string) mutate.IndexAddendum {
+		return mutate.IndexAddendum{Add: image, Descriptor: v1.Descriptor{
+			Platform: &v1.Platform{OS: "linux", Architecture: strings.TrimPrefix(platform, "linux/")},
+		}}
+	}
+	index := mutate.AppendManifests(empty.Index, entry(app.image, here), entry(newProgram(t).image, elsewhere))
+	up.push(t, "team/app:v1", index)
+	m := mesh.Run(t, mesh.Config{
+		Binary: peerBinary, Hosts: hosts[1:], PlainHTTP: []string{up.Address}, Flags: []string{"--platform", here, "--platform", elsewhere},
+	})
+	importer, other := m.Peers[0], m.Peers[1]
+	daemon := startContainerd(t, other)
+	name, path := up.Address+"/team/app:v1", filepath.Join(t.TempDir(), "export.tar")
+	_, err := daemon.Ctr(bounded(t), "source", "content", "fetch", "--plain-http", "--platform", here, name)
+	require.NoError(t, err)
+	_, err = daemon.Ctr(bounded(t), "source", "images", "export", "--platform", here, path, name)
+	require.NoError(t, err)
+	up.Kill()
+
+	whole, err := os.ReadFile(path)
+	require.NoError(t, err)
+	require.NoError(t, os.WriteFile(path+".cut", whole[:len(whole)/2], 0o600))
+	_, err = importer.Command(bounded(t), "import", path+".cut")
+	require.ErrorContains(t, err, "cut short")
+
+	imported := importArchive(t, importer, path)
+	assert.Equal(t, digestOf(t, index).String(), imported.Digest)
+	assert.Len(t, imported.Holders, 2)
+	assert.Equal(t, []string{elsewhere}, imported.MissingPlatforms)
+	importer.Kill()
+	assert.Equal(t, app.message, containerd{peer: other, daemon: daemon}.pullAndRun(t, target{up, "team/app"}, ":v1", anonymous))
 }

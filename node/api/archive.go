@@ -21,6 +21,9 @@ type ExportRequest struct {
 // ImportResult names what was imported, each with its digest.
 type ImportResult struct {
 	Images []string `json:"images"`
+	// Incomplete are those of Images that will list no holders until their registry supplies a platform that the
+	// archive lacks. Their other platforms are served and copied all the same.
+	Incomplete []string `json:"incomplete,omitempty"`
 }
 
 // Export writes an OCI layout archive of images that the mesh has. It takes as long as ctx allows.

@@ -158,6 +158,15 @@ func TestOnlyTheWholePlatformsAreTaken(t *testing.T) {
 	}
 }
 
+func TestAnIndexMayListBlobs(t *testing.T) {
+	layer := testregistry.NewBlob(v1.MediaTypeImageLayer, []byte("not JSON"))
+	index := testregistry.NewBlob(v1.MediaTypeImageIndex,
+		fmt.Appendf(nil, `{"schemaVersion":2,"manifests":[{"mediaType":%q,"digest":%q,"size":%d}]}`, layer.MediaType, layer.Digest, layer.Size))
+	archive, err := check(pack(t, foreign(testregistry.ImageOf([]testregistry.Blob{index}, layer), "reg.example/cache:v1")), "")
+	require.NoError(t, err)
+	assert.Equal(t, []digest.Digest{index.Digest, layer.Digest}, sent(t, archive))
+}
+
 func TestACutIsNeverTakenForAMissingPlatform(t *testing.T) {
 	image := testregistry.NewImage(testregistry.Spec{Layers: []int64{100}, Platforms: []string{"linux/amd64", "linux/arm64"}})
 	archive, err := check(pack(t, foreign(image, "reg.example/app:v1")), "")

@@ -7,6 +7,7 @@ import (
 	"io"
 	"maps"
 	"slices"
+	"strings"
 
 	"github.com/opencontainers/go-digest"
 	v1 "github.com/opencontainers/image-spec/specs-go/v1"
@@ -79,7 +80,7 @@ func (a *Archive) walkIndex(index digest.Digest, entries []manifest.Descriptor, 
 	var firstLack error
 	runnable := false
 	for _, entry := range entries {
-		child, err := a.walk(entry, depth+1)
+		child, err := a.walkEntry(entry, depth+1)
 		if err != nil {
 			return nil, err
 		}
@@ -91,7 +92,11 @@ func (a *Archive) walkIndex(index digest.Digest, entries []manifest.Descriptor, 
 			continue
 		}
 		found.whole[entry.Platform] = true
-		found.children = append(found.children, entry.Digest)
+		if isManifest(entry) {
+			found.children = append(found.children, entry.Digest)
+		} else {
+			found.blobs = append(found.blobs, child.blobs...)
+		}
 		runnable = runnable || entry.Platform != attestationPlatform
 	}
 	if firstLack != nil && !runnable {
@@ -99,6 +104,18 @@ func (a *Archive) walkIndex(index digest.Digest, entries []manifest.Descriptor, 
 		found.whole = nil
 	}
 	return found, nil
+}
+
+// isManifest tells an index's manifests from the blobs that it may list too, as BuildKit's cache does.
+func isManifest(entry manifest.Descriptor) bool {
+	return entry.MediaType == "" || strings.Contains(entry.MediaType, ".manifest.") || strings.Contains(entry.MediaType, ".index.")
+}
+
+func (a *Archive) walkEntry(entry manifest.Descriptor, depth int) (*contents, error) {
+	if isManifest(entry) {
+		return a.walk(entry, depth)
+	}
+	return a.findBlobs([]manifest.Descriptor{entry})
 }
 
 func (a *Archive) findBlobs(blobs []manifest.Descriptor) (*contents, error) {

@@ -138,6 +138,9 @@ func (im *importing) publish(ctx context.Context, entry layout.Image, image *rec
 	if old := inv.Ledger.Image(id.Repo, id.Digest); old != nil {
 		image = merged(old, image)
 	}
+	if inv.ExactReplicas() {
+		image = merged(image, absences(image))
+	}
 	image = merged(image, image.Used(now))
 	image.Visibility = record.Public
 	updates := []record.Entry{{Repo: id.Repo, Image: image}}

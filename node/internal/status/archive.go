@@ -93,6 +93,9 @@ func (s *Server) importArchive(w http.ResponseWriter, r *http.Request) {
 	}
 	for _, image := range images {
 		result.Images = append(result.Images, image.Name.String())
+		if !s.archiver().CanComplete(image) {
+			result.Incomplete = append(result.Incomplete, image.Name.String())
+		}
 	}
 	respond(w, result, err)
 }
