@@ -5,6 +5,7 @@ import (
 	"io"
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -120,4 +121,21 @@ func TestImportSaysWhenTheCopiesCannotBeComplete(t *testing.T) {
 	require.NoError(t, err)
 	assert.Equal(t, result.Images, result.Incomplete)
 	c.await("the other peer has the layer", func() bool { return c.peers[1].stores(amd64[0].Digest) })
+}
+
+func TestImportWaitsForALayerThatThePeerIsDownloading(t *testing.T) {
+	c := newCluster(t, 1, replicas(1))
+	image := c.push("v1", spec{Layers: []int64{mib}})
+	archive := c.archiveOf(image, image.Blobs)
+	gate := c.up.Hold(image.Largest.Digest, 512*kib)
+	defer gate.Release()
+	wait := pullTogether(c.peers, "v1", image)
+	c.await("the download has begun", func() bool { _, stored := c.peers[0].files(); return stored >= 512*kib })
+
+	release := time.AfterFunc(time.Second, gate.Release)
+	defer release.Stop()
+	_, err := c.peers[0].api.Import(t.Context(), archive)
+	gate.Release()
+	wait()
+	require.NoError(t, err)
 }

@@ -18,6 +18,7 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/node/rules/tags"
 	"github.com/kuik-mesh/kuik-mesh/oci/layout"
 	"github.com/kuik-mesh/kuik-mesh/oci/manifest"
+	"github.com/kuik-mesh/kuik-mesh/oci/store"
 )
 
 // importing builds the records aside, and publishes them only once every image is whole for a kept platform.
@@ -32,7 +33,12 @@ type importing struct {
 	received map[digest.Digest]func()
 }
 
-const maxManifestBytes = 32 << 20
+const (
+	maxManifestBytes = 32 << 20
+	// busyTimeout is how long an import waits for the peer's own download of a blob that the archive has too.
+	busyTimeout  = 30 * time.Second
+	busyInterval = 100 * time.Millisecond
+)
 
 // Import takes an archive in the order of layout.Write. Its images become public.
 func (a Archiver) Import(ctx context.Context, from io.Reader) ([]layout.Image, error) {
@@ -94,7 +100,7 @@ func (im *importing) add(ctx context.Context, d digest.Digest, size int64, conte
 			}
 			im.manifests[d], content = body, bytes.NewReader(body)
 		}
-		release, err := im.Fetcher.Receive(ctx, fetch.Want{Repo: im.entries[i].Name.Repository, Image: image.Root.Digest, Item: item, Public: true}, content)
+		release, err := im.receive(ctx, fetch.Want{Repo: im.entries[i].Name.Repository, Image: image.Root.Digest, Item: item, Public: true}, content)
 		if err != nil {
 			return fmt.Errorf("%s: %w", d, err)
 		}
@@ -104,6 +110,25 @@ func (im *importing) add(ctx context.Context, d digest.Digest, size int64, conte
 		return nil
 	}
 	return nil
+}
+
+// receive stores an item. If the peer is downloading it, for a pull or a replica, it first waits for that to end.
+func (im *importing) receive(ctx context.Context, want fetch.Want, content io.Reader) (release func(), err error) {
+	deadline := time.Now().Add(busyTimeout)
+	for {
+		release, err = im.Fetcher.Receive(ctx, want, content)
+		if !errors.Is(err, store.ErrBusy) {
+			return release, err
+		}
+		if time.Now().After(deadline) {
+			return nil, errors.New("the peer is still downloading it; import again when that has ended, or on another peer")
+		}
+		select {
+		case <-time.After(busyInterval):
+		case <-ctx.Done():
+			return nil, context.Cause(ctx)
+		}
+	}
 }
 
 // learn adds the manifests received so far to every image that lists them.
