@@ -8,13 +8,13 @@ import (
 	"path"
 )
 
-// entry has no time and no owner unless given one, so that equal files make equal archives.
+// entry is a file in an archive. It has no time and no owner unless given one, so that equal files make equal archives.
 type entry struct {
 	header  tar.Header
 	content []byte
 }
 
-// entriesOf reads the named files and folders into a folder of an archive.
+// entriesOf reads the files and directories named by roots, and places them in the archive's directory under.
 func entriesOf(files fs.FS, under string, mode int64, roots ...string) (entries []entry, _ error) {
 	for _, root := range roots {
 		err := fs.WalkDir(files, root, func(name string, file fs.DirEntry, err error) error {

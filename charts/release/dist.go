@@ -21,9 +21,9 @@ type file struct {
 	content []byte
 }
 
-// writeDist writes nothing unless everything builds.
+// writeDist writes the release files and their checksums to dir. It writes nothing unless everything builds.
 func (r release) writeDist(dir, scratch string) error {
-	// The image comes first: it takes every program that has been compiled for its platform.
+	// Build the image first: it includes every program compiled for its platform so far, and must not include kuik-sim.
 	image, err := r.imageArchive(filepath.Join(scratch, "layout"))
 	if err != nil {
 		return err
@@ -57,29 +57,29 @@ func (r release) writeDist(dir, scratch string) error {
 }
 
 func (r release) programs(p platform) (file, error) {
-	folder := fmt.Sprintf("kuik-mesh_%s_%s_%s", r.version, p.os, p.arch)
+	dir := fmt.Sprintf("kuik-mesh_%s_%s_%s", r.version, p.os, p.arch)
 	compiled, err := r.compile(p, "./cmd/kuik-peer", "./cmd/kuik-controller", "./cmd/kuik-sim")
 	if err != nil {
 		return file{}, err
 	}
-	programs, programsErr := entriesOf(compiled, folder, 0o755, ".")
-	texts, textsErr := entriesOf(r.source, folder, 0o644, "LICENSE", "README.md", "docs")
+	programs, programsErr := entriesOf(compiled, dir, 0o755, ".")
+	texts, textsErr := entriesOf(r.source, dir, 0o644, "LICENSE", "README.md", "docs")
 	content, err := tgzOf(slices.Concat(programs, texts))
-	return file{folder + ".tar.gz", content}, errors.Join(programsErr, textsErr, err)
+	return file{dir + ".tar.gz", content}, errors.Join(programsErr, textsErr, err)
 }
 
-// imageArchive is an OCI layout, the only archive format that holds several platforms.
+// imageArchive packs the image as an OCI layout, the only archive format that holds several platforms.
 func (r release) imageArchive(scratch string) (file, error) {
 	index, err := r.index()
 	if err != nil {
 		return file{}, err
 	}
-	folder, err := layout.Write(scratch, empty.Index)
+	written, err := layout.Write(scratch, empty.Index)
 	if err != nil {
 		return file{}, err
 	}
 	names := map[string]string{v1.AnnotationRefName: r.version, "io.containerd.image.name": "docker.io/library/kuik-mesh:" + r.version}
-	if err := folder.AppendIndex(index, layout.WithAnnotations(names)); err != nil {
+	if err := written.AppendIndex(index, layout.WithAnnotations(names)); err != nil {
 		return file{}, err
 	}
 	entries, readErr := entriesOf(os.DirFS(scratch), "", 0o644, ".")
@@ -87,7 +87,7 @@ func (r release) imageArchive(scratch string) (file, error) {
 	return file{fmt.Sprintf("kuik-mesh_%s_image.tar", r.version), content}, errors.Join(readErr, err)
 }
 
-// chart does what helm package does.
+// chart packages the Helm chart as helm package does.
 func (r release) chart() (file, error) {
 	entries, err := entriesOf(r.source, "", 0o644, "charts/kuik-mesh")
 	if err != nil {
@@ -96,7 +96,8 @@ func (r release) chart() (file, error) {
 	version := chartVersion(r.version)
 	for i := range entries {
 		e := &entries[i]
-		if e.header.Name = strings.TrimPrefix(e.header.Name, "charts/"); e.header.Name == "kuik-mesh/Chart.yaml" {
+		e.header.Name = strings.TrimPrefix(e.header.Name, "charts/")
+		if e.header.Name == "kuik-mesh/Chart.yaml" {
 			e.content = regexp.MustCompile(`(?m)^(version|appVersion):.*\n?`).ReplaceAll(e.content, nil)
 			e.content = fmt.Appendf(e.content, "\nversion: %q\nappVersion: %q\n", version, r.version)
 		}
@@ -105,7 +106,7 @@ func (r release) chart() (file, error) {
 	return file{"kuik-mesh-" + version + ".tgz", content}, err
 }
 
-// chartVersion is a semantic version, as Helm demands, also for a commit that has no tag.
+// chartVersion returns a semantic version, which Helm requires, even for a commit that has no tag.
 func chartVersion(version string) string {
 	if bare := strings.TrimPrefix(version, "v"); semver.Canonical("v"+bare) == "v"+bare {
 		return bare

@@ -24,7 +24,7 @@ func (r release) image(p platform) (v1.Image, error) {
 	return assemble(programs, p.arch, r.version)
 }
 
-// index has an image for each Linux platform.
+// index builds an image index with one image for each Linux platform.
 func (r release) index() (v1.ImageIndex, error) {
 	var images []mutate.IndexAddendum
 	for _, p := range r.platforms {
@@ -35,7 +35,8 @@ func (r release) index() (v1.ImageIndex, error) {
 		if err != nil {
 			return nil, err
 		}
-		images = append(images, mutate.IndexAddendum{Add: image, Descriptor: v1.Descriptor{Platform: &v1.Platform{OS: p.os, Architecture: p.arch}}})
+		target := &v1.Platform{OS: p.os, Architecture: p.arch}
+		images = append(images, mutate.IndexAddendum{Add: image, Descriptor: v1.Descriptor{Platform: target}})
 	}
 	if images == nil {
 		return nil, errors.New("the image needs a Linux platform; add linux/amd64")
@@ -64,7 +65,7 @@ func (r release) push(ctx context.Context, target string) error {
 		return err
 	}
 	if err := remote.WriteIndex(tag, index, remote.WithContext(ctx), remote.WithAuthFromKeychain(authn.DefaultKeychain)); err != nil {
-		return fmt.Errorf("pushing %s: %w; logins are read from Docker's config file", tag, err)
+		return fmt.Errorf("pushing %s: %w; credentials are read from Docker's config file", tag, err)
 	}
 	digest, err := index.Digest()
 	if err == nil {

@@ -28,11 +28,13 @@ func assemble(programs fs.FS, arch, version string) (v1.Image, error) {
 	if err != nil {
 		return nil, err
 	}
-	layer, err := tarball.LayerFromOpener(func() (io.ReadCloser, error) { return io.NopCloser(bytes.NewReader(files)), nil }, tarball.WithCompressedCaching, tarball.WithMediaType(types.OCILayer))
+	open := func() (io.ReadCloser, error) { return io.NopCloser(bytes.NewReader(files)), nil }
+	layer, err := tarball.LayerFromOpener(open, tarball.WithCompressedCaching, tarball.WithMediaType(types.OCILayer))
 	if err != nil {
 		return nil, err
 	}
-	image, err := mutate.ConfigFile(mutate.ConfigMediaType(mutate.MediaType(empty.Image, types.OCIManifestSchema1), types.OCIConfigJSON), &v1.ConfigFile{
+	base := mutate.ConfigMediaType(mutate.MediaType(empty.Image, types.OCIManifestSchema1), types.OCIConfigJSON)
+	image, err := mutate.ConfigFile(base, &v1.ConfigFile{
 		OS: "linux", Architecture: arch, RootFS: v1.RootFS{Type: "layers"},
 		Config: v1.Config{
 			Cmd: []string{"kuik-peer", "serve"}, User: "65532:65532",
@@ -66,7 +68,8 @@ func filesystem(programs fs.FS) ([]byte, error) {
 	return tarOf(append(entries, listed...))
 }
 
-// roots are Mozilla's, from a module, so that the builder's own private CAs stay out of the image.
+// roots returns Mozilla's root certificates. They come from a Go module, not from the build machine,
+// so that its private CAs stay out of the image.
 func roots() []byte {
 	var text []byte
 	for root := range bundle.Roots() {

@@ -36,10 +36,10 @@ func main() {
 
 func run() error {
 	version := flag.String("version", "dev", "version to stamp into everything")
-	platforms := flag.String("platforms", "linux/"+runtime.GOARCH, "OS/ARCH, several apart by commas")
+	platforms := flag.String("platforms", "linux/"+runtime.GOARCH, "comma-separated list of OS/ARCH")
 	archive := flag.String("tar", "", "write the image for the first platform to this file")
 	target := flag.String("push", "", "push the image under this name")
-	dist := flag.String("dist", "", "write the release's files to this folder")
+	dist := flag.String("dist", "", "write the release's files to this directory")
 	flag.Parse()
 	r, err := newRelease(*version, *platforms)
 	if err != nil {
@@ -52,7 +52,8 @@ func run() error {
 	defer os.RemoveAll(scratch)
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt)
 	defer stop()
-	r.source, r.compile = os.DirFS("."), func(p platform, packages ...string) (fs.FS, error) {
+	r.source = os.DirFS(".")
+	r.compile = func(p platform, packages ...string) (fs.FS, error) {
 		return compile(ctx, filepath.Join(scratch, p.os+"-"+p.arch), p, r.version, packages)
 	}
 	switch {
@@ -63,13 +64,13 @@ func run() error {
 	case *dist != "" && *archive+*target == "":
 		return r.writeDist(*dist, scratch)
 	default:
-		return errors.New("give one of -tar FILE, -push IMAGE and -dist FOLDER")
+		return errors.New("give one of -tar FILE, -push IMAGE and -dist DIRECTORY")
 	}
 }
 
 func newRelease(version, platforms string) (release, error) {
 	r := release{version: version}
-	// It becomes an image's tag, a label's value and a part of file names.
+	// The version must be valid as an image tag, a label value and a part of file names.
 	if !regexp.MustCompile(`^[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?$`).MatchString(version) {
 		return r, fmt.Errorf("the version %q is not like v1.2.3: it may have up to 63 letters, digits, dots and dashes", version)
 	}
@@ -83,11 +84,13 @@ func newRelease(version, platforms string) (release, error) {
 	return r, nil
 }
 
-// compile does not link again what dir has already.
+// compile builds packages into dir. The go command skips programs that are already up to date there.
 func compile(ctx context.Context, dir string, p platform, version string, packages []string) (fs.FS, error) {
 	fmt.Fprintf(os.Stderr, "compiling for %s/%s\n", p.os, p.arch)
-	cmd := exec.CommandContext(ctx, "go", "build", "-buildvcs=false", "-ldflags", "-s -w -X main.version="+version, "-o", dir+string(filepath.Separator))
-	cmd.Args, cmd.Env, cmd.Stderr = append(cmd.Args, packages...), append(os.Environ(), "CGO_ENABLED=0", "GOOS="+p.os, "GOARCH="+p.arch), os.Stderr
+	flags := []string{"build", "-buildvcs=false", "-ldflags", "-s -w -X main.version=" + version, "-o", dir + string(filepath.Separator)}
+	cmd := exec.CommandContext(ctx, "go", append(flags, packages...)...)
+	cmd.Env = append(os.Environ(), "CGO_ENABLED=0", "GOOS="+p.os, "GOARCH="+p.arch)
+	cmd.Stderr = os.Stderr
 	if err := cmd.Run(); err != nil {
 		return nil, fmt.Errorf("compiling for %s/%s: %w", p.os, p.arch, err)
 	}

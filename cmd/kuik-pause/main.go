@@ -1,5 +1,5 @@
 // Command kuik-pause does nothing until it is stopped. An ImageSet runs it in
-// each image that it pre-pulls, since an image may have no program that would.
+// each image that it pre-pulls, since an image may contain no program that just waits.
 //
 // It is a program of its own so that each of those containers stays small.
 // Given a path, it copies itself there instead.
@@ -32,7 +32,7 @@ func main() {
 	}
 }
 
-// copySelf renames, because a copy that is running cannot be written to.
+// copySelf writes a temporary file and renames it, because an earlier copy cannot be overwritten while it is running.
 func copySelf(to string) error {
 	self, err := os.Executable()
 	if err != nil {

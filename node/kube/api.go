@@ -21,7 +21,7 @@ const (
 	requestTimeout = 10 * time.Second
 )
 
-// InCluster returns the pod's way to the API server, at url if that is not empty.
+// InCluster returns the pod's configuration for reaching the API server. A url that is not empty overrides the address.
 func InCluster(url string) (*rest.Config, error) {
 	config, err := rest.InClusterConfig()
 	if err != nil {
@@ -33,8 +33,8 @@ func InCluster(url string) (*rest.Config, error) {
 	return config, nil
 }
 
-// apiServer reads the few fields that a peer needs. The clientset's types
-// would cost every node tens of megabytes.
+// apiServer is a minimal client that decodes only the fields that a peer needs.
+// Linking the clientset and its types would cost every node tens of megabytes.
 type apiServer struct {
 	base   *url.URL
 	client *http.Client
@@ -43,7 +43,7 @@ type apiServer struct {
 func newAPIServer(config *rest.Config) (apiServer, error) {
 	config = rest.CopyConfig(config)
 	config.UserAgent = "kuik-peer"
-	// The proxy in the environment leads to registries.
+	// Ignore the proxy in the environment, which is meant for registries.
 	config.Proxy = func(*http.Request) (*url.URL, error) { return nil, nil }
 	// Calls are minutes apart, and a second idle connection from every node would burden the API server.
 	config.NextProtos = []string{"http/1.1"}
@@ -55,7 +55,7 @@ func newAPIServer(config *rest.Config) (apiServer, error) {
 	return apiServer{base, client}, err
 }
 
-// errNoSuchObject is the API server's own word for it, and not that of a proxy in between.
+// errNoSuchObject marks a NotFound status from the API server itself, as opposed to a 404 from a proxy in between.
 var errNoSuchObject = errors.New("it has no such object")
 
 func (s apiServer) open(ctx context.Context, query url.Values, path ...string) (io.ReadCloser, error) {
@@ -109,9 +109,9 @@ type nodeObject struct {
 
 type taint struct{ Key string }
 
-// node returns nil for one that does not exist.
+// node returns the named Node, or nil if it does not exist.
 func (s apiServer) node(ctx context.Context, name string) (*nodeObject, error) {
-	// Version 0 is answered from the API server's memory.
+	// With resourceVersion 0 the API server answers from its cache, without reading etcd.
 	node, err := get[nodeObject](ctx, s, url.Values{"resourceVersion": {"0"}}, "api/v1/nodes", name)
 	if errors.Is(err, errNoSuchObject) {
 		return nil, nil
@@ -119,28 +119,33 @@ func (s apiServer) node(ctx context.Context, name string) (*nodeObject, error) {
 	return &node, err
 }
 
-// watchNode reports a node that exists, and then its changes, with nil for its deletion.
-// The API server keeps such watches by name, so one costs it nothing while other nodes change.
+// watchNode calls seen with the node, if it exists, and again at each change, with nil when it is deleted.
+// It returns when life has passed or seen returns false. The API server indexes such watches
+// by name, so changes to other nodes cost it nothing.
 func (s apiServer) watchNode(ctx context.Context, name string, life time.Duration, seen func(*nodeObject) (more bool)) error {
 	ctx, cancel := context.WithTimeout(ctx, life+requestTimeout)
 	defer cancel()
 	body, err := s.open(ctx, url.Values{
-		"watch": {"true"}, "fieldSelector": {"metadata.name=" + name}, "resourceVersion": {"0"}, "timeoutSeconds": {strconv.Itoa(int(life.Seconds()))},
+		"watch": {"true"}, "fieldSelector": {"metadata.name=" + name},
+		"resourceVersion": {"0"}, "timeoutSeconds": {strconv.Itoa(int(life.Seconds()))},
 	}, "api/v1/nodes")
 	if err != nil {
 		return err
 	}
 	defer body.Close()
 	bounded := &io.LimitedReader{R: body}
-	for events := json.NewDecoder(bounded); ; {
+	events := json.NewDecoder(bounded)
+	for {
 		var event struct {
 			Type   string
 			Object *nodeObject
 		}
 		bounded.N = maxReplySize
-		if err := events.Decode(&event); errors.Is(err, io.EOF) {
+		err := events.Decode(&event)
+		if errors.Is(err, io.EOF) {
 			return nil
-		} else if err != nil {
+		}
+		if err != nil {
 			return err
 		}
 		if event.Type == "DELETED" {
@@ -160,7 +165,7 @@ type peerPod struct {
 	ready    bool
 }
 
-// peerPods returns the page that starts at token, and the token of the next.
+// peerPods returns the page of peer pods that starts at the continue token, and the token of the next page.
 func (s apiServer) peerPods(ctx context.Context, namespace, selector, token string) ([]peerPod, string, error) {
 	type list struct {
 		Metadata struct{ Continue string }

@@ -1,15 +1,14 @@
-// Package kube is the part of a peer that knows Kubernetes: it finds other
-// peers, follows its own node, and notices peers that it should have met.
+// Package kube is the part of a peer that talks to Kubernetes: it discovers other
+// peers, watches its own Node, and reports ready peers that are missing from the mesh.
 //
-// It watches that one Node, as the kubelet does. It reads one small page of pods at a
-// time, and rarely once the peer has company. A peer starts and serves without it.
+// It watches only that one Node, as the kubelet does. It lists one small page of pods at a time,
+// and rarely once the peer has joined others. A peer starts and serves without the API server.
 package kube
 
 import (
 	"context"
 	"fmt"
 	"log/slog"
-	"math/rand/v2"
 	"net"
 	"slices"
 	"strconv"
@@ -18,6 +17,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/cenkalti/backoff/v5"
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/client-go/rest"
 
@@ -25,17 +25,18 @@ import (
 )
 
 const (
-	// The pause between looks doubles from the first to the second while
-	// something is unsettled, and to the third otherwise.
+	// The pause between polls doubles from shortestPause. It stops at unsettledPause while
+	// the peer is alone or a ready peer is missing from the mesh, and at settledPause otherwise.
 	shortestPause  = time.Second
 	unsettledPause = 30 * time.Second
 	settledPause   = 10 * time.Minute
 
-	// strangerGrace is ample for a join. lostGrace also outlasts the time for
-	// which Kubernetes still calls the pods of a dead node ready.
-	strangerGrace = 10 * time.Second
-	lostGrace     = 90 * time.Second
-	namesShown    = 5
+	// A ready pod whose peer is not in the mesh is reported after a grace period. joinGrace, for a peer
+	// that was never a member, is ample for a join. lostGrace, for a former member, also outlasts
+	// the time for which Kubernetes still shows the pods of a dead node as ready.
+	joinGrace  = 10 * time.Second
+	lostGrace  = 90 * time.Second
+	namesShown = 5
 )
 
 // Config says where the peer runs.
@@ -45,13 +46,14 @@ type Config struct {
 	Namespace, Selector string
 	// ZoneLabel is the node's label with its zone. If it is empty, the zone is not followed.
 	ZoneLabel string
-	// ZoneFile remembers the zone, for a start without the API server.
+	// ZoneFile is where the zone is saved, so that the peer can start without the API server.
 	ZoneFile string
 	// DurableSelector is a label selector for the durable nodes. If it is empty, none is.
 	DurableSelector string
-	// DrainCordoned has the peer of a cordoned node drain. DrainTaints are keys that do so, besides the autoscalers'.
+	// DrainCordoned makes the peer drain when its node is cordoned.
 	DrainCordoned bool
-	DrainTaints   []string
+	// DrainTaints are taint keys that make the peer drain, in addition to those of autoscalers and clouds.
+	DrainTaints []string
 	// MeshPort is the same on every node.
 	MeshPort int
 	Log      *slog.Logger
@@ -61,19 +63,21 @@ type Config struct {
 type Cluster struct {
 	config Config
 	server apiServer
-	looked chan struct{}
+	// polled is closed after the first poll.
+	polled chan struct{}
 	once   sync.Once
 
 	durable labels.Selector
 	started time.Time
-	// members is the size of the mesh at the last look.
+	// members is the size of the mesh at the last poll.
 	members atomic.Int64
 
 	mu   sync.Mutex
 	pods []peerPod
-	// token is where the next page starts.
-	token  string
-	failed error
+	// token is the continue token of the next page of pods.
+	token string
+	// pollErr is the error of the last poll.
+	pollErr error
 	// missing has the ready pods whose peers are not in the mesh, by node.
 	missing map[string]absence
 }
@@ -83,53 +87,67 @@ type absence struct {
 	overdue bool
 }
 
-// New returns a Cluster. It makes no call.
+// New returns a Cluster. It does not contact the API server.
 func New(server *rest.Config, config Config) (*Cluster, error) {
 	client, err := newAPIServer(server)
 	if err != nil {
 		return nil, err
 	}
 	durable := labels.Nothing()
-	if config.DurableSelector = strings.TrimSpace(config.DurableSelector); config.DurableSelector != "" {
-		if durable, err = labels.Parse(config.DurableSelector); err != nil {
-			return nil, fmt.Errorf("--kube-durable-nodes %q is not a label selector (%w); write it as for kubectl get nodes -l", config.DurableSelector, err)
+	config.DurableSelector = strings.TrimSpace(config.DurableSelector)
+	if config.DurableSelector != "" {
+		durable, err = labels.Parse(config.DurableSelector)
+		if err != nil {
+			return nil, fmt.Errorf("--kube-durable-nodes %q is not a label selector (%w); write it as for kubectl get nodes -l",
+				config.DurableSelector, err)
 		}
 	}
-	return &Cluster{config: config, server: client, looked: make(chan struct{}), durable: durable, started: time.Now()}, nil
+	return &Cluster{config: config, server: client, polled: make(chan struct{}), durable: durable, started: time.Now()}, nil
 }
 
-// Peer is what a Cluster looks after.
+// Peer is the local peer, which a Cluster tells about changes to its node.
 type Peer interface {
 	Peers() []api.Peer
 	SetZone(string) error
 	SetMachine(durable bool, leaving string)
 }
 
-// Follow keeps the view current until ctx ends.
+// Follow polls the peers' pods and watches the peer's own node until ctx ends.
 func (c *Cluster) Follow(ctx context.Context, peer Peer) {
 	var following sync.WaitGroup
 	defer following.Wait()
 	following.Go(func() { c.followMachine(ctx, peer) })
-	for pause, settled := shortestPause, false; ; {
-		was := settled
-		settled = c.look(ctx, peer.Peers())
-		c.once.Do(func() { close(c.looked) })
+	pauses := newBackOff()
+	pauses.NextBackOff() // skip the shortest pause, because other peers are likely to be starting too
+	wasSettled := false
+	for {
+		settled := c.poll(ctx, peer.Peers())
+		c.once.Do(func() { close(c.polled) })
 		switch {
 		case settled:
-			pause = min(2*pause, settledPause)
-		case was:
-			pause = shortestPause
-		default:
-			pause = min(2*pause, unsettledPause)
+			pauses.MaxInterval = mean(settledPause)
+		case wasSettled:
+			pauses = newBackOff()
 		}
-		// Jitter keeps peers that started together from asking together.
-		if !c.sleep(ctx, peer, pause/2+rand.N(pause/2)) {
+		wasSettled = settled
+		if !c.sleep(ctx, peer, pauses.NextBackOff()) {
 			return
 		}
 	}
 }
 
-// sleep ends early when the peer loses all company.
+// newBackOff doubles a pause from shortestPause to unsettledPause. Each wait is a random time between
+// half of the pause and all of it, so that peers that started together do not call the API server together.
+func newBackOff() *backoff.ExponentialBackOff {
+	return &backoff.ExponentialBackOff{
+		InitialInterval: mean(shortestPause), MaxInterval: mean(unsettledPause), Multiplier: 2, RandomizationFactor: 1.0 / 3,
+	}
+}
+
+// mean converts a pause to the average wait, by which ExponentialBackOff is configured.
+func mean(pause time.Duration) time.Duration { return pause * 3 / 4 }
+
+// sleep waits for pause, or less if the peer finds itself alone. It returns false if ctx ends.
 func (c *Cluster) sleep(ctx context.Context, peer Peer, pause time.Duration) bool {
 	for pause > 0 {
 		step := min(pause, unsettledPause)
@@ -138,16 +156,17 @@ func (c *Cluster) sleep(ctx context.Context, peer Peer, pause time.Duration) boo
 			return false
 		case <-time.After(step):
 		}
-		if pause -= step; len(present(peer.Peers())) <= 1 {
+		pause -= step
+		if len(present(peer.Peers())) <= 1 {
 			break
 		}
 	}
 	return true
 }
 
-func present(roster []api.Peer) map[string]bool {
-	names := make(map[string]bool, len(roster))
-	for _, member := range roster {
+func present(members []api.Peer) map[string]bool {
+	names := make(map[string]bool, len(members))
+	for _, member := range members {
 		if member.State != "dead" && member.State != "left" {
 			names[member.Name] = true
 		}
@@ -155,56 +174,58 @@ func present(roster []api.Peer) map[string]bool {
 	return names
 }
 
-// look reads a page of pods, and reports whether the peer has company and misses nobody.
-func (c *Cluster) look(ctx context.Context, roster []api.Peer) (settled bool) {
-	c.members.Store(int64(len(roster)))
+// poll lists one page of pods. It reports whether the peer has joined others and no ready peer on the page is missing.
+func (c *Cluster) poll(ctx context.Context, members []api.Peer) (settled bool) {
+	c.members.Store(int64(len(members)))
 	c.mu.Lock()
 	token := c.token
 	c.mu.Unlock()
 	pods, next, err := c.server.peerPods(ctx, c.config.Namespace, c.config.Selector, token)
 	if err != nil && token != "" {
-		token = "" // it expires after some minutes
+		token = "" // a continue token expires after some minutes, so start again from the first page
 		pods, next, err = c.server.peerPods(ctx, c.config.Namespace, c.config.Selector, token)
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if err != nil && c.failed == nil && ctx.Err() == nil {
+	if err != nil && c.pollErr == nil && ctx.Err() == nil {
 		c.config.Log.Warn("cannot list the other peers", "error", err)
 	}
-	met := present(roster)
-	if c.failed = err; err != nil {
+	joined := present(members)
+	c.pollErr = err
+	if err != nil {
 		c.missing = nil
-		return len(met) > 1
+		return len(joined) > 1
 	}
 	c.pods = slices.DeleteFunc(pods, func(pod peerPod) bool { return pod.node == c.config.Node })
 	missing := map[string]absence{}
 	for _, pod := range c.pods {
-		if !pod.ready || met[pod.node] {
+		if !pod.ready || joined[pod.node] {
 			continue
 		}
 		gap, known := c.missing[pod.node]
 		if !known {
 			gap.since = time.Now()
 		}
-		grace := strangerGrace
-		if slices.ContainsFunc(roster, func(member api.Peer) bool { return member.Name == pod.node }) {
+		grace := joinGrace
+		if slices.ContainsFunc(members, func(member api.Peer) bool { return member.Name == pod.node }) {
 			grace = lostGrace
 		}
 		gap.overdue = time.Since(gap.since) >= grace
 		missing[pod.node] = gap
 	}
-	// A page with absent peers is read again until they come or go.
-	if c.missing, c.token = missing, token; len(missing) == 0 {
-		c.token = next
+	c.missing = missing
+	c.token = next
+	if len(missing) > 0 {
+		c.token = token // list this page again until its missing peers join or their pods are no longer ready
 	}
-	return len(met) > 1 && len(missing) == 0
+	return len(joined) > 1 && len(missing) == 0
 }
 
-// Seeds returns addresses to join. It waits briefly for Follow's first look,
-// and makes no call of its own.
+// Seeds returns the addresses of other peers to join. It waits briefly for Follow's first poll,
+// and does not call the API server itself.
 func (c *Cluster) Seeds(ctx context.Context) []string {
 	select {
-	case <-c.looked:
+	case <-c.polled:
 	case <-ctx.Done():
 	case <-time.After(time.Second):
 	}
@@ -217,22 +238,22 @@ func (c *Cluster) Seeds(ctx context.Context) []string {
 	return seeds
 }
 
-// Problems says what is wrong with a mesh of these members.
-func (c *Cluster) Problems(roster []api.Peer) []api.Problem {
-	return append(c.meetingProblems(roster), c.durableProblems(roster)...)
+// Problems compares the member list with what Kubernetes reports, and returns what is wrong.
+func (c *Cluster) Problems(members []api.Peer) []api.Problem {
+	return append(c.membershipProblems(members), c.durableProblems(members)...)
 }
 
-func (c *Cluster) meetingProblems(roster []api.Peer) []api.Problem {
+func (c *Cluster) membershipProblems(members []api.Peer) []api.Problem {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	met := present(roster)
-	if c.failed != nil && len(met) <= 1 {
-		return []api.Problem{api.CodePeersUnknown.Problem("This peer is alone and cannot ask Kubernetes for others: " + c.failed.Error())}
+	joined := present(members)
+	if c.pollErr != nil && len(joined) <= 1 {
+		return []api.Problem{api.CodePeersUnknown.Problem("This peer is alone and cannot ask Kubernetes for others: " + c.pollErr.Error())}
 	}
 	var nodes []string
 	for node, gap := range c.missing {
-		// A peer that has met nobody is not healthy for a moment.
-		if (gap.overdue || len(roster) <= 1) && !met[node] {
+		// A peer that has never joined another gets no grace period, so that it does not look healthy at first.
+		if (gap.overdue || len(members) <= 1) && !joined[node] {
 			nodes = append(nodes, node)
 		}
 	}
@@ -246,5 +267,6 @@ func (c *Cluster) meetingProblems(roster []api.Peer) []api.Problem {
 	}
 	port := c.config.MeshPort
 	ports := fmt.Sprintf("TCP and UDP %d, TCP %d and TCP %d", port, port+1, port+2)
-	return []api.Problem{api.CodePeersUnreachable.Problem(fmt.Sprintf("The peers on %s are ready, but this one cannot meet them on %s.", names, ports))}
+	message := fmt.Sprintf("The peers on %s are ready, but this one cannot meet them on %s.", names, ports)
+	return []api.Problem{api.CodePeersUnreachable.Problem(message)}
 }

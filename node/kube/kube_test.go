@@ -28,7 +28,7 @@ type world struct {
 	requests int
 	listed   int
 	zone     string
-	roster   []api.Peer
+	members  []api.Peer
 	nodes
 }
 
@@ -61,7 +61,7 @@ func (w *world) RoundTrip(r *http.Request) (*http.Response, error) {
 func (w *world) Peers() []api.Peer {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	return w.roster
+	return w.members
 }
 
 func (w *world) SetZone(zone string) error {
@@ -75,11 +75,11 @@ func (w *world) change(do func()) {
 	do()
 }
 
-func members(count int) (roster []api.Peer) {
+func members(count int) (members []api.Peer) {
 	for i := range count {
-		roster = append(roster, api.Peer{Name: fmt.Sprint("n", i), State: "alive"})
+		members = append(members, api.Peer{Name: fmt.Sprint("n", i), State: "alive"})
 	}
-	return roster
+	return members
 }
 
 func follow(t *testing.T, w *world) *Cluster {
@@ -96,7 +96,7 @@ func follow(t *testing.T, w *world) *Cluster {
 
 func TestALargeMeshAsksLittle(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		w := &world{pods: 5000, roster: members(5000)}
+		w := &world{pods: 5000, members: members(5000)}
 		cluster := follow(t, w)
 		assert.Contains(t, cluster.Seeds(t.Context()), "[fd00::1]:7440")
 		assert.NotContains(t, cluster.Seeds(t.Context()), "[fd00::0]:7440")
@@ -116,7 +116,7 @@ func TestALargeMeshAsksLittle(t *testing.T) {
 
 func TestReadyPeersThatNeverMeet(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		w := &world{pods: 1, roster: members(1)}
+		w := &world{pods: 1, members: members(1)}
 		cluster := follow(t, w)
 		time.Sleep(time.Hour)
 		assert.Empty(t, cluster.Problems(w.Peers()), "one node is a healthy mesh")
@@ -128,15 +128,15 @@ func TestReadyPeersThatNeverMeet(t *testing.T) {
 		assert.Equal(t, "The peers on n1, n2 are ready, but this one cannot meet them on TCP and UDP 7440, TCP 7441 and TCP 7442.", problems[0].Message)
 		assert.Empty(t, cluster.Problems(members(3)))
 
-		w.change(func() { w.roster = members(2) })
-		time.Sleep(unsettledPause + strangerGrace)
+		w.change(func() { w.members = members(2) })
+		time.Sleep(unsettledPause + joinGrace)
 		assert.Contains(t, cluster.Problems(members(2))[0].Message, "on n2 are ready")
 	})
 }
 
 func TestADeadNodeIsNotAFirewall(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		w := &world{pods: 2, roster: append(members(1), api.Peer{Name: "n1", State: "dead"})}
+		w := &world{pods: 2, members: append(members(1), api.Peer{Name: "n1", State: "dead"})}
 		cluster := follow(t, w)
 		time.Sleep(time.Minute)
 		assert.Empty(t, cluster.Problems(w.Peers()))
@@ -147,7 +147,7 @@ func TestADeadNodeIsNotAFirewall(t *testing.T) {
 
 func TestWithoutTheAPIServer(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		w := &world{down: true, roster: members(1)}
+		w := &world{down: true, members: members(1)}
 		cluster := follow(t, w)
 		assert.Empty(t, cluster.Seeds(t.Context()))
 		assert.Equal(t, api.CodePeersUnknown, cluster.Problems(members(1))[0].Code)

@@ -17,15 +17,15 @@ import (
 )
 
 const (
-	startPatience = 2 * time.Second
-	// A watch is renewed after half of watchLife to all of it.
+	startTimeout = 2 * time.Second
+	// A watch is renewed after a random time between half of watchLife and all of it.
 	watchLife = time.Hour
-	// durableGrace lets a peer meet the others before it misses the durable ones.
+	// durableGrace gives a new peer time to join before it reports that no peer is durable.
 	durableGrace = 30 * time.Second
 	deleted      = "has been deleted"
 )
 
-// disruptionTaints are those with which autoscalers and clouds announce the end of a node.
+// disruptionTaints returns the taint keys with which autoscalers and clouds announce that a node will be removed.
 func disruptionTaints() []string {
 	return []string{
 		"karpenter.sh/disrupted", "karpenter.sh/disruption", "ToBeDeletedByClusterAutoscaler",
@@ -35,11 +35,11 @@ func disruptionTaints() []string {
 	}
 }
 
-// Machine is what a Node object says to its peer.
+// Machine is what a peer needs to know about its Node.
 type Machine struct {
 	Zone    string
 	Durable bool
-	// Leaving completes the sentence "The node ...", and is empty for one that stays.
+	// Leaving says why the node is going away, as the rest of the sentence "The node ...". It is empty if the node stays.
 	Leaving string
 }
 
@@ -61,29 +61,29 @@ func (c *Cluster) describe(node *nodeObject) Machine {
 	return m
 }
 
-// Machine describes the peer's node, as it was last seen if the API server does not answer promptly.
+// Machine describes the peer's node. If the API server does not answer promptly, it returns the saved zone and durability.
 func (c *Cluster) Machine(ctx context.Context) Machine {
-	ctx, cancel := context.WithTimeout(ctx, startPatience)
+	ctx, cancel := context.WithTimeout(ctx, startTimeout)
 	defer cancel()
 	if node, err := c.server.node(ctx, c.config.Node); err == nil && node != nil {
 		return c.describe(node)
 	}
 	_, err := os.Stat(c.durableFile())
-	return Machine{Zone: c.rememberedZone(), Durable: err == nil && c.config.DurableSelector != ""}
+	return Machine{Zone: c.savedZone(), Durable: err == nil && c.config.DurableSelector != ""}
 }
 
 func (c *Cluster) durableFile() string { return c.config.ZoneFile + ".durable" }
 
-func (c *Cluster) rememberedZone() string {
-	text, _ := os.ReadFile(c.config.ZoneFile) // without it there is no zone
+func (c *Cluster) savedZone() string {
+	text, _ := os.ReadFile(c.config.ZoneFile) // a missing file means no zone
 	if zone := strings.TrimSpace(string(text)); len(validation.IsValidLabelValue(zone)) == 0 {
 		return zone
 	}
 	return ""
 }
 
-func (c *Cluster) remember(m Machine) (err error) {
-	if m.Zone != c.rememberedZone() {
+func (c *Cluster) save(m Machine) (err error) {
+	if m.Zone != c.savedZone() {
 		err = os.WriteFile(c.config.ZoneFile, []byte(m.Zone+"\n"), 0o600)
 	}
 	if m.Durable {
@@ -95,7 +95,7 @@ func (c *Cluster) remember(m Machine) (err error) {
 	return err
 }
 
-// followMachine passes changes of the peer's own node on to it.
+// followMachine tells the peer about each change of its own node.
 func (c *Cluster) followMachine(ctx context.Context, peer Peer) {
 	var last *Machine
 	c.followNode(ctx, c.config.Node, func(m Machine) (more bool) {
@@ -103,27 +103,27 @@ func (c *Cluster) followMachine(ctx context.Context, peer Peer) {
 			return true
 		}
 		if m.Leaving != "" {
-			c.config.Log.Info("moving this peer's copies elsewhere, because its node " + m.Leaving)
+			c.config.Log.Info("moving this peer's replicas elsewhere, because its node " + m.Leaving)
 		} else if last != nil && last.Leaving != "" {
-			c.config.Log.Info("the node stays after all")
+			c.config.Log.Info("the node is no longer leaving")
 		}
 		last = &m
 		peer.SetMachine(m.Durable, m.Leaving)
 		if m.Leaving == deleted {
-			return true // its labels went with it, but it stands where it stood
+			return true // a deleted Node has no labels, but the machine is still in the same zone
 		}
-		err := c.remember(m)
+		err := c.save(m)
 		if c.config.ZoneLabel != "" {
 			err = errors.Join(err, peer.SetZone(m.Zone))
 		}
 		if err != nil {
-			c.config.Log.Warn("cannot take the node's labels", "zone", m.Zone, "error", err)
+			c.config.Log.Warn("cannot apply the node's labels", "zone", m.Zone, "error", err)
 		}
 		return true
 	})
 }
 
-// AwaitRemoval returns true once another node is going or gone, and false when ctx ends first.
+// AwaitRemoval returns true once the named node is leaving or deleted, and false if ctx ends first.
 func (c *Cluster) AwaitRemoval(ctx context.Context, node string) (removed bool) {
 	c.followNode(ctx, node, func(m Machine) (more bool) {
 		removed = m.Leaving != ""
@@ -132,17 +132,19 @@ func (c *Cluster) AwaitRemoval(ctx context.Context, node string) (removed bool) 
 	return removed
 }
 
-// followNode reports a node now and at each change, until ctx ends or seen wants no more.
+// followNode calls seen with a node's state now and at each change, until ctx ends or seen returns false.
 func (c *Cluster) followNode(ctx context.Context, name string, seen func(Machine) (more bool)) {
 	more := true
 	report := func(node *nodeObject) bool {
 		more = seen(c.describe(node))
 		return more
 	}
-	for pause, failing := shortestPause, false; ; pause = min(2*pause, unsettledPause) {
+	pauses := newBackOff()
+	failing := false
+	for {
 		began := time.Now()
 		node, err := c.server.node(ctx, name)
-		// A watch says nothing about a node that is gone already.
+		// A watch sends no event for a node that is already deleted, so report that here.
 		if err == nil && (node != nil || report(nil)) {
 			err = c.server.watchNode(ctx, name, watchLife/2+rand.N(watchLife/2), report)
 		}
@@ -152,22 +154,25 @@ func (c *Cluster) followNode(ctx context.Context, name string, seen func(Machine
 		if err != nil && !failing {
 			c.config.Log.Warn("cannot follow a node; trying again", "node", name, "error", err)
 		}
-		if failing = err != nil; time.Since(began) > unsettledPause {
-			// When an API server restarts, every peer is here at once, so a larger mesh spreads out more.
-			pause = shortestPause + time.Duration(c.members.Load())*5*time.Millisecond
+		failing = err != nil
+		if time.Since(began) > unsettledPause {
+			// When an API server restarts, all peers reconnect at once, so a larger mesh spreads them over a longer time.
+			pauses.InitialInterval = mean(shortestPause + time.Duration(c.members.Load())*5*time.Millisecond)
+			pauses.Reset()
 		}
 		select {
-		case <-time.After(pause/2 + rand.N(pause/2)):
+		case <-time.After(pauses.NextBackOff()):
 		case <-ctx.Done():
 			return
 		}
 	}
 }
 
-func (c *Cluster) durableProblems(roster []api.Peer) []api.Problem {
-	takesCopies := func(p api.Peer) bool { return p.Durable && (p.State == "alive" || p.State == "suspect") }
-	if c.config.DurableSelector == "" || time.Since(c.started) < durableGrace || slices.ContainsFunc(roster, takesCopies) {
+func (c *Cluster) durableProblems(members []api.Peer) []api.Problem {
+	acceptsReplicas := func(p api.Peer) bool { return p.Durable && (p.State == "alive" || p.State == "suspect") }
+	if c.config.DurableSelector == "" || time.Since(c.started) < durableGrace || slices.ContainsFunc(members, acceptsReplicas) {
 		return nil
 	}
-	return []api.Problem{api.CodeNoDurableCopy.Problem("No peer that takes copies is on a node that matches " + c.config.DurableSelector + ".")}
+	message := "No peer that accepts replicas is on a node that matches " + c.config.DurableSelector + "."
+	return []api.Problem{api.CodeNoDurableCopy.Problem(message)}
 }

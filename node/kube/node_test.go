@@ -82,7 +82,7 @@ func (w *world) serveNode(r *http.Request) *http.Response {
 
 func TestAPeerDrainsWhileItsNodeIsLeaving(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		w := &world{roster: members(1)}
+		w := &world{members: members(1)}
 		follow(t, w)
 		for object, want := range map[string]string{
 			`{"spec": {"unschedulable": true}}`:                                         "is cordoned",
@@ -107,7 +107,7 @@ func TestAPeerDrainsWhileItsNodeIsLeaving(t *testing.T) {
 
 func TestDurableNodes(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		w := &world{roster: members(1), nodes: nodes{durableSelector: "!spot"}}
+		w := &world{members: members(1), nodes: nodes{durableSelector: "!spot"}}
 		cluster := follow(t, w)
 		w.change(func() { assert.True(t, w.machine.Durable) })
 		w.change(func() { w.down = true })
@@ -126,7 +126,7 @@ func TestDurableNodes(t *testing.T) {
 
 func TestAwaitRemoval(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		w := &world{roster: members(1)}
+		w := &world{members: members(1)}
 		cluster := follow(t, w)
 		await := func(node string) bool {
 			ctx, cancel := context.WithTimeout(t.Context(), 2*time.Minute)

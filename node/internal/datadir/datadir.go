@@ -1,7 +1,7 @@
-// Package datadir owns the data folder: its format version, its lock and its small files.
+// Package datadir owns the data directory: its format version, its lock and its small files.
 //
-// Whatever is damaged there is replaced rather than allowed to stop the start.
-// Only a folder in use, or one from a newer release, is refused.
+// A damaged file is replaced, so that it never prevents a start. A directory is refused only
+// if it is not writable, is in use, was written by a newer release, or is an OCI image layout.
 package datadir
 
 import (
@@ -25,35 +25,42 @@ import (
 
 const (
 	formatVersion = 1
-	formatText    = "kuik-mesh data folder, format %d\n"
-	maxSmallFile  = 64 << 10
+	// formatText is the content of the file "format". Every release parses these exact words.
+	formatText   = "kuik-mesh data folder, format %d\n"
+	maxSmallFile = 64 << 10
+	// writeAccess is W_OK of access(2).
+	writeAccess = 2
 )
 
-// Dir is a locked data folder.
+// Dir is a locked data directory.
 type Dir struct {
 	path string
 	lock *os.File
 	log  *slog.Logger
 }
 
-// Open creates the folder if need be, locks it and checks its format.
+// Open creates the directory if it is missing, locks it and checks its format.
 func Open(path string, log *slog.Logger) (*Dir, error) {
 	unusable := func(err error) error {
-		return fmt.Errorf("cannot use the data folder %s: %w; make it writable for this user, or choose another with --data-dir", path, err)
+		return fmt.Errorf("cannot use the data directory %s: %w; "+
+			"make it writable for this user, or choose another with --data-dir", path, err)
 	}
 	if err := os.MkdirAll(path, 0o700); err != nil {
 		return nil, unusable(err)
 	}
-	// The folder itself is locked, because a lock file could be deleted from under its holder.
+	// Lock the directory itself, because a lock file could be deleted while it is held.
 	lock, err := os.Open(path)
 	if err != nil {
 		return nil, unusable(err)
 	}
 	d := &Dir{path, lock, log}
-	if err := syscall.Flock(int(lock.Fd()), syscall.LOCK_EX|syscall.LOCK_NB); errors.Is(err, syscall.EWOULDBLOCK) {
+	err = syscall.Flock(int(lock.Fd()), syscall.LOCK_EX|syscall.LOCK_NB)
+	if errors.Is(err, syscall.EWOULDBLOCK) {
 		d.Close()
-		return nil, fmt.Errorf("the data folder %s is in use by another kuik-peer; stop that one, or choose another folder with --data-dir", path)
-	} else if err = errors.Join(err, syscall.Access(path, 2)); err != nil { // 2 is W_OK
+		return nil, fmt.Errorf("the data directory %s is in use by another kuik-peer; "+
+			"stop that one, or choose another with --data-dir", path)
+	}
+	if err := errors.Join(err, syscall.Access(path, writeAccess)); err != nil {
 		d.Close()
 		return nil, unusable(err)
 	}
@@ -64,10 +71,10 @@ func Open(path string, log *slog.Logger) (*Dir, error) {
 	return d, nil
 }
 
-// Close unlocks the folder.
+// Close unlocks the directory.
 func (d *Dir) Close() { _ = d.lock.Close() }
 
-// Path is the path of a file in the folder.
+// Path returns the path of a file in the directory.
 func (d *Dir) Path(name string) string { return filepath.Join(d.path, name) }
 
 func parseFormat(text []byte) (version int, ok bool) {
@@ -82,20 +89,21 @@ func parseFormat(text []byte) (version int, ok bool) {
 func (d *Dir) checkFormat() error {
 	version, known := parseFormat(d.read("format"))
 	if known && version > formatVersion {
-		return fmt.Errorf("the data folder %s has format %d and this release reads up to %d; run the newer release again, or choose an empty folder with --data-dir", d.path, version, formatVersion)
+		return fmt.Errorf("the data directory %s has format %d and this release reads up to %d; "+
+			"run the newer release again, or choose an empty directory with --data-dir", d.path, version, formatVersion)
 	}
 	if known {
 		return nil
 	}
-	// The store clears out what it does not recognise, so it must not be let loose on somebody else's blobs.
+	// The store deletes files that it does not recognise, so it would destroy the blobs of an OCI layout.
 	if _, err := os.Stat(d.Path("oci-layout")); err == nil {
-		return fmt.Errorf("%s is an OCI image layout, not a data folder; choose another with --data-dir", d.path)
+		return fmt.Errorf("%s is an OCI image layout, not a data directory; choose another with --data-dir", d.path)
 	}
 	d.save("format", fmt.Appendf(nil, formatText, formatVersion))
 	return nil
 }
 
-// read returns nothing for a file that is missing or unreadable.
+// read returns the content of a small file, or nil if the file is missing or unreadable.
 func (d *Dir) read(name string) []byte {
 	file, err := os.Open(d.Path(name))
 	if err != nil {
@@ -106,10 +114,10 @@ func (d *Dir) read(name string) []byte {
 	return data
 }
 
-// save only warns when it fails: a peer on a full disk must still start and serve.
+// save replaces a small file. A failure is only logged, because a peer on a full disk must still start and serve.
 func (d *Dir) save(name string, data []byte) {
 	if err := d.write(name, data); err != nil {
-		d.log.Warn("cannot write to the data folder", "file", name, "error", err)
+		d.log.Warn("cannot write to the data directory", "file", name, "error", err)
 	}
 }
 
@@ -130,7 +138,8 @@ func (d *Dir) write(name string, data []byte) error {
 	return os.Rename(path+".new", path)
 }
 
-// Identity returns the peer's key, making one if there is none. Peers are known by name, so a new key loses nothing.
+// Identity returns the peer's private key, and generates one if none is stored.
+// Peers identify each other by name, so replacing a lost key does no harm.
 func (d *Dir) Identity() ed25519.PrivateKey {
 	seed := d.read("identity")
 	if len(seed) != ed25519.SeedSize {
@@ -141,7 +150,7 @@ func (d *Dir) Identity() ed25519.PrivateKey {
 	return ed25519.NewKeyFromSeed(seed)
 }
 
-// Secret returns the secret of a peer that was given none, making one if there is none.
+// Secret returns the mesh secret for a peer that was not configured with one, and generates it if none is stored.
 func (d *Dir) Secret() secret.Ring {
 	ring, err := secret.Parse(d.read("secret"))
 	if err != nil {
@@ -152,7 +161,7 @@ func (d *Dir) Secret() secret.Ring {
 	return ring
 }
 
-// Peers returns the addresses of the peers that this one knew.
+// Peers returns the peer addresses that SavePeers last stored.
 func (d *Dir) Peers() []string { return parsePeers(d.read("peers.json")) }
 
 func parsePeers(data []byte) []string {
@@ -160,14 +169,14 @@ func parsePeers(data []byte) []string {
 	if json.Unmarshal(data, &addresses) != nil {
 		return nil
 	}
-	// Damage must not send us dialling anything but an address.
+	// Drop anything but IP:port, so that a damaged file cannot make the peer dial a host name.
 	return slices.DeleteFunc(addresses, func(address string) bool {
 		_, err := netip.ParseAddrPort(address)
 		return err != nil
 	})
 }
 
-// SavePeers remembers addresses across a restart.
+// SavePeers stores the addresses of other peers, so that this one can rejoin after a restart.
 func (d *Dir) SavePeers(addresses []string) {
 	data, _ := json.Marshal(addresses) // strings always encode
 	d.save("peers.json", data)

@@ -8,11 +8,11 @@ import (
 	"time"
 )
 
-// gate is a listener that can stop accepting without closing its socket, where
-// connections then queue for whichever process accepts next. It starts paused.
+// gate is a listener that can stop accepting without closing its socket. New connections
+// then queue in the kernel for whichever process accepts next. It starts paused.
 type gate struct {
 	*net.TCPListener
-	// key names the port that it belongs to, for the other process.
+	// key is the Key of its Port, by which the other process recognises it.
 	key string
 
 	mu      sync.Mutex
@@ -45,9 +45,9 @@ func (g *gate) set(open bool) {
 	defer g.mu.Unlock()
 	var deadline time.Time
 	if !open {
-		deadline = time.Unix(1, 0) // interrupts an Accept
+		deadline = time.Unix(1, 0) // a deadline in the past interrupts a blocked Accept
 	}
-	_ = g.SetDeadline(deadline) // fails only once it is closed
+	_ = g.SetDeadline(deadline) // fails only on a closed listener
 	g.open = open
 	g.changed.Broadcast()
 }

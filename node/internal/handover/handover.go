@@ -1,11 +1,12 @@
 // Package handover lets a new process replace a running peer without refusing
 // or breaking a request.
 //
-// The new process calls the old one on a Unix socket. The old one stops
-// accepting, gives up the data folder and passes its listeners on; connections
-// queue in the kernel meanwhile. It then finishes its responses and stands by.
-// If the new process ends first, for whatever reason, the old one takes
-// everything back.
+// The new process (the successor) connects to the old one on a Unix socket. The old one stops
+// accepting, releases the data directory and sends its listeners; connections queue in the
+// kernel meanwhile. It then finishes its responses and becomes a standby: if the successor
+// exits first, for whatever reason, the standby serves again.
+//
+// A term is one period during which a process has the Service open.
 package handover
 
 import (
@@ -24,34 +25,35 @@ import (
 )
 
 const (
-	// stepTimeout is how long the other process may take to release the folder, or to open it.
+	// stepTimeout is how long the other process may take to release the data directory, or to open it.
 	stepTimeout = time.Minute
 	retryPause  = 200 * time.Millisecond
-	// A process that has been replaced is in nobody's way, and may take long over its responses.
-	replacedDrain = 5 * time.Minute
-	lastDrain     = 20 * time.Second
+	// The shutdown timeouts bound the wait for unfinished responses at exit.
+	// A process that has been replaced blocks no other, so it can wait much longer.
+	replacedShutdownTimeout = 5 * time.Minute
+	shutdownTimeout         = 20 * time.Second
 )
 
-// Service is what only one process can have at a time.
+// Service is the part of a peer that only one process can have open at a time.
 type Service interface {
-	// Release stops it for a successor, and Close for good.
+	// Release stops the service so that another process can continue it. Close stops it permanently.
 	Release()
 	Close()
 }
 
 // Port is a set of listeners with one handler.
 type Port[S Service] struct {
-	// Key is the same in two processes only if one can use the other's listeners.
+	// Key identifies the listeners. A successor inherits those of the port that has the same Key.
 	Key     string
 	Listen  func() ([]net.Listener, error)
 	Handler func(S) http.Handler
-	// Server has the port's limits. Its Handler and ConnState are set here.
+	// Server carries the port's limits and timeouts. Run sets its Handler and ConnState.
 	Server *http.Server
 }
 
 // Config describes a process.
 type Config[S Service] struct {
-	// Socket is the path on which processes meet.
+	// Socket is the path of the Unix socket on which the serving process accepts a successor.
 	Socket string
 	Ports  []Port[S]
 	// Open must fail while another process has the Service.
@@ -62,7 +64,7 @@ type Config[S Service] struct {
 }
 
 type process[S Service] struct {
-	Config[S]
+	config  Config[S]
 	gates   []*gate
 	fronts  []*front
 	traffic traffic
@@ -73,7 +75,7 @@ type process[S Service] struct {
 
 	// standbys counts the processes that would take over from this one.
 	standbys atomic.Int32
-	// links ends when the process does, and with it the connections of standbys.
+	// links ends when the process exits, which closes its connections to standbys.
 	links   context.Context
 	workers sync.WaitGroup
 }
@@ -81,10 +83,10 @@ type process[S Service] struct {
 // Run serves until ctx ends, taking over from a running process if there is one.
 func Run[S Service](ctx context.Context, config Config[S]) error {
 	links, unlink := context.WithCancel(context.WithoutCancel(ctx))
-	p := &process[S]{Config: config, links: links}
+	p := &process[S]{config: config, links: links}
 	defer p.workers.Wait()
 	defer unlink()
-	predecessor, inherited, err := p.ask(ctx)
+	predecessor, inherited, err := p.requestListeners(ctx)
 	if err != nil {
 		return fmt.Errorf("taking over from the running peer: %w; if that one hangs, stop it", err)
 	}
@@ -93,7 +95,7 @@ func Run[S Service](ctx context.Context, config Config[S]) error {
 	}
 	err = p.listen(inherited)
 	defer func() {
-		for _, port := range p.Ports {
+		for _, port := range p.config.Ports {
 			port.Server.Close()
 		}
 		closeAll(p.gates)
@@ -101,15 +103,15 @@ func Run[S Service](ctx context.Context, config Config[S]) error {
 	if err != nil {
 		return err
 	}
-	socket, err := p.begin(ctx)
+	socket, err := p.beginTerm(ctx)
 	if err != nil {
 		return err
 	}
 	if predecessor != nil && send(predecessor, kindServing, nil) == nil {
-		p.Log.Info("took over from the previous process")
+		p.config.Log.Info("took over from the previous process")
 		p.keepStandby(predecessor)
 	}
-	p.Serving()
+	p.config.Serving()
 	for socket != nil {
 		successor := p.awaitSuccessor(ctx, socket)
 		if successor == nil {
@@ -122,12 +124,14 @@ func Run[S Service](ctx context.Context, config Config[S]) error {
 	return nil
 }
 
-// ask returns nothing when no process is running.
-func (p *process[S]) ask(ctx context.Context) (*net.UnixConn, []*gate, error) {
-	conn, err := dial(ctx, p.Socket, kindTake)
+// requestListeners asks the running process to hand over, and returns the connection to it and its listeners.
+// It returns nil for both when no process is running.
+func (p *process[S]) requestListeners(ctx context.Context) (*net.UnixConn, []*gate, error) {
+	conn, err := dial(ctx, p.config.Socket, kindTake)
 	if errors.Is(err, os.ErrNotExist) || errors.Is(err, syscall.ECONNREFUSED) {
 		return nil, nil, nil
-	} else if err != nil {
+	}
+	if err != nil {
 		return nil, nil, err
 	}
 	_, inherited, err := receive(ctx, conn, stepTimeout)
@@ -138,12 +142,12 @@ func (p *process[S]) ask(ctx context.Context) (*net.UnixConn, []*gate, error) {
 	return conn, inherited, nil
 }
 
-// listen starts the servers, on listeners that do not accept yet.
+// listen starts the servers on inherited or new listeners, which stay paused. It closes unused inherited ones.
 func (p *process[S]) listen(inherited []*gate) error {
 	defer func() {
 		closeAll(slices.DeleteFunc(inherited, func(g *gate) bool { return slices.Contains(p.gates, g) }))
 	}()
-	for _, port := range p.Ports {
+	for _, port := range p.config.Ports {
 		gates := slices.DeleteFunc(slices.Clone(inherited), func(g *gate) bool { return g.key != port.Key })
 		if len(gates) == 0 {
 			listeners, err := port.Listen()
@@ -155,12 +159,14 @@ func (p *process[S]) listen(inherited []*gate) error {
 			}
 		}
 		front := newFront()
-		port.Server.Handler, port.Server.ConnState = front, p.traffic.note
-		p.gates, p.fronts = append(p.gates, gates...), append(p.fronts, front)
+		port.Server.Handler = front
+		port.Server.ConnState = p.traffic.record
+		p.gates = append(p.gates, gates...)
+		p.fronts = append(p.fronts, front)
 		for _, g := range gates {
 			p.workers.Go(func() {
 				if err := port.Server.Serve(g); !errors.Is(err, http.ErrServerClosed) {
-					p.Log.Error("no longer accepting connections", "address", g.Addr(), "error", err)
+					p.config.Log.Error("no longer accepting connections", "address", g.Addr(), "error", err)
 				}
 			})
 		}
@@ -168,16 +174,18 @@ func (p *process[S]) listen(inherited []*gate) error {
 	return nil
 }
 
-// begin starts a term, and returns the socket on which a successor will call.
-func (p *process[S]) begin(ctx context.Context) (*net.UnixListener, error) {
-	service, err := p.Open(ctx)
+// beginTerm opens the Service and starts accepting. It returns the socket to which a successor will connect.
+func (p *process[S]) beginTerm(ctx context.Context) (*net.UnixListener, error) {
+	service, err := p.config.Open(ctx)
 	if err != nil {
 		return nil, err
 	}
-	_ = os.Remove(p.Socket) // one left by a crash; having the Service makes the path ours
-	socket, err := net.ListenUnix(network, &net.UnixAddr{Net: network, Name: p.Socket})
+	// A crash may have left a socket file. No other process can be using it, because this one has the Service.
+	_ = os.Remove(p.config.Socket)
+	socket, err := net.ListenUnix(network, &net.UnixAddr{Net: network, Name: p.config.Socket})
 	if err == nil {
-		if err = os.Chmod(p.Socket, 0o600); err != nil {
+		err = os.Chmod(p.config.Socket, 0o600)
+		if err != nil {
 			socket.Close()
 		}
 	}
@@ -186,8 +194,9 @@ func (p *process[S]) begin(ctx context.Context) (*net.UnixListener, error) {
 		return nil, fmt.Errorf("making the handover socket: %w; its path can have about 100 characters", err)
 	}
 	over, endTerm := context.WithCancel(p.links)
-	p.service, p.endTerm = service, endTerm
-	for i, port := range p.Ports {
+	p.service = service
+	p.endTerm = endTerm
+	for i, port := range p.config.Ports {
 		p.fronts[i].term.Store(&term{handler: port.Handler(service), over: over})
 	}
 	for _, g := range p.gates {
@@ -196,6 +205,7 @@ func (p *process[S]) begin(ctx context.Context) (*net.UnixListener, error) {
 	return socket, nil
 }
 
+// release ends the term without leaving the mesh, so that another process can open the Service.
 func (p *process[S]) release() {
 	for _, g := range p.gates {
 		g.set(false)
@@ -206,11 +216,13 @@ func (p *process[S]) release() {
 	}
 	var none S
 	service := p.service
-	p.service, p.endTerm = none, nil
+	p.service = none
+	p.endTerm = nil
 	service.Release()
 }
 
-// awaitSuccessor returns nil when ctx ends. Either way it closes socket.
+// awaitSuccessor returns the connection of the next process that asks to take over, or nil when ctx ends.
+// In both cases it closes socket.
 func (p *process[S]) awaitSuccessor(ctx context.Context, socket *net.UnixListener) *net.UnixConn {
 	defer socket.Close()
 	defer context.AfterFunc(ctx, func() { _ = socket.SetDeadline(time.Unix(1, 0)) })()
@@ -220,8 +232,8 @@ func (p *process[S]) awaitSuccessor(ctx context.Context, socket *net.UnixListene
 			pause(ctx)
 			continue
 		}
-		asked, stray, _ := receive(ctx, conn, sendTimeout)
-		closeAll(stray)
+		asked, unexpected, _ := receive(ctx, conn, sendTimeout)
+		closeAll(unexpected)
 		switch asked {
 		case kindTake:
 			return conn
@@ -234,53 +246,55 @@ func (p *process[S]) awaitSuccessor(ctx context.Context, socket *net.UnixListene
 	return nil
 }
 
+// keepStandby counts the process on conn as a standby until it exits.
 func (p *process[S]) keepStandby(conn *net.UnixConn) {
 	p.standbys.Add(1)
 	p.workers.Go(func() {
 		defer p.standbys.Add(-1)
-		awaitEnd(p.links, conn)
+		awaitExit(p.links, conn)
 	})
 }
 
-// awaitEnd returns when the other process or ctx has ended.
-func awaitEnd(ctx context.Context, conn *net.UnixConn) {
+// awaitExit returns when the process on conn exits or ctx ends.
+func awaitExit(ctx context.Context, conn *net.UnixConn) {
 	defer conn.Close()
 	for {
-		_, stray, err := receive(ctx, conn, 0)
-		if closeAll(stray); err != nil {
+		_, unexpected, err := receive(ctx, conn, 0)
+		closeAll(unexpected)
+		if err != nil {
 			return
 		}
 	}
 }
 
-// handTo returns when the successor has failed or ended, or ctx has.
+// handTo ends the term and sends the listeners to successor. It returns when the successor fails or exits, or ctx ends.
 func (p *process[S]) handTo(ctx context.Context, successor *net.UnixConn) {
 	defer successor.Close()
-	p.Log.Info("handing over to a new process")
+	p.config.Log.Info("handing over to a new process")
 	p.release()
 	if send(successor, kindOffer, p.gates) != nil {
 		return
 	}
 	if reply, _, _ := receive(ctx, successor, stepTimeout); reply == kindServing {
-		awaitEnd(ctx, successor)
+		awaitExit(ctx, successor)
 	}
 }
 
 // regain starts a new term as soon as no other process has one. It returns nil when ctx ends.
 func (p *process[S]) regain(ctx context.Context) *net.UnixListener {
 	for reported := false; ctx.Err() == nil; {
-		// The successor may have been replaced in its turn.
-		if holder, err := dial(ctx, p.Socket, kindWait); err == nil {
-			awaitEnd(ctx, holder)
+		// The successor may itself have been replaced. In that case, stand by for the process that serves now.
+		if serving, err := dial(ctx, p.config.Socket, kindWait); err == nil {
+			awaitExit(ctx, serving)
 			continue
 		}
-		socket, err := p.begin(ctx)
+		socket, err := p.beginTerm(ctx)
 		if err == nil {
-			p.Log.Warn("the new process has ended, so this one serves again")
+			p.config.Log.Warn("the new process has ended, so this one serves again")
 			return socket
 		}
 		if !reported {
-			p.Log.Warn("cannot take over again yet", "error", err)
+			p.config.Log.Warn("cannot take over again yet", "error", err)
 			reported = true
 		}
 		pause(ctx)
@@ -295,24 +309,24 @@ func pause(ctx context.Context) {
 	}
 }
 
-// stop leaves the mesh only if no other process will carry on.
+// stop finishes the responses under way. It closes the Service, and so leaves the mesh, only if no standby will take over.
 func (p *process[S]) stop(unlink context.CancelFunc) {
 	if p.endTerm != nil && p.standbys.Load() > 0 {
 		p.release()
 	}
-	patience := lastDrain
+	timeout := shutdownTimeout
 	if p.endTerm == nil {
-		patience = replacedDrain
+		timeout = replacedShutdownTimeout
 		unlink()
 	}
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	ctx, cancel := context.WithTimeout(context.Background(), timeout)
 	defer cancel()
 	if p.endTerm == nil {
-		p.traffic.awaitQuiet(ctx)
+		p.traffic.awaitIdle(ctx)
 	}
 	var servers sync.WaitGroup
-	for _, port := range p.Ports {
-		servers.Go(func() { _ = port.Server.Shutdown(ctx) }) // what remains is cut when Run returns
+	for _, port := range p.config.Ports {
+		servers.Go(func() { _ = port.Server.Shutdown(ctx) }) // Run closes the connections that remain
 	}
 	servers.Wait()
 	if p.endTerm != nil {

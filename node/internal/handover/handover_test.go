@@ -26,15 +26,15 @@ import (
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
-// machine is what its processes share: a socket path, a port and a data folder.
+// machine is what its processes share: a socket path, a port and a data directory.
 type machine struct {
-	t       *testing.T
-	socket  string
-	address atomic.Pointer[string]
-	folder  sync.Mutex
-	closes  atomic.Int32
-	blob    []byte
-	client  *http.Client
+	t         *testing.T
+	socket    string
+	address   atomic.Pointer[string]
+	directory sync.Mutex
+	closes    atomic.Int32
+	blob      []byte
+	client    *http.Client
 	// stalled hears of each request that the process "stalling" leaves half done.
 	stalled chan struct{}
 }
@@ -54,7 +54,7 @@ type service struct {
 	name string
 }
 
-func (s service) Release() { s.folder.Unlock() }
+func (s service) Release() { s.directory.Unlock() }
 
 func (s service) Close() {
 	s.closes.Add(1)
@@ -100,7 +100,7 @@ func (c cutShort) Read(p []byte) (int, error) {
 	return c.blob.Read(p)
 }
 
-// start returns when the process serves or has failed. A process named "broken" cannot open the folder.
+// start returns when the process serves or has failed. A process named "broken" cannot open the directory.
 func (m *machine) start(name string) (stop func(), err error) {
 	ctx, cancel := context.WithCancel(context.Background())
 	serving, ended := make(chan struct{}), make(chan error, 1)
@@ -108,7 +108,7 @@ func (m *machine) start(name string) (stop func(), err error) {
 		ended <- Run(ctx, Config[service]{
 			Socket: m.socket, Serving: func() { close(serving) }, Log: slog.New(slog.DiscardHandler),
 			Open: func(context.Context) (service, error) {
-				if name == "broken" || !m.folder.TryLock() {
+				if name == "broken" || !m.directory.TryLock() {
 					return service{}, errors.New("cannot open")
 				}
 				return service{m, name}, nil
@@ -147,7 +147,7 @@ func (m *machine) mustStart(name string) (stop func()) {
 	return stop
 }
 
-func (m *machine) ask(method, path, byteRange, body string) string {
+func (m *machine) requestListeners(method, path, byteRange, body string) string {
 	request, _ := http.NewRequest(method, "http://"+*m.address.Load()+path, strings.NewReader(body))
 	if byteRange != "" {
 		request.Header.Set("Range", "bytes="+byteRange)
@@ -163,7 +163,7 @@ func (m *machine) ask(method, path, byteRange, body string) string {
 	return string(text)
 }
 
-func (m *machine) name() string { return m.ask(http.MethodGet, "/name", "", "") }
+func (m *machine) name() string { return m.requestListeners(http.MethodGet, "/name", "", "") }
 
 func TestResponsesUnderWayAreFinishedByTheSuccessor(t *testing.T) {
 	m := newMachine(t)
@@ -174,13 +174,13 @@ func TestResponsesUnderWayAreFinishedByTheSuccessor(t *testing.T) {
 		want            []byte
 	}{{"/blob", "", m.blob}, {"/blob", "1000-999999", m.blob[1000:1000000]}, {"/early", "", m.blob}} {
 		pulls.Go(func() {
-			assert.True(t, string(pull.want) == m.ask(http.MethodGet, pull.path, pull.byteRange, ""), pull.path)
+			assert.True(t, string(pull.want) == m.requestListeners(http.MethodGet, pull.path, pull.byteRange, ""), pull.path)
 		})
 		<-m.stalled
 	}
 	assert.Equal(t, "stalling", m.name())
 	m.mustStart("new")
-	assert.Equal(t, "new, with a body", m.ask(http.MethodPost, "/name", "", ", with a body"), "on the connection that was idle")
+	assert.Equal(t, "new, with a body", m.requestListeners(http.MethodPost, "/name", "", ", with a body"), "on the connection that was idle")
 	pulls.Wait()
 }
 
@@ -191,7 +191,7 @@ func TestNoRequestFailsThroughUpgradesCrashesAndRollbacks(t *testing.T) {
 	var callers sync.WaitGroup
 	for range 4 {
 		callers.Go(func() {
-			for busy.Err() == nil && assert.True(t, string(m.blob) == m.ask(http.MethodGet, "/blob", "", "")) {
+			for busy.Err() == nil && assert.True(t, string(m.blob) == m.requestListeners(http.MethodGet, "/blob", "", "")) {
 			}
 		})
 	}

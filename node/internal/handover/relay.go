@@ -14,22 +14,22 @@ import (
 )
 
 const (
-	// relayAttempts allows for a successor that dies, and for what follows it.
+	// relayAttempts allows for a successor that dies during the relay, and for the process that serves after it.
 	relayAttempts = 3
-	// relayPatience covers the time in which no process accepts.
-	relayPatience = 2 * time.Minute
+	// relayTimeout is long enough to cover a handover, during which no process accepts.
+	relayTimeout = 2 * time.Minute
 )
 
-// term is one stretch of time in which this process has the data folder.
+// term is one period during which this process has the Service open.
 type term struct {
 	handler http.Handler
-	// over ends with the term.
+	// over is cancelled when the term ends.
 	over context.Context
 }
 
-// front serves a port for the whole life of the process. Between terms, and for
-// a response that the end of a term cuts short, it asks whoever now accepts on
-// the same port. The caller sees one unbroken response.
+// front is the handler of a port for the life of the process. During a term it calls the term's
+// handler. Between terms, and when the end of a term interrupts a response, it relays the request
+// to the process that now accepts on the same port. The client sees one unbroken response.
 type front struct {
 	term      atomic.Pointer[term]
 	transport *http.Transport
@@ -37,7 +37,7 @@ type front struct {
 
 func newFront() *front {
 	return &front{transport: &http.Transport{
-		DialContext: (&net.Dialer{Timeout: 10 * time.Second}).DialContext, ResponseHeaderTimeout: relayPatience,
+		DialContext: (&net.Dialer{Timeout: 10 * time.Second}).DialContext, ResponseHeaderTimeout: relayTimeout,
 		DisableKeepAlives: true, DisableCompression: true,
 	}}
 }
@@ -49,7 +49,8 @@ func (f *front) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 	var err error
 	for range relayAttempts {
-		if err = f.relay(response, r); err == nil || r.Context().Err() != nil || r.ContentLength != 0 {
+		err = f.relay(response, r)
+		if err == nil || r.Context().Err() != nil || r.ContentLength != 0 {
 			break
 		}
 	}
@@ -63,11 +64,14 @@ func (f *front) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 }
 
+// relay sends r to the process that now accepts on this port, and copies to w what w has not sent yet.
 func (f *front) relay(w *response, r *http.Request) error {
 	out := r.Clone(r.Context())
-	// The address that the caller used, so that a remote caller does not become a local one.
+	// Dial the address that the client used, so that a remote client is not mistaken for one on localhost.
 	local, _ := r.Context().Value(http.LocalAddrContextKey).(net.Addr)
-	out.RequestURI, out.URL.Scheme, out.URL.Host = "", "http", local.String()
+	out.RequestURI = ""
+	out.URL.Scheme = "http"
+	out.URL.Host = local.String()
 	resuming := w.status != 0
 	if resuming {
 		from, to := w.remainder()
@@ -80,9 +84,11 @@ func (f *front) relay(w *response, r *http.Request) error {
 	}
 	defer reply.Body.Close()
 	if resuming {
-		// Only content that is named by its digest is certain to be the same again.
-		if digest := w.Header().Get("Docker-Content-Digest"); digest == "" || reply.Header.Get("Docker-Content-Digest") != digest ||
-			reply.ContentLength != w.length-w.written || reply.StatusCode != http.StatusPartialContent && reply.StatusCode != http.StatusOK {
+		// Only content that is identified by its digest is certain to be the same in both responses.
+		digest := w.Header().Get("Docker-Content-Digest")
+		sameContent := digest != "" && reply.Header.Get("Docker-Content-Digest") == digest
+		succeeded := reply.StatusCode == http.StatusPartialContent || reply.StatusCode == http.StatusOK
+		if !sameContent || !succeeded || reply.ContentLength != w.length-w.written {
 			return errors.New("the successor cannot continue this response")
 		}
 	} else {
@@ -91,35 +97,36 @@ func (f *front) relay(w *response, r *http.Request) error {
 		w.Header().Set("Connection", "close") // the next request should go to the successor
 		w.WriteHeader(reply.StatusCode)
 	}
-	_, err = io.Copy(flushing{w}, reply.Body)
+	_, err = io.Copy(flushingWriter{w}, reply.Body)
 	return err
 }
 
-// flushing passes bytes on as they arrive, since the source may still be downloading.
-type flushing struct{ *response }
+// flushingWriter flushes after every write, because the successor may still be downloading the rest.
+type flushingWriter struct{ response *response }
 
-func (f flushing) Write(p []byte) (int, error) {
-	_ = http.NewResponseController(f.response).SetWriteDeadline(time.Now().Add(relayPatience))
+func (f flushingWriter) Write(p []byte) (int, error) {
+	_ = http.NewResponseController(f.response).SetWriteDeadline(time.Now().Add(relayTimeout))
 	n, err := f.response.Write(p)
 	if err == nil {
-		err = f.FlushError()
+		err = f.response.FlushError()
 	}
 	return n, err
 }
 
-// response remembers how far an answer has got.
+// response records how much of a response has been sent, so that a relay can continue it.
 type response struct {
 	http.ResponseWriter
 	status          int
 	length, written int64
-	// over is set while a handler runs whose failures, once its term is over, are not to be sent.
+	// over is the term's context while the term's handler runs. An error response that the handler
+	// starts after the term has ended is dropped, so that the successor can answer instead.
 	over    context.Context
 	dropped bool
 }
 
-// serve reports whether the term's handler has dealt with the request.
+// serve runs the term's handler, and reports whether it finished the response. If not, the request must be relayed.
 func (w *response) serve(current *term, r *http.Request) (done bool) {
-	// A body cannot be read twice, so such a request runs to its end here.
+	// A request body cannot be read twice, so a request that has one is never relayed from here.
 	if r.ContentLength != 0 {
 		current.handler.ServeHTTP(w.ResponseWriter, r)
 		return true
@@ -129,7 +136,8 @@ func (w *response) serve(current *term, r *http.Request) (done bool) {
 	defer context.AfterFunc(current.over, cancel)()
 	w.over = current.over
 	defer func() {
-		w.over, w.dropped = nil, false
+		w.over = nil
+		w.dropped = false
 		unfinished := w.status == 0 || r.Method == http.MethodGet && w.written < w.length
 		done = current.over.Err() == nil || !unfinished
 		if failure := recover(); failure != nil && (done || failure != any(http.ErrAbortHandler)) {
@@ -153,7 +161,8 @@ func (w *response) WriteHeader(status int) {
 }
 
 func (w *response) Write(p []byte) (int, error) {
-	if w.WriteHeader(http.StatusOK); w.dropped {
+	w.WriteHeader(http.StatusOK)
+	if w.dropped {
 		return len(p), nil
 	}
 	n, err := w.ResponseWriter.Write(p)
@@ -163,7 +172,8 @@ func (w *response) Write(p []byte) (int, error) {
 
 // FlushError is what http.ResponseController calls.
 func (w *response) FlushError() error {
-	if w.WriteHeader(http.StatusOK); w.dropped {
+	w.WriteHeader(http.StatusOK)
+	if w.dropped {
 		return nil
 	}
 	return http.NewResponseController(w.ResponseWriter).Flush()
@@ -179,7 +189,7 @@ func (w *response) Unwrap() http.ResponseWriter { return w.ResponseWriter }
 func (w *response) remainder() (from, to int64) {
 	var start int64
 	if w.status == http.StatusPartialContent {
-		_, _ = fmt.Sscanf(w.Header().Get("Content-Range"), "bytes %d-", &start) // we wrote it
+		_, _ = fmt.Sscanf(w.Header().Get("Content-Range"), "bytes %d-", &start) // our own handler wrote the header
 	}
 	return start + w.written, start + w.length - 1
 }

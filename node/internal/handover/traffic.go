@@ -8,43 +8,44 @@ import (
 	"time"
 )
 
-const quietFor = 100 * time.Millisecond
+const idlePeriod = 100 * time.Millisecond
 
-// traffic follows the connections that are in use. http.Server.Shutdown drops
-// one that is accepted but not yet read, and a client does not try that again.
+// traffic tracks the connections that are in use, so that shutdown can wait for them. http.Server.Shutdown
+// alone drops a connection that is accepted but not yet read, and clients do not retry such a request.
 type traffic struct {
 	mu      sync.Mutex
 	busy    map[net.Conn]bool
 	changes int
 }
 
-func (t *traffic) note(conn net.Conn, state http.ConnState) {
+func (t *traffic) record(conn net.Conn, state http.ConnState) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.busy == nil {
 		t.busy = map[net.Conn]bool{}
 	}
-	if t.changes++; state == http.StateNew || state == http.StateActive {
+	t.changes++
+	if state == http.StateNew || state == http.StateActive {
 		t.busy[conn] = true
 	} else {
 		delete(t.busy, conn)
 	}
 }
 
-// awaitQuiet returns when no connection has been in use for a moment.
-func (t *traffic) awaitQuiet(ctx context.Context) {
+// awaitIdle returns when no connection has been in use for idlePeriod, or when ctx ends.
+func (t *traffic) awaitIdle(ctx context.Context) {
 	for seen := -1; ; {
 		t.mu.Lock()
-		quiet := len(t.busy) == 0 && t.changes == seen
+		idle := len(t.busy) == 0 && t.changes == seen
 		seen = t.changes
 		t.mu.Unlock()
-		if quiet {
+		if idle {
 			return
 		}
 		select {
 		case <-ctx.Done():
 			return
-		case <-time.After(quietFor):
+		case <-time.After(idlePeriod):
 		}
 	}
 }

@@ -12,22 +12,23 @@ import (
 	"time"
 )
 
-// Releases of any age talk to each other, so fields and kinds may only be added.
+// message is one packet on the handover socket. The two processes may be of any releases,
+// so fields and kinds may be added but never changed or removed.
 type message struct {
 	Kind kind `json:"kind"`
-	// Ports has the key of each listener that travels with an offer.
+	// Ports has the port key of each listener that is attached to an offer, in order.
 	Ports []string `json:"ports,omitempty"`
 }
 
 type kind string
 
 const (
-	// kindTake asks for the listeners, and kindOffer brings them once the data folder is free.
+	// kindTake asks for the listeners. kindOffer carries them, once the data directory is released.
 	kindTake  kind = "take"
 	kindOffer kind = "offer"
-	// kindServing says that the new process has opened the folder.
+	// kindServing says that the new process has opened the data directory.
 	kindServing kind = "serving"
-	// kindWait says that the caller will take over if this process ends.
+	// kindWait registers the sender as a standby, which takes over if the receiver exits.
 	kindWait kind = "wait"
 
 	// A packet socket keeps each message and its descriptors together.
@@ -53,7 +54,7 @@ func send(conn *net.UnixConn, what kind, gates []*gate) error {
 	m := message{Kind: what}
 	var descriptors []int
 	for _, g := range gates {
-		// File would put the socket in blocking mode, for both processes.
+		// Use the raw descriptor, because File would put the socket in blocking mode for both processes.
 		raw, err := g.SyscallConn()
 		if err == nil {
 			err = raw.Control(func(fd uintptr) { descriptors = append(descriptors, int(fd)) })
@@ -73,7 +74,7 @@ func send(conn *net.UnixConn, what kind, gates []*gate) error {
 	return err
 }
 
-// receive waits for one message, for ever if timeout is 0. If ctx ends, it closes conn.
+// receive waits for one message, without limit if timeout is 0. If ctx ends, it closes conn.
 func receive(ctx context.Context, conn *net.UnixConn, timeout time.Duration) (kind, []*gate, error) {
 	defer context.AfterFunc(ctx, func() { conn.Close() })()
 	var deadline time.Time
@@ -81,7 +82,8 @@ func receive(ctx context.Context, conn *net.UnixConn, timeout time.Duration) (ki
 		deadline = time.Now().Add(timeout)
 	}
 	_ = conn.SetReadDeadline(deadline)
-	text, control := make([]byte, maxMessageSize), make([]byte, syscall.CmsgSpace(4*maxListeners))
+	text := make([]byte, maxMessageSize)
+	control := make([]byte, syscall.CmsgSpace(4*maxListeners))
 	n, controlSize, _, _, err := conn.ReadMsgUnix(text, control)
 	if err != nil {
 		return "", nil, err

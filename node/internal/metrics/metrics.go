@@ -50,23 +50,25 @@ func New() *Metrics {
 		return all
 	}
 	bySource := func(name, help string, sources ...Source) map[Source]prometheus.Counter {
-		counters, all := map[Source]prometheus.Counter{}, vector(name, help, "source")
+		all := vector(name, help, "source")
+		counters := map[Source]prometheus.Counter{}
 		for _, source := range sources {
 			counters[source] = all.WithLabelValues(string(source))
 		}
 		return counters
 	}
 	return &Metrics{
-		Registry:        registry,
-		Served:          bySource("kuik_served_bytes_total", "Bytes sent to runtimes, by where they came from.", Local, Peer, Upstream),
-		Fetched:         bySource("kuik_fetched_bytes_total", "Bytes downloaded, for pulls and for repair.", Peer, Upstream),
-		Uploaded:        counter("kuik_uploaded_bytes_total", "Bytes sent to other peers."),
-		Pulls:           vector("kuik_pulls_total", "Pulls, by who answered for the image.", "answered_by", "upstream", "mesh", "nobody"),
-		UpstreamAnswers: vector("kuik_upstream_requests_total", "Questions to registries, by result.", "result", "ok", "missing", "refused", "blocked", "outage"),
-		SourceChanges:   counter("kuik_source_changes_total", "Downloads that went on from another source."),
-		Damaged:         counter("kuik_damaged_blobs_total", "Stored blobs that were found damaged and dropped."),
-		Evicted:         counter("kuik_evicted_images_total", "Images that this peer has given up."),
-		Copies:          counter("kuik_copies_made_total", "Images that this peer has completed in the background."),
+		Registry: registry,
+		Served:   bySource("kuik_served_bytes_total", "Bytes sent to runtimes, by where they came from.", Local, Peer, Upstream),
+		Fetched:  bySource("kuik_fetched_bytes_total", "Bytes downloaded, for pulls and for repair.", Peer, Upstream),
+		Uploaded: counter("kuik_uploaded_bytes_total", "Bytes sent to other peers."),
+		Pulls:    vector("kuik_pulls_total", "Pulls, by who answered for the image.", "answered_by", "upstream", "mesh", "nobody"),
+		UpstreamAnswers: vector("kuik_upstream_requests_total", "Requests to registries, by result.",
+			"result", "ok", "missing", "refused", "blocked", "outage"),
+		SourceChanges: counter("kuik_source_changes_total", "Downloads that failed over to another source."),
+		Damaged:       counter("kuik_damaged_blobs_total", "Stored blobs that were found damaged and dropped."),
+		Evicted:       counter("kuik_evicted_images_total", "Images that this peer has evicted."),
+		Copies:        counter("kuik_copies_made_total", "Replicas that this peer has completed in the background."),
 	}
 }
 

@@ -1,8 +1,8 @@
-// Package breaker remembers that a registry is silent or has asked for a pause,
-// so that pulls which the mesh can answer do not each wait for it. It does no I/O.
+// Package breaker is a circuit breaker for registries. It remembers that a registry has timed out or
+// has sent Retry-After, so that pulls which the mesh can answer do not each wait for it. It does no I/O.
 //
-// A registry that fails at once needs no breaker: asking it again costs nothing,
-// and notices its return with the very next pull.
+// A registry that fails immediately needs no breaker: trying it again costs nothing,
+// and the very next pull notices when it is back.
 package breaker
 
 import (
@@ -13,74 +13,77 @@ import (
 )
 
 const (
-	// fullPatience is how long a pull that the mesh can answer waits for upstream.
-	fullPatience = 2 * time.Second
-	// shortPatience is that wait while the registry is known to be silent.
-	shortPatience = 200 * time.Millisecond
+	// fullTimeout is how long a pull that the mesh can answer waits for upstream.
+	fullTimeout = 2 * time.Second
+	// shortTimeout replaces fullTimeout while the registry is known to be unresponsive.
+	shortTimeout = 200 * time.Millisecond
 
 	defaultPause = 10 * time.Second
 	maxPause     = time.Hour
-	// forgetAfter ends a silence that nobody has seen again.
+	// forgetAfter is how long after its last timeout a registry counts as unresponsive.
 	forgetAfter = 5 * time.Minute
 	maxTracked  = 1024
 )
 
-type pauseKey struct{ registry, login string }
+type pauseKey struct{ registry, credential string }
 
-// Breaker is not safe for concurrent use.
+// Breaker tracks unresponsive registries and rate-limit pauses. It is not safe for concurrent use.
 type Breaker struct {
-	// silent has when each registry was last found so.
-	silent *simplelru.LRU[string, time.Time]
-	pauses *simplelru.LRU[pauseKey, time.Time]
+	// timedOut has the time of each registry's last timeout.
+	timedOut *simplelru.LRU[string, time.Time]
+	pauses   *simplelru.LRU[pauseKey, time.Time]
 }
 
 // New returns a closed breaker.
 func New() *Breaker {
 	// Neither fails for a positive size.
-	silent, _ := simplelru.NewLRU[string, time.Time](maxTracked, nil)
+	timedOut, _ := simplelru.NewLRU[string, time.Time](maxTracked, nil)
 	pauses, _ := simplelru.NewLRU[pauseKey, time.Time](maxTracked, nil)
-	return &Breaker{silent, pauses}
+	return &Breaker{timedOut, pauses}
 }
 
-// Silent notes that a registry has kept a pull waiting.
-func (b *Breaker) Silent(now time.Time, registry string) { b.silent.Add(registry, now) }
+// Silent records that a request to the registry timed out.
+func (b *Breaker) Silent(now time.Time, registry string) { b.timedOut.Add(registry, now) }
 
-// Failed notes an outage, which prolongs a silence.
+// Failed records an outage. If the registry has timed out before, it goes on counting as unresponsive.
 func (b *Breaker) Failed(now time.Time, registry string) {
-	if b.silent.Contains(registry) {
+	if b.timedOut.Contains(registry) {
 		b.Silent(now, registry)
 	}
 }
 
-// Answered notes that a registry works.
-func (b *Breaker) Answered(registry string) { b.silent.Remove(registry) }
+// Answered records that the registry responded, which restores the full timeout.
+func (b *Breaker) Answered(registry string) { b.timedOut.Remove(registry) }
 
-// Pause honours a Retry-After, which may be 0. Quotas belong to a login, so others go on asking.
-func (b *Breaker) Pause(now time.Time, registry, login string, retryAfter time.Duration) {
-	b.pauses.Add(pauseKey{registry, login}, now.Add(min(cmp.Or(retryAfter, defaultPause), maxPause)))
+// Pause honours a Retry-After; 0 means a default pause. Rate limits apply to a credential,
+// so requests with other credentials continue.
+func (b *Breaker) Pause(now time.Time, registry, credential string, retryAfter time.Duration) {
+	b.pauses.Add(pauseKey{registry, credential}, now.Add(min(cmp.Or(retryAfter, defaultPause), maxPause)))
 }
 
-// Resume ends a pause, for a login that upstream has just served.
-func (b *Breaker) Resume(registry, login string) { b.pauses.Remove(pauseKey{registry, login}) }
+// Resume ends a pause, for a credential that upstream has just served.
+func (b *Breaker) Resume(registry, credential string) {
+	b.pauses.Remove(pauseKey{registry, credential})
+}
 
-// Paused reports whether the registry has asked to be left alone by this login.
-func (b *Breaker) Paused(now time.Time, registry, login string) bool {
-	until, _ := b.pauses.Get(pauseKey{registry, login})
+// Paused reports whether requests to the registry with this credential must wait.
+func (b *Breaker) Paused(now time.Time, registry, credential string) bool {
+	until, _ := b.pauses.Get(pauseKey{registry, credential})
 	return now.Before(until)
 }
 
-// Patience is how long to wait for the registry when the mesh has an answer.
+// Patience returns the timeout for a request to the registry when the mesh can answer in its place.
 func (b *Breaker) Patience(now time.Time, registry string) time.Duration {
-	if at, silent := b.silent.Peek(registry); silent && now.Sub(at) < forgetAfter {
-		return shortPatience
+	if at, timedOut := b.timedOut.Peek(registry); timedOut && now.Sub(at) < forgetAfter {
+		return shortTimeout
 	}
-	return fullPatience
+	return fullTimeout
 }
 
-// MirrorPatience is how long a runtime that has other sources waits for the registry when
-// the mesh has no answer. Once the registry is known to be silent, pulls do not each wait in full.
-func MirrorPatience(patience, timeout time.Duration) time.Duration {
-	if patience == shortPatience {
+// MirrorPatience returns the timeout for the registry when the mesh has no answer and the runtime has other
+// sources to try. current is the result of Patience: for an unresponsive registry, timeout is cut to a fifth.
+func MirrorPatience(current, timeout time.Duration) time.Duration {
+	if current == shortTimeout {
 		return timeout / 5
 	}
 	return timeout

@@ -7,20 +7,20 @@ import (
 	"github.com/stretchr/testify/assert"
 )
 
-func TestOnlySilenceShortensThePatience(t *testing.T) {
+func TestOnlyATimeoutShortensTheNextOne(t *testing.T) {
 	b, now := New(), time.Unix(0, 0)
 	b.Failed(now, "r")
-	assert.Equal(t, fullPatience, b.Patience(now, "r"))
+	assert.Equal(t, fullTimeout, b.Patience(now, "r"))
 	b.Silent(now, "r")
 	b.Failed(now, "r")
-	assert.Equal(t, shortPatience, b.Patience(now, "r"))
-	assert.Equal(t, fullPatience, b.Patience(now, "another"))
-	assert.Equal(t, fullPatience, b.Patience(now.Add(forgetAfter), "r"))
+	assert.Equal(t, shortTimeout, b.Patience(now, "r"))
+	assert.Equal(t, fullTimeout, b.Patience(now, "another"))
+	assert.Equal(t, fullTimeout, b.Patience(now.Add(forgetAfter), "r"))
 	b.Answered("r")
-	assert.Equal(t, fullPatience, b.Patience(now, "r"))
+	assert.Equal(t, fullTimeout, b.Patience(now, "r"))
 }
 
-func TestAPauseIsForOneLoginAndEnds(t *testing.T) {
+func TestAPauseIsForOneCredentialAndEnds(t *testing.T) {
 	b, now := New(), time.Unix(0, 0)
 	for retryAfter, lasts := range map[time.Duration]time.Duration{0: defaultPause, time.Minute: time.Minute, 99 * time.Hour: maxPause} {
 		b.Pause(now, "r", "alice", retryAfter)

@@ -6,25 +6,25 @@ import (
 )
 
 const (
-	// A peer offers room for others' copies up to roomPercent of its limit, which leaves
-	// the rest for its own pulls. Past shedPercent it asks others to take some over.
+	// A peer accepts replicas from others up to roomPercent of its limit, which leaves the rest
+	// for its own pulls. Above shedPercent it asks other peers to take over some replicas.
 	roomPercent = 80
 	shedPercent = 90
 	// sparePercent more is freed than needed, so that a full cache does not evict for every blob.
 	sparePercent = 2
 )
 
-// PromiseFor is how long a peer that has confirmed its copy may not release it,
-// so that two peers cannot each give theirs up on the other's word.
+// PromiseFor is how long a peer that has confirmed its replica to another may not evict it.
+// This prevents two peers from both evicting an image because each relies on the other's replica.
 const PromiseFor = 15 * time.Second
 
 // Limit is how many bytes a peer may store.
 type Limit int64
 
-// Room is what the peer can take from others, when its wanted copies take so many bytes.
+// Room returns how many bytes the peer can accept from others. committed is the size of its wanted replicas.
 func (l Limit) Room(committed int64) int64 { return max(0, int64(l)/100*roomPercent-committed) }
 
-// Excess is how many bytes of wanted copies it should ask others to take over.
+// Excess returns how many bytes of wanted replicas the peer should ask others to take over.
 func (l Limit) Excess(committed int64) int64 {
 	if committed <= int64(l)/100*shedPercent {
 		return 0
@@ -32,10 +32,10 @@ func (l Limit) Excess(committed int64) int64 {
 	return committed - int64(l)/100*roomPercent
 }
 
-// Spare is a Request's Spare.
+// Spare returns the value for Request.Spare.
 func (l Limit) Spare() int64 { return int64(l) / 100 * sparePercent }
 
-// Shed picks the least recently used of the wanted copies, to be made elsewhere.
+// Shed picks wanted replicas to move to other peers, least recently used first, until they add up to bytes.
 func Shed[ID comparable](wanted []Copy[ID], bytes int64) []ID {
 	order := slices.Clone(wanted)
 	slices.SortStableFunc(order, func(a, b Copy[ID]) int { return a.LastUsed.Compare(b.LastUsed) })
@@ -52,18 +52,18 @@ func Shed[ID comparable](wanted []Copy[ID], bytes int64) []ID {
 	return leaving
 }
 
-// Worth is what an image means to the mesh, and one peer's copy to the image.
+// Worth has the facts that decide how important one peer's replica of an image is.
 type Worth struct {
 	// Unwanted is set for an image that has expired or been evicted, and has no pin.
 	Unwanted, Pinned bool
 	LastUsed         time.Time
-	// Copies is how many there are, and Goal how many there should be.
+	// Copies is the number of replicas in the mesh, and Goal the number there should be.
 	Copies, Goal int
-	// Complete is whether this peer's copy is, and Kept whether it is one of the wanted ones.
+	// Complete is whether this peer's replica has all content, and Kept whether it is one of the wanted replicas.
 	Complete, Kept bool
 }
 
-// Class is how readily the copy can go.
+// Class returns the replica's eviction class.
 func (w Worth) Class() Class {
 	switch {
 	case w.Unwanted:
@@ -77,7 +77,7 @@ func (w Worth) Class() Class {
 	}
 }
 
-// Needed is the copy's class if the mesh turns out to rely on it.
+// Needed returns the class that the replica has if the mesh turns out to rely on it.
 func (w Worth) Needed() Class {
 	if w.Pinned {
 		return Protected
@@ -85,15 +85,16 @@ func (w Worth) Needed() Class {
 	return Wanted
 }
 
-// Vouched reports whether enough other holders have confirmed their copies for this one
-// to go: a surplus one needs all the wanted ones, and a wanted one any other.
+// Vouched reports whether enough other holders have confirmed their replicas for this one to be evicted.
+// A surplus replica needs Goal confirmations, and a wanted replica needs one.
 func (w Worth) Vouched(confirmations int) bool {
 	return confirmations >= w.Goal || w.Kept && confirmations > 0
 }
 
-// DisplaceBefore is the Request's field for making room for this image. Older images make way only
-// if its offer says so, or if it is short of copies and no other peer has room. That only older ones
-// do, unless it is pinned, keeps two images from pushing each other out in turn.
+// DisplaceBefore returns the value of Request.DisplaceBefore for making room for this image. Wanted replicas
+// of other images may be evicted only if the offer allows it, or if this image is under-replicated and no other
+// peer has room. Unless this image is pinned, only images used less recently are evicted, so that two images
+// cannot evict each other in turn.
 func (w Worth) DisplaceBefore(now time.Time, offered bool, roomElsewhere func() bool) time.Time {
 	switch {
 	case !offered && (w.Copies >= w.Goal || roomElsewhere()):

@@ -8,15 +8,15 @@ import (
 	"github.com/stretchr/testify/assert"
 )
 
-func TestEveryImageKeepsADurableCopy(t *testing.T) {
+func TestEveryImageKeepsADurableReplica(t *testing.T) {
 	// The peer "d" is durable, and has what the case gives it. Three others hold the image, and one has room.
 	for _, tc := range []struct {
 		name                      string
 		d                         Candidate
 		offered, kept, perishable bool
 	}{
-		{name: "enough copies are not enough", d: Candidate{Peer: Peer{Room: 50}}, offered: true},
-		{name: "its copy is never the surplus one", d: Candidate{Holding: Holds}, kept: true},
+		{name: "enough replicas are not enough", d: Candidate{Peer: Peer{Room: 50}}, offered: true},
+		{name: "its replica is never the surplus one", d: Candidate{Holding: Holds}, kept: true},
 		{name: "nothing is displaced for it", perishable: true},
 		{name: "a refusal is respected", d: Candidate{Peer{Room: 50}, Refuses}, perishable: true},
 		{name: "a draining one takes nothing", d: Candidate{Peer: Peer{Room: 50, Draining: true}}},

@@ -1,5 +1,5 @@
-// Package placement decides which peers keep an image, and what to copy where
-// when reality differs. It does no I/O, and every peer with the same view
+// Package placement decides which peers should hold replicas of an image, and which replicas to
+// create when the actual holders differ. It does no I/O. Every peer with the same view
 // reaches the same decision, which is why repair needs no leader.
 package placement
 
@@ -10,22 +10,22 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/p2p/rank"
 )
 
-// Peer is a candidate for holding a copy.
+// Peer is a candidate for holding a replica.
 type Peer struct {
 	Name, Zone string
-	// Capacity weights its share of the images. Room is what it can take without giving up a wanted copy.
+	// Capacity weights its share of the images. Room is how many bytes it can accept without evicting a wanted replica.
 	Capacity, Room int64
 	Draining       bool
 	// Durable peers are on machines that are not taken away at short notice.
 	Durable bool
 }
 
-// Place picks n peers for a repository, best first: by rendezvous hashing weighted
-// with capacity, and a second in any zone only once every zone has one. Going by
-// the repository keeps images that share layers together. The first is durable, if any is.
+// Place picks n peers for a repository, best first, by rendezvous hashing weighted with capacity.
+// A zone gets a second peer only once every zone has one. The first peer is durable, if any peer is.
+// Hashing the repository, not the image, keeps images that share layers on the same peers.
 func Place(repo string, peers []Peer, n int) []Peer { return extend(repo, nil, peers, n) }
 
-// extend picks n more peers, spreading them with regard to those that are taken.
+// extend picks n more peers from candidates. It counts the peers in taken when it spreads over zones and looks for a durable one.
 func extend(repo string, taken, candidates []Peer, n int) []Peer {
 	if n <= 0 || len(candidates) == 0 {
 		return nil
@@ -33,9 +33,10 @@ func extend(repo string, taken, candidates []Peer, n int) []Peer {
 	type ranked struct {
 		Peer
 		score float64
-		round int // copies in its zone before it
+		round int // how many peers of its zone are picked before it
 	}
-	key, all := rank.KeyOf(repo), make([]ranked, len(candidates))
+	key := rank.KeyOf(repo)
+	all := make([]ranked, len(candidates))
 	for i, peer := range candidates {
 		all[i] = ranked{Peer: peer, score: key.Weighted(peer.Name, peer.Capacity)}
 	}

@@ -28,7 +28,7 @@ func perZone(peers []Peer) map[string]int {
 	return counts
 }
 
-func TestCopiesSpreadEvenlyOverZones(t *testing.T) {
+func TestReplicasSpreadEvenlyOverZones(t *testing.T) {
 	for seed := range uint64(1000) {
 		r := rand.New(rand.NewPCG(seed, 0))
 		peers, n := randomPeers(r), 1+r.IntN(7)
@@ -54,7 +54,7 @@ func TestSharesFollowCapacity(t *testing.T) {
 	}
 }
 
-func TestAJoinOrADeathMovesAtMostOneCopy(t *testing.T) {
+func TestAJoinOrADeathMovesAtMostOneReplica(t *testing.T) {
 	for seed := range uint64(2000) {
 		r := rand.New(rand.NewPCG(seed, 1))
 		peers, n := randomPeers(r), 1+r.IntN(5)
@@ -112,11 +112,11 @@ func TestRepairCases(t *testing.T) {
 		{"a new image gets only what is missing", "Hrrrrr", 3, 2, 0},
 		{"a reboot is waited for", "HHVrr", 3, 0, 0},
 		{"but not for ever", "HHXrr", 3, 1, 0},
-		{"and not on the last copy", "HVVrr", 3, 2, 0},
+		{"and not on the last replica", "HVVrr", 3, 2, 0},
 		{"too few peers is no shortage", "HH", 3, 0, 0},
 		{"a draining holder is replaced", "HHDrr", 3, 1, 0},
 		{"room is used before anything is displaced", "Hrfff", 3, 1, 1},
-		{"a copy that would like to leave displaces nothing", "HLff", 2, 0, 0},
+		{"a replica that would like to leave displaces nothing", "HLff", 2, 0, 0},
 		{"a refusal is respected", "Hnn", 3, 0, 0},
 	} {
 		s := Situation{Repo: "r", Size: 10, Wanted: tc.wanted, RepairDelay: time.Minute}

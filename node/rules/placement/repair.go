@@ -5,15 +5,15 @@ import (
 	"time"
 )
 
-// Holding is what a live peer has to do with an image.
+// Holding is the state of a live peer's replica of an image.
 type Holding uint8
 
 // The ways of holding an image.
 const (
 	Lacks   Holding = iota
-	Holds           // a complete copy
-	Leaving         // a complete copy that it would like to be rid of
-	Refuses         // no copy, and has just declined one whatever the need
+	Holds           // a complete replica
+	Leaving         // a complete replica that the peer wants to move elsewhere
+	Refuses         // no replica, and the peer recently declined one even with displacement allowed
 )
 
 // Candidate is a live peer.
@@ -22,13 +22,13 @@ type Candidate struct {
 	Holding Holding
 }
 
-// Vanished is a holder that is no longer live.
+// Vanished is a holder that is no longer live, and how long it has been gone.
 type Vanished struct {
 	Peer
 	For time.Duration
 }
 
-// Situation is one image as one peer sees it.
+// Situation is one peer's view of an image and of the peers that could hold it.
 type Situation struct {
 	Repo     string
 	Size     int64
@@ -41,34 +41,43 @@ type Situation struct {
 	Settled bool
 }
 
-// Offer asks a peer to take a copy.
+// Offer asks a peer to fetch a replica.
 type Offer struct {
 	To string
-	// Displace lets it give up older unpinned images, because no peer has room.
+	// Displace lets the peer evict older unpinned images, because no peer has room.
 	Displace bool
 }
 
 // Plan is what should happen to an image.
 type Plan struct {
-	// Goal is the number of copies that this mesh can have, and Copies the number it has.
+	// Goal is the number of replicas that this mesh can have, and Copies the number it has.
 	Goal, Copies int
-	// Keep names the holders whose copies are wanted. Any other copy is surplus.
+	// Keep names the holders whose replicas are wanted. Any other replica is surplus.
 	Keep []string
-	// Senders are all the holders in order. The first that works makes the offers.
+	// Senders are all the holders, best first. The first responsive one sends the offers.
 	Senders []string
 	Offers  []Offer
 	// Waiting means that a vanished holder still counts, as it may come back.
 	Waiting bool
-	// Balancing means that the offers are not needed for safety.
+	// Balancing means that the offers only improve the balance: the image has enough replicas without them.
 	Balancing bool
 	// Unbalanced means that there will be offers once things have settled.
 	Unbalanced bool
-	// Perishable means that there are durable peers, but none has a copy or room for one.
+	// Perishable means that there are durable peers, but none has a replica or room for one.
 	Perishable bool
 }
 
-type groups struct{ staying, leaving, draining, roomy, full, awaited []Peer }
+// groups sorts peers by what they can do for an image.
+type groups struct {
+	// staying, leaving and draining hold a replica.
+	staying, leaving, draining []Peer
+	// roomy can store the image now, and full only by evicting others.
+	roomy, full []Peer
+	// awaited are vanished holders that still count, because they may come back.
+	awaited []Peer
+}
 
+// group also returns the number of live peers that are not draining.
 func (s Situation) group() (g groups, eligible int) {
 	for _, c := range s.Live {
 		holds := c.Holding == Holds || c.Holding == Leaving
@@ -89,7 +98,7 @@ func (s Situation) group() (g groups, eligible int) {
 			g.full = append(g.full, c.Peer)
 		}
 	}
-	// Reboots are common, so wait for them, but never on the last copy.
+	// Reboots are common, so wait for vanished holders, unless at most one replica is left.
 	if len(g.staying)+len(g.leaving) > 1 {
 		for _, v := range s.Vanished {
 			if v.For < s.RepairDelay && !v.Draining {
@@ -100,7 +109,7 @@ func (s Situation) group() (g groups, eligible int) {
 	return g, eligible
 }
 
-// Repair compares the copies that exist with those that are wanted.
+// Repair compares the replicas that exist with those that are wanted, and plans the offers that close the gap.
 func Repair(s Situation) Plan {
 	g, eligible := s.group()
 	holders := slices.Concat(g.staying, g.leaving, g.draining)
@@ -109,7 +118,8 @@ func Repair(s Situation) Plan {
 	for _, reluctant := range [][]Peer{g.leaving, g.draining} {
 		keep = append(keep, extend(s.Repo, keep, reluctant, plan.Goal-len(keep))...)
 	}
-	plan.Keep, plan.Waiting = names(keep), len(g.awaited) > 0
+	plan.Keep = names(keep)
+	plan.Waiting = len(g.awaited) > 0
 
 	counted := slices.Concat(g.staying, g.awaited)
 	missing := min(s.Wanted, eligible+len(g.awaited)) - len(counted)
@@ -119,41 +129,42 @@ func Repair(s Situation) Plan {
 		for _, peer := range targets {
 			plan.Offers = append(plan.Offers, Offer{To: peer.Name})
 		}
-		// A copy that would merely like to leave stays, rather than push another image out.
+		// A leaving replica stays where it is if moving it would evict another image.
 		for _, peer := range extend(s.Repo, slices.Concat(counted, targets), g.full, missing-len(targets)-len(g.leaving)) {
 			plan.Offers = append(plan.Offers, Offer{To: peer.Name, Displace: true})
 		}
 	case len(g.awaited) == 0:
-		plan.improve(s, g, keep)
+		plan.rebalance(s, g, keep)
 	}
 	if !anyDurable(counted) {
-		plan.secure(s, g)
+		plan.ensureDurable(s, g)
 	}
 	return plan
 }
 
-// secure gets the image a durable copy at once, however many others it has. That displaces nothing:
-// where the durable peers cannot hold every image, it would only leave another without one.
-func (p *Plan) secure(s Situation, g groups) {
+// ensureDurable offers the image to a durable peer at once, however many other replicas it has. It displaces nothing:
+// if the durable peers cannot hold every image, that would only leave another image without a durable replica.
+func (p *Plan) ensureDurable(s Situation, g groups) {
 	if !anyDurable(g.roomy) {
 		p.Perishable = !anyDurable(g.leaving) && slices.ContainsFunc(s.Live, func(c Candidate) bool { return c.Durable && !c.Draining })
 		return
 	}
 	if p.Balancing {
-		p.Offers, p.Balancing = nil, false
+		p.Offers = nil
+		p.Balancing = false
 	}
 	if offer := (Offer{To: Place(s.Repo, g.roomy, 1)[0].Name}); !slices.Contains(p.Offers, offer) {
 		p.Offers = append(p.Offers, offer)
 	}
-	// The durable copy that is on its way out stays wanted until then.
+	// A durable replica that is leaving or draining stays wanted until the new one is complete.
 	if old := Place(s.Repo, slices.Concat(g.leaving, g.draining), 1); anyDurable(old) && !slices.Contains(p.Keep, old[0].Name) {
 		p.Keep = append(p.Keep, old[0].Name)
 	}
 }
 
-// improve moves copies towards where Place would put them: at once into a zone
-// that has none, and otherwise only when things have settled.
-func (p *Plan) improve(s Situation, g groups, keep []Peer) {
+// rebalance moves replicas towards where Place would put them: at once into a zone
+// that has none, and otherwise only when the mesh has settled.
+func (p *Plan) rebalance(s Situation, g groups, keep []Peer) {
 	var balancing []Offer
 	zones := map[string]bool{}
 	for _, peer := range keep {
@@ -171,6 +182,7 @@ func (p *Plan) improve(s Situation, g groups, keep []Peer) {
 	}
 	p.Unbalanced = len(balancing) > 0
 	if p.Offers == nil && p.Unbalanced && s.Settled {
-		p.Offers, p.Balancing = balancing, true
+		p.Offers = balancing
+		p.Balancing = true
 	}
 }

@@ -6,7 +6,7 @@ import (
 )
 
 const (
-	// minSettling keeps a short repair delay from making every hiccup move copies about.
+	// minSettling keeps a short repair delay from moving replicas after every brief change of membership.
 	minSettling = 5 * time.Second
 
 	soonestReview = time.Second
@@ -16,32 +16,33 @@ const (
 	maxRefusalLife = 10 * time.Minute
 )
 
-// SettlesAt is when copies may move merely for balance, given the last change of the mesh or of the image's holders.
+// SettlesAt returns when replicas may move only for balance, given the last change of membership or of the image's holders.
 func SettlesAt(changed time.Time, repairDelay time.Duration) time.Time {
 	return changed.Add(max(repairDelay, minSettling))
 }
 
-// ReviewAfter is when to look again at an image that has needed something for so long.
+// ReviewAfter returns how long to wait before checking an image again. needyFor is how long it has needed repair.
 func ReviewAfter(needyFor time.Duration) time.Duration {
 	return min(max(needyFor/8, soonestReview), latestReview)
 }
 
-// RefusalLife is how long a refusal is believed, for an image that has needed something for so long.
+// RefusalLife returns how long a peer's refusal is remembered. needyFor is how long the image has needed repair.
 func RefusalLife(needyFor time.Duration) time.Duration {
 	return min(max(needyFor/4, minRefusalLife), maxRefusalLife)
 }
 
-// Refused notes that the peer has declined a copy. outright means that displacing other images would not help.
+// Refused records that the peer has declined a replica. outright means that displacing other images would not help.
 func (c *Candidate) Refused(outright bool) {
 	if c.Holding != Lacks {
 		return
 	}
-	if c.Room = 0; outright {
+	c.Room = 0
+	if outright {
 		c.Holding = Refuses
 	}
 }
 
-// Sender is the holder that makes the offers, or "" if none answers.
+// Sender returns the holder that sends the offers, or "" if none is responsive.
 func (p Plan) Sender(responsive func(peer string) bool) string {
 	if first := slices.IndexFunc(p.Senders, responsive); first >= 0 {
 		return p.Senders[first]

@@ -1,5 +1,5 @@
-// Package tags decides which digest a tag means: how upstream's answers are put
-// in order, and which one stands in for upstream. It does no I/O.
+// Package tags decides which digest a tag resolves to: how upstream's responses are ordered,
+// and which recorded digest to serve when upstream is unavailable. It does no I/O.
 package tags
 
 import (
@@ -10,13 +10,14 @@ import (
 	"github.com/opencontainers/go-digest"
 )
 
-// maxHistory is how many digests a tag remembers. The newest may not be complete when upstream fails.
+// maxHistory is how many digests a tag remembers. Older ones are kept because the newest may be incomplete when upstream fails.
 const maxHistory = 16
 
-// Move is one answer from upstream that differed from the record. The CBOR keys are the format on disk and between peers.
+// Move records that upstream resolved a tag to a different digest than the record had.
+// The CBOR keys are the format on disk and between peers.
 type Move struct {
-	// Version is one more than what the writer read before it asked upstream.
-	// It, not the clock, puts moves in order.
+	// Version is one more than the version that the writer read before it asked upstream.
+	// Moves are ordered by Version first, so that clock skew cannot reorder them.
 	Version uint64 `cbor:"1,keyasint"`
 	// Time is in milliseconds since 1970.
 	Time   int64         `cbor:"2,keyasint"`
@@ -26,12 +27,13 @@ type Move struct {
 
 // Compare orders moves, oldest first.
 func (m Move) Compare(o Move) int {
-	return cmp.Or(cmp.Compare(m.Version, o.Version), cmp.Compare(m.Time, o.Time), cmp.Compare(m.Writer, o.Writer), cmp.Compare(m.Digest, o.Digest))
+	return cmp.Or(cmp.Compare(m.Version, o.Version), cmp.Compare(m.Time, o.Time),
+		cmp.Compare(m.Writer, o.Writer), cmp.Compare(m.Digest, o.Digest))
 }
 
-// Observe decides what to do with upstream's answer for a tag, given the record's
-// head before the question and after the answer. If the record has moved to
-// something else meanwhile, the answer may be the older of the two: ask again.
+// Observe returns the record's new head after upstream resolved a tag to answer. before and after are
+// the heads before the request and after the response. If the head changed to another digest in between,
+// answer may be the older of the two, so the caller must ask upstream again.
 func Observe(before, after Move, answer digest.Digest, now time.Time, writer string) (head Move, askAgain bool) {
 	switch {
 	case after.Digest == answer:
@@ -63,16 +65,17 @@ type Presence uint8
 // The presences.
 const (
 	Absent  Presence = iota // nothing, or nothing that this caller may read
-	Partial                 // some peer has claimed some of it
-	Whole                   // a live peer has all of it
+	Partial                 // some peer reports an incomplete replica
+	Whole                   // a live peer has a complete replica
 )
 
-// StandIn picks the mesh's answer among images that are newest first: the first that
-// is whole, else, as better than failing, the first of which some peer has anything.
+// StandIn picks the image to serve in place of upstream, from images that are newest first. It prefers
+// the newest complete one. Failing that, it picks the newest partial one, which is better than an error.
 func StandIn[Image any](images []Image, presence func(Image) Presence) (chosen Image, best Presence) {
 	for _, image := range images {
 		if p := presence(image); p > best {
-			if chosen, best = image, p; best == Whole {
+			chosen, best = image, p
+			if best == Whole {
 				break
 			}
 		}

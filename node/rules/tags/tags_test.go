@@ -33,7 +33,7 @@ func TestAHistoryKeepsTheNewestMoveOfItsNewestDigests(t *testing.T) {
 	}
 }
 
-func TestTheStandInIsTheNewestWholeImageElseTheNewestPartialOne(t *testing.T) {
+func TestTheStandInIsTheNewestCompleteImageElseTheNewestPartialOne(t *testing.T) {
 	for want, images := range [][]Presence{
 		{Whole, Whole}, {Partial, Whole, Whole}, {Absent, Absent, Partial, Partial},
 	} {
