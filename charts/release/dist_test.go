@@ -17,14 +17,17 @@ func TestDistIsRepeatableAndListsEveryFile(t *testing.T) {
 		sums[i], _ = os.ReadFile(filepath.Join(dir, "checksums.txt"))
 	}
 	assert.Equal(t, sums[0], sums[1])
-	for _, end := range []string{"-1.2.3.tgz", "_v1.2.3_image.tar", "_v1.2.3_linux_amd64.tar.gz", "_v1.2.3_linux_arm64.tar.gz", "_v1.2.3_darwin_arm64.tar.gz"} {
+	for _, end := range []string{
+		"-1.2.3.tgz", "_v1.2.3_image.tar", "_v1.2.3_linux_amd64.tar.gz", "_v1.2.3_linux_arm64.tar.gz", "_v1.2.3_darwin_arm64.tar.gz",
+	} {
 		assert.Contains(t, string(sums[0]), "  kuik-mesh"+end+"\n")
 	}
 }
 
 func TestVersionsAndPlatformsAsPeopleGiveThem(t *testing.T) {
 	for version, want := range map[string]string{
-		"v1.2.3": "1.2.3", "1.2.3-rc.1": "1.2.3-rc.1", "v1.2.3-4-gabc-dirty": "1.2.3-4-gabc-dirty", "0123456": "0.0.0-g0123456", "v1.02": "0.0.0-gv1-02",
+		"v1.2.3": "1.2.3", "1.2.3-rc.1": "1.2.3-rc.1", "v1.2.3-4-gabc-dirty": "1.2.3-4-gabc-dirty",
+		"0123456": "0.0.0-g0123456", "v1.02": "0.0.0-gv1-02",
 	} {
 		assert.Equal(t, want, chartVersion(version))
 	}

@@ -85,7 +85,8 @@ func members(count int) (members []api.Peer) {
 func follow(t *testing.T, w *world) *Cluster {
 	w.setNode("n0", plainNode)
 	cluster, err := New(&rest.Config{Host: "http://api.invalid", Transport: w}, Config{
-		Node: "n0", Namespace: "system", ZoneLabel: "zone", ZoneFile: t.TempDir() + "/zone", MeshPort: 7440, Log: slog.New(slog.DiscardHandler),
+		Node: "n0", Namespace: "system", ZoneLabel: "zone", ZoneFile: t.TempDir() + "/zone",
+		MeshPort: 7440, Log: slog.New(slog.DiscardHandler),
 		DurableSelector: w.durableSelector, DrainCordoned: true, DrainTaints: []string{"example.com/retiring"},
 	})
 	require.NoError(t, err)
@@ -125,7 +126,8 @@ func TestReadyPeersThatNeverMeet(t *testing.T) {
 		time.Sleep(unsettledPause)
 		problems := cluster.Problems(w.Peers())
 		require.Len(t, problems, 1)
-		assert.Equal(t, "The peers on n1, n2 are ready, but this one cannot meet them on TCP and UDP 7440, TCP 7441 and TCP 7442.", problems[0].Message)
+		assert.Equal(t, "The peers on n1, n2 are ready, but this one cannot meet them on TCP and UDP 7440, TCP 7441 and TCP 7442.",
+			problems[0].Message)
 		assert.Empty(t, cluster.Problems(members(3)))
 
 		w.change(func() { w.members = members(2) })

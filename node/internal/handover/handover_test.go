@@ -147,7 +147,7 @@ func (m *machine) mustStart(name string) (stop func()) {
 	return stop
 }
 
-func (m *machine) requestListeners(method, path, byteRange, body string) string {
+func (m *machine) ask(method, path, byteRange, body string) string {
 	request, _ := http.NewRequest(method, "http://"+*m.address.Load()+path, strings.NewReader(body))
 	if byteRange != "" {
 		request.Header.Set("Range", "bytes="+byteRange)
@@ -163,7 +163,7 @@ func (m *machine) requestListeners(method, path, byteRange, body string) string 
 	return string(text)
 }
 
-func (m *machine) name() string { return m.requestListeners(http.MethodGet, "/name", "", "") }
+func (m *machine) name() string { return m.ask(http.MethodGet, "/name", "", "") }
 
 func TestResponsesUnderWayAreFinishedByTheSuccessor(t *testing.T) {
 	m := newMachine(t)
@@ -174,13 +174,13 @@ func TestResponsesUnderWayAreFinishedByTheSuccessor(t *testing.T) {
 		want            []byte
 	}{{"/blob", "", m.blob}, {"/blob", "1000-999999", m.blob[1000:1000000]}, {"/early", "", m.blob}} {
 		pulls.Go(func() {
-			assert.True(t, string(pull.want) == m.requestListeners(http.MethodGet, pull.path, pull.byteRange, ""), pull.path)
+			assert.True(t, string(pull.want) == m.ask(http.MethodGet, pull.path, pull.byteRange, ""), pull.path)
 		})
 		<-m.stalled
 	}
 	assert.Equal(t, "stalling", m.name())
 	m.mustStart("new")
-	assert.Equal(t, "new, with a body", m.requestListeners(http.MethodPost, "/name", "", ", with a body"), "on the connection that was idle")
+	assert.Equal(t, "new, with a body", m.ask(http.MethodPost, "/name", "", ", with a body"), "on the connection that was idle")
 	pulls.Wait()
 }
 
@@ -191,7 +191,7 @@ func TestNoRequestFailsThroughUpgradesCrashesAndRollbacks(t *testing.T) {
 	var callers sync.WaitGroup
 	for range 4 {
 		callers.Go(func() {
-			for busy.Err() == nil && assert.True(t, string(m.blob) == m.requestListeners(http.MethodGet, "/blob", "", "")) {
+			for busy.Err() == nil && assert.True(t, string(m.blob) == m.ask(http.MethodGet, "/blob", "", "")) {
 			}
 		})
 	}

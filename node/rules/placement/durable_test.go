@@ -39,7 +39,8 @@ func TestEveryImageKeepsADurableReplica(t *testing.T) {
 func TestADurableHolderThatGoesIsReplacedByAnother(t *testing.T) {
 	old := Peer{Name: "old", Capacity: 100, Durable: true}
 	s := Situation{Repo: "r", Size: 10, Wanted: 2, RepairDelay: time.Minute, Live: []Candidate{
-		{Peer{Name: "a", Capacity: 100}, Holds}, {Peer{Name: "b", Capacity: 100}, Holds}, {Peer: Peer{Name: "new", Capacity: 100, Room: 50, Durable: true}},
+		{Peer{Name: "a", Capacity: 100}, Holds}, {Peer{Name: "b", Capacity: 100}, Holds},
+		{Peer: Peer{Name: "new", Capacity: 100, Room: 50, Durable: true}},
 	}}
 	s.Vanished = []Vanished{{Peer: old}}
 	assert.Empty(t, Repair(s).Offers, "a reboot is waited for")

@@ -11,7 +11,9 @@ import (
 func TestGoldenPlacement(t *testing.T) {
 	var peers []Peer
 	for i := range 12 {
-		peers = append(peers, Peer{Name: fmt.Sprint("node-", i), Zone: fmt.Sprint("zone-", i%3), Capacity: int64(1+i%4) << 30, Durable: i%5 == 0})
+		peers = append(peers, Peer{
+			Name: fmt.Sprint("node-", i), Zone: fmt.Sprint("zone-", i%3), Capacity: int64(1+i%4) << 30, Durable: i%5 == 0,
+		})
 	}
 	var text strings.Builder
 	for i := range 8 {

@@ -104,7 +104,8 @@ func TestRepairConvergesOnThePlacementAndThenRests(t *testing.T) {
 }
 
 func TestRepairCases(t *testing.T) {
-	// A peer is: H holds, L would like to leave, D holds and drains, V has just vanished, X vanished long ago, r has room, f is full, n refuses.
+	// A peer is: H holds, L would like to leave, D holds and drains, V has just vanished, X vanished long ago, r has
+	// room, f is full, n refuses.
 	for _, tc := range []struct {
 		name, peers             string
 		wanted, plain, displace int
