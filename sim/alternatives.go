@@ -14,7 +14,8 @@ type alternative struct {
 	build func(*world) cache
 }
 
-// alternatives are simple and generous models, not other projects' code: they have endless disks and notice failures at once.
+// alternatives returns the designs that the mesh is compared with. They are simple, optimistic models,
+// not other projects' code: they have unlimited disks and notice failures at once.
 func alternatives() []alternative {
 	return []alternative{
 		{"no cache", func(w *world) cache { return direct{w} }},
@@ -23,13 +24,13 @@ func alternatives() []alternative {
 	}
 }
 
-// direct has every runtime pull from upstream.
-type direct struct{ *world }
+// direct models having no cache: every runtime pulls from upstream.
+type direct struct{ world *world }
 
-func (direct) preload(*image)        {}
-func (direct) stopped(*node)         {}
-func (direct) started(*node, bool)   {}
-func (direct) rosterChanged([]*node) {}
+func (direct) preload(*image)            {}
+func (direct) stopped(*node)             {}
+func (direct) started(*node, bool)       {}
+func (direct) membershipChanged([]*node) {}
 
 func (d direct) pull(p *pull) {
 	d.resolve(p.node, func(o outcome) {
@@ -43,13 +44,13 @@ func (d direct) pull(p *pull) {
 
 // resolve asks upstream about a tag.
 func (d direct) resolve(n *node, done func(outcome)) {
-	switch d.upstreamFor(n) {
+	switch d.world.upstreamFor(n) {
 	case scenario.Up:
-		d.after(n, d.requestTime(), func() { done(succeeded) })
+		d.world.after(n, d.world.requestTime(), func() { done(succeeded) })
 	case scenario.Down:
-		d.after(n, d.requestTime(), func() { done(unavailable) })
+		d.world.after(n, d.world.requestTime(), func() { done(unavailable) })
 	default:
-		d.after(n, upstreamTimeout, func() { done(unavailable) })
+		d.world.after(n, upstreamTimeout, func() { done(unavailable) })
 	}
 }
 
@@ -68,18 +69,21 @@ func (direct) serve(p *pull, v *version, fetch func(*blob, func(outcome))) {
 func (d direct) download(n *node, b *blob, into *flow.Buffer, done func(outcome)) {
 	d.resolve(n, func(o outcome) {
 		switch {
-		case o != succeeded || d.upstreamFor(n) != scenario.Up:
+		case o != succeeded || d.world.upstreamFor(n) != scenario.Up:
 			done(unavailable)
-		case b.manifest && d.grantManifest() > 0:
+		case b.manifest && d.world.grantManifest() > 0:
 			done(limited)
 		default:
-			d.begin(&transfer{Flow: flow.Flow{Into: into, Done: func() { done(succeeded) }}, to: n, broken: func(bool) { done(unavailable) }})
+			d.world.begin(&transfer{
+				Flow: flow.Flow{Into: into, Done: func() { done(succeeded) }}, to: n,
+				broken: func(bool) { done(unavailable) },
+			})
 		}
 	})
 }
 
 // central is one pull-through cache on an extra machine in the first zone, with the fastest link of any node.
-// It shares that zone's fate, and runtimes that cannot reach it go upstream.
+// It goes down with that zone, and runtimes that cannot reach it pull from upstream.
 type central struct {
 	direct
 	host    *node
@@ -89,12 +93,12 @@ type central struct {
 
 type cached struct {
 	flow.Buffer
-	whole   bool
-	readers []*transfer
+	complete bool
+	readers  []*transfer
 }
 
 func newCentral(w *world) cache {
-	fastest := slices.MaxFunc(w.Pools, func(a, b scenario.Pool) int { return cmp.Compare(a.Link, b.Link) })
+	fastest := slices.MaxFunc(w.scenario.Pools, func(a, b scenario.Pool) int { return cmp.Compare(a.Link, b.Link) })
 	host := w.newNode("central", w.zones[0], scenario.Pool{Link: fastest.Link})
 	return &central{direct: direct{w}, host: host, entries: map[*blob]*cached{}, tags: map[*image]*version{}}
 }
@@ -102,15 +106,17 @@ func newCentral(w *world) cache {
 func (c *central) preload(i *image) {
 	c.tags[i] = i.current()
 	for _, b := range i.current().blobs {
-		c.entries[b] = &cached{whole: true}
+		c.entries[b] = &cached{complete: true}
 	}
 }
 
 func (c *central) stopped(n *node) {
-	if c.host.running && n.zone == c.host.zone && !slices.ContainsFunc(c.nodes, func(n *node) bool { return n.running && n.zone == c.host.zone }) {
-		c.host.running, c.host.life = false, c.host.life+1
+	inZone := func(n *node) bool { return n.running && n.zone == c.host.zone }
+	if c.host.running && n.zone == c.host.zone && !slices.ContainsFunc(c.world.nodes, inZone) {
+		c.host.running = false
+		c.host.life++
 		for b, entry := range c.entries {
-			if !entry.whole {
+			if !entry.complete {
 				delete(c.entries, b)
 			}
 		}
@@ -124,9 +130,9 @@ func (c *central) pull(p *pull) {
 		c.direct.pull(p)
 		return
 	}
-	c.after(p.node, c.requestTime(), func() {
+	c.world.after(p.node, c.world.requestTime(), func() {
 		v := c.tags[p.image]
-		if c.upstreamFor(c.host) == scenario.Up {
+		if c.world.upstreamFor(c.host) == scenario.Up {
 			v = p.image.current()
 		}
 		if v == nil {
@@ -156,10 +162,11 @@ func (c *central) read(n *node, b *blob, done func(outcome)) {
 		entry = c.fill(b)
 	}
 	t := &transfer{Flow: flow.Flow{Into: into, Done: func() { done(succeeded) }}, from: c.host, to: n, broken: goUpstream}
-	if !entry.whole {
-		t.From, entry.readers = &entry.Buffer, append(entry.readers, t)
+	if !entry.complete {
+		t.From = &entry.Buffer
+		entry.readers = append(entry.readers, t)
 	}
-	c.begin(t)
+	c.world.begin(t)
 }
 
 func (c *central) fill(b *blob) *cached {
@@ -167,13 +174,15 @@ func (c *central) fill(b *blob) *cached {
 	c.entries[b] = entry
 	c.download(c.host, b, &entry.Buffer, func(o outcome) {
 		readers := entry.readers
-		if entry.readers, entry.whole = nil, o == succeeded; entry.whole {
+		entry.readers = nil
+		entry.complete = o == succeeded
+		if entry.complete {
 			return
 		}
 		delete(c.entries, b)
 		for _, t := range readers {
 			if t.open {
-				c.close(t)
+				c.world.close(t)
 				t.broken(false)
 			}
 		}
@@ -181,32 +190,34 @@ func (c *central) fill(b *blob) *cached {
 	return entry
 }
 
-// sharing reads each blob from a random node whose runtime has all of it, and else from upstream. It makes no copies of its own.
+// sharing models peer-to-peer sharing without replication. A node reads each blob from a random
+// node whose runtime has all of it, and from upstream if there is none.
 type sharing struct {
 	direct
 	holders map[*blob][]*node
 }
 
 func (s *sharing) keep(n *node, b *blob) {
-	n.layers[b], s.holders[b] = true, append(s.holders[b], n)
+	n.layers[b] = true
+	s.holders[b] = append(s.holders[b], n)
 }
 
 // preload leaves the image with one node, or with the holders that the scenario names.
 func (s *sharing) preload(i *image) {
 	names := i.Holders
 	if len(names) == 0 {
-		names = []string{s.nodes[s.chance.IntN(len(s.nodes))].name}
+		names = []string{s.world.nodes[s.world.chance.IntN(len(s.world.nodes))].name}
 	}
 	for _, name := range names {
 		for _, b := range i.current().blobs {
-			s.keep(s.byName[name], b)
+			s.keep(s.world.byName[name], b)
 		}
 	}
 }
 
 func (s *sharing) holder(n *node, b *blob) *node {
 	all := s.holders[b]
-	for i, start := 0, s.chance.IntN(len(all)+1); i < len(all); i++ {
+	for i, start := 0, s.world.chance.IntN(len(all)+1); i < len(all); i++ {
 		if other := all[(start+i)%len(all)]; other.layers[b] && n.reaches(other) {
 			return other
 		}
@@ -217,8 +228,8 @@ func (s *sharing) holder(n *node, b *blob) *node {
 func (s *sharing) pull(p *pull) {
 	var wait time.Duration
 	v := p.image.current()
-	if s.upstreamFor(p.node) == scenario.Up {
-		wait = s.requestTime()
+	if s.world.upstreamFor(p.node) == scenario.Up {
+		wait = s.world.requestTime()
 	} else {
 		for _, older := range p.image.versions {
 			if s.holder(p.node, older.manifest()) != nil {
@@ -226,7 +237,7 @@ func (s *sharing) pull(p *pull) {
 			}
 		}
 	}
-	s.after(p.node, wait, func() {
+	s.world.after(p.node, wait, func() {
 		s.serve(p, v, func(b *blob, done func(outcome)) {
 			s.read(p.node, b, &flow.Buffer{Size: b.size}, func(o outcome) {
 				if o == succeeded {
@@ -245,6 +256,9 @@ func (s *sharing) read(n *node, b *blob, into *flow.Buffer, done func(outcome)) 
 	case n:
 		done(succeeded)
 	default:
-		s.begin(&transfer{Flow: flow.Flow{Into: into, Done: func() { done(succeeded) }}, from: from, to: n, broken: func(bool) { s.read(n, b, into, done) }})
+		s.world.begin(&transfer{
+			Flow: flow.Flow{Into: into, Done: func() { done(succeeded) }}, from: from, to: n,
+			broken: func(bool) { s.read(n, b, into, done) },
+		})
 	}
 }

@@ -104,8 +104,10 @@ func TestTheSimulatorAgreesWithTheBenchmark(t *testing.T) {
 			if row.Misses {
 				remark = ", **a miss**"
 			}
-			assert.Equal(t, row.Misses, math.Abs(off) > tolerance, "%d nodes, %s: simulated %.1f s, measured %.1f s", l.Nodes, row.Name, simulated, row.Seconds)
-			table += fmt.Sprintf("| %d | %s | %.1f s | %.1f s | %+d%%%s |\n", l.Nodes, row.Name, row.Seconds, simulated, int(math.Round(100*off)), remark)
+			assert.Equal(t, row.Misses, math.Abs(off) > tolerance, "%d nodes, %s: simulated %.1f s, measured %.1f s",
+				l.Nodes, row.Name, simulated, row.Seconds)
+			table += fmt.Sprintf("| %d | %s | %.1f s | %.1f s | %+d%%%s |\n", l.Nodes, row.Name,
+				row.Seconds, simulated, int(math.Round(100*off)), remark)
 		}
 	}
 	page, err := os.ReadFile(manual)

@@ -25,45 +25,46 @@ type node struct {
 	up, down, disk *flow.Link
 
 	running bool
-	// refusing is set while its machine is up and its peer is not, so that calls fail at once.
+	// refusing is set while the machine is up and its peer is not, so that connections are refused at once.
 	refusing bool
-	// life changes when it dies, which cancels its timers.
+	// life is incremented when the node dies, which cancels its timers.
 	life      int
 	startedAt time.Duration
-	// side is its part of a partitioned network, 0 for the main one.
+	// side identifies the node's network partition. The main one is 0.
 	side    int
 	offline bool
-	// seen is what gossip says of it.
-	seen sighting
+	// seen is the node's state according to gossip, which lags behind the fields above.
+	seen gossipState
 
 	layers map[*blob]bool
 	pulled map[*image]*version
 	pulls  []*pull
 }
 
-type sighting struct {
+type gossipState struct {
 	live  bool
 	side  int
 	since time.Duration
 }
 
-// sees reports whether n's roster has the other as live.
+// sees reports whether other is live in n's member list.
 func (n *node) sees(other *node) bool { return other.seen.live && other.seen.side == n.seen.side }
 
 func (n *node) reaches(other *node) bool { return n.running && other.running && n.side == other.side }
 
-func (w *world) wire(rate scenario.Rate) *flow.Link {
-	return flow.NewLink(float64(rate) * w.Model.Efficiency)
+func (w *world) newLink(rate scenario.Rate) *flow.Link {
+	return flow.NewLink(float64(rate) * w.scenario.Model.Efficiency)
 }
 
 func (w *world) addPool(pool scenario.Pool) (added []*node) {
 	at := slices.IndexFunc(w.zones, func(z *zone) bool { return z.name == pool.Zone })
 	if at < 0 {
-		at, w.zones = len(w.zones), append(w.zones, &zone{name: pool.Zone})
+		at = len(w.zones)
+		w.zones = append(w.zones, &zone{name: pool.Zone})
 	}
 	z := w.zones[at]
 	if z.in == nil {
-		z.in, z.out = w.wire(pool.Uplink), w.wire(pool.Uplink)
+		z.in, z.out = w.newLink(pool.Uplink), w.newLink(pool.Uplink)
 	}
 	for i := range pool.Nodes {
 		z.created++
@@ -71,11 +72,13 @@ func (w *world) addPool(pool scenario.Pool) (added []*node) {
 		if i < len(pool.Names) {
 			name = pool.Names[i]
 		}
-		for w.byName[name] != nil { // a node that the file names may have taken it
+		for w.byName[name] != nil { // the scenario may have given this name to another node
 			name += "+"
 		}
 		n := w.newNode(name, z, pool)
-		n.index, w.nodes, w.byName[name] = len(w.nodes), append(w.nodes, n), n
+		n.index = len(w.nodes)
+		w.nodes = append(w.nodes, n)
+		w.byName[name] = n
 		added = append(added, n)
 	}
 	return added
@@ -83,13 +86,13 @@ func (w *world) addPool(pool scenario.Pool) (added []*node) {
 
 func (w *world) newNode(name string, z *zone, pool scenario.Pool) *node {
 	return &node{
-		name: name, zone: z, pool: pool, up: w.wire(pool.Link), down: w.wire(pool.Link), disk: flow.NewLink(float64(pool.DiskSpeed)),
-		running: true, startedAt: w.now(), seen: sighting{live: true, since: w.now()},
+		name: name, zone: z, pool: pool, up: w.newLink(pool.Link), down: w.newLink(pool.Link), disk: flow.NewLink(float64(pool.DiskSpeed)),
+		running: true, startedAt: w.now(), seen: gossipState{live: true, since: w.now()},
 		layers: map[*blob]bool{}, pulled: map[*image]*version{},
 	}
 }
 
-// after does something on a node later, unless it has died by then.
+// after runs do after a delay, unless the node has died by then.
 func (w *world) after(n *node, delay time.Duration, do func()) {
 	life := n.life
 	w.clock.After(delay, func() {
@@ -104,16 +107,17 @@ func (w *world) latency(a, b *node) time.Duration {
 	case a == b:
 		return 0
 	case a.zone == b.zone:
-		return w.Model.Latency
+		return w.scenario.Model.Latency
 	default:
-		return w.Model.ZoneLatency
+		return w.scenario.Model.ZoneLatency
 	}
 }
 
-// detection follows memberlist: a probe that fails, then a suspicion that grows with the logarithm of the mesh.
+// detection returns how long gossip takes to declare a node dead. As in memberlist, that is
+// a failed probe and then a suspicion timeout that grows with the logarithm of the mesh size.
 func (w *world) detection() time.Duration {
 	seconds := 2 + 4*max(1, math.Log10(float64(len(w.nodes))))
-	return cmp.Or(w.Model.Detection, time.Duration(seconds*1000)*time.Millisecond)
+	return cmp.Or(w.scenario.Model.Detection, time.Duration(seconds*1000)*time.Millisecond)
 }
 
 func (w *world) join(pool scenario.Pool) []*node {
@@ -121,14 +125,16 @@ func (w *world) join(pool scenario.Pool) []*node {
 	for _, n := range added {
 		w.cache.started(n, true)
 	}
-	w.cache.rosterChanged(added)
+	w.cache.membershipChanged(added)
 	return added
 }
 
 func (w *world) kill(nodes []*node, processOnly bool) {
 	lives := make([]int, len(nodes))
 	for i, n := range nodes {
-		n.running, n.refusing, n.life = false, processOnly, n.life+1
+		n.running = false
+		n.refusing = processOnly
+		n.life++
 		lives[i] = n.life
 	}
 	for _, n := range nodes {
@@ -142,39 +148,47 @@ func (w *world) kill(nodes []*node, processOnly bool) {
 		var found []*node
 		for i, n := range nodes {
 			if !n.running && n.life == lives[i] {
-				n.seen.live, n.seen.since, found = false, w.now(), append(found, n)
+				n.seen.live = false
+				n.seen.since = w.now()
+				found = append(found, n)
 			}
 		}
-		w.cache.rosterChanged(found)
+		w.cache.membershipChanged(found)
 	})
 }
 
 func (w *world) revive(nodes []*node, wiped bool) {
 	for _, n := range nodes {
-		n.running, n.refusing, n.startedAt = true, false, w.now()
-		if n.seen.live, n.seen.since = true, w.now(); wiped {
+		n.running = true
+		n.refusing = false
+		n.startedAt = w.now()
+		n.seen.live = true
+		n.seen.since = w.now()
+		if wiped {
 			clear(n.layers)
 			clear(n.pulled)
 		}
 		w.cache.started(n, wiped)
 	}
-	w.cache.rosterChanged(nodes)
+	w.cache.membershipChanged(nodes)
 }
 
-// moveTo puts nodes on a side of the network. Gossip takes as long over that as over a death.
+// moveTo puts nodes in a network partition. Gossip takes as long to notice that as to notice a death.
 func (w *world) moveTo(side int, nodes []*node, offline bool) {
 	for _, n := range nodes {
-		n.side, n.offline = side, offline
+		n.side = side
+		n.offline = offline
 	}
 	w.cutAt = w.now()
 	w.breakTransfers()
 	w.clock.After(w.detection(), func() {
 		moved := slices.DeleteFunc(slices.Clone(nodes), func(n *node) bool { return n.side != side || n.seen.side == side })
 		for _, n := range moved {
-			if n.seen.side = side; n.seen.live {
+			n.seen.side = side
+			if n.seen.live {
 				n.seen.since = w.now()
 			}
 		}
-		w.cache.rosterChanged(moved)
+		w.cache.membershipChanged(moved)
 	})
 }

@@ -9,14 +9,14 @@ import (
 )
 
 const (
-	// A coordinator goes through its roster and its wave for each report.
+	// A coordinator goes through its member list and its distribution tree for each report.
 	callPerPeer = 20 * time.Nanosecond
 	// rankedAhead is how many peers are ranked for a blob before a caller's suspects are left out.
 	rankedAhead = 8
 )
 
-// hostedWave is a wave in its coordinator.
-type hostedWave struct {
+// hostedTree is a blob's distribution tree in its coordinator.
+type hostedTree struct {
 	wave.Wave
 	epoch int
 	// waiting are the reports that wait for the DHT.
@@ -25,7 +25,7 @@ type hostedWave struct {
 
 // load is a peer's work as a coordinator.
 type load struct {
-	reports, waves int
+	reports, trees int
 	// second is the one being counted.
 	second         time.Duration
 	inSecond, peak int
@@ -64,11 +64,11 @@ func (m *mesh) consult(p *peer, coordinators []string, b *blob, r wave.Report, t
 		return
 	}
 	c, over := m.named(coordinators[0]), false
-	latency, patience := m.latency(p.node, c.node), r.Patience(m.Peer.Timeout)
+	latency, timeout := m.world.latency(p.node, c.node), r.Patience(m.world.scenario.Peer.Timeout)
 	if refuses(c.node, p.node) {
-		patience = 2 * latency
+		timeout = 2 * latency
 	}
-	m.after(p.node, patience, func() {
+	m.world.after(p.node, timeout, func() {
 		if over {
 			return
 		}
@@ -82,9 +82,9 @@ func (m *mesh) consult(p *peer, coordinators []string, b *blob, r wave.Report, t
 		return
 	}
 	life := p.life
-	m.after(c.node, latency, func() {
+	m.world.after(c.node, latency, func() {
 		m.receive(c, b, r, func(advice wave.Advice) {
-			m.clock.After(latency, func() {
+			m.world.clock.After(latency, func() {
 				if !over && p.life == life && p.side == c.side {
 					over = true
 					then(advice)
@@ -96,19 +96,19 @@ func (m *mesh) consult(p *peer, coordinators []string, b *blob, r wave.Report, t
 
 // receive queues a report at a coordinator, which takes one at a time.
 func (m *mesh) receive(c *peer, b *blob, r wave.Report, reply func(wave.Advice)) {
-	cost := m.Model.Call + time.Duration(len(m.viewOf(c.seen.side).live))*callPerPeer
-	start := max(m.now(), c.busyUntil)
+	cost := m.world.scenario.Model.Call + time.Duration(len(m.viewOf(c.seen.side).live))*callPerPeer
+	start := max(m.world.now(), c.busyUntil)
 	c.busyUntil = start + cost
-	c.load.count(start, cost, start-m.now())
-	m.after(c.node, c.busyUntil-m.now(), func() {
+	c.load.count(start, cost, start-m.world.now())
+	m.world.after(c.node, c.busyUntil-m.world.now(), func() {
 		w := m.hosted(c, b)
 		for _, s := range m.suspectsOf(c) {
 			if s.name != r.Parent && s.name != r.Peer && w.Holds(s.name) {
 				r.Avoid = append(slices.Clip(r.Avoid), s.name)
 			}
 		}
-		advise := func() { reply(w.Advise(m.clock.Time(), r)) }
-		if !w.NeedsLookup(m.clock.Time(), r) {
+		advise := func() { reply(w.Advise(m.world.clock.Time(), r)) }
+		if !w.NeedsLookup(m.world.clock.Time(), r) {
 			advise()
 		} else if w.waiting = append(w.waiting, advise); len(w.waiting) == 1 {
 			m.lookUp(c, b, w)
@@ -116,16 +116,16 @@ func (m *mesh) receive(c *peer, b *blob, r wave.Report, reply func(wave.Advice))
 	})
 }
 
-func (m *mesh) hosted(c *peer, b *blob) *hostedWave {
-	w := c.waves[b]
-	if w == nil || w.waiting == nil && w.Empty(m.clock.Time()) {
-		w = &hostedWave{epoch: m.epoch}
-		c.waves[b] = w
-		c.load.waves++
+func (m *mesh) hosted(c *peer, b *blob) *hostedTree {
+	w := c.trees[b]
+	if w == nil || w.waiting == nil && w.Empty(m.world.clock.Time()) {
+		w = &hostedTree{epoch: m.epoch}
+		c.trees[b] = w
+		c.load.trees++
 	}
 	if w.epoch != m.epoch {
 		w.epoch = m.epoch
-		for _, n := range m.nodes {
+		for _, n := range m.world.nodes {
 			if !c.sees(n) {
 				w.Forget(n.name)
 			}
@@ -134,13 +134,13 @@ func (m *mesh) hosted(c *peer, b *blob) *hostedWave {
 	return w
 }
 
-func (m *mesh) lookUp(c *peer, b *blob, w *hostedWave) {
+func (m *mesh) lookUp(c *peer, b *blob, w *hostedTree) {
 	takes := m.lookupTime()
-	m.after(c.node, min(takes, wave.LookupPatience), func() {
+	m.world.after(c.node, min(takes, wave.LookupPatience), func() {
 		if takes <= wave.LookupPatience {
 			for _, holder := range m.find(c, b, wave.EnoughHolders) {
 				if c.sees(holder.node) {
-					w.AddHolders(m.clock.Time(), []wave.Holder{{Peer: holder.name, Zone: holder.zone.name}})
+					w.AddHolders(m.world.clock.Time(), []wave.Holder{{Peer: holder.name, Zone: holder.zone.name}})
 				}
 			}
 		}

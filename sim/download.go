@@ -24,13 +24,13 @@ type download struct {
 	p *peer
 	want
 	buffer flow.Buffer
-	// passing is set if the blob does not fit, and is only streamed through.
-	passing bool
-	waiters []func(outcome)
+	// passThrough is set if the blob does not fit, and is only streamed through.
+	passThrough bool
+	waiters     []func(outcome)
 
-	ticket wave.Ticket
-	rooted bool
-	avoid  []string
+	sequence wave.Ticket
+	rooted   bool
+	avoid    []string
 	// unable is upstream's failure, for a download that goes on behind others.
 	unable   outcome
 	fed      bool // by a peer
@@ -58,7 +58,7 @@ type source struct {
 }
 
 func (p *peer) incoming(b *blob) *download {
-	if at := slices.IndexFunc(p.downloads, func(d *download) bool { return d.blob == b && !d.passing }); at >= 0 {
+	if at := slices.IndexFunc(p.downloads, func(d *download) bool { return d.blob == b && !d.passThrough }); at >= 0 {
 		return p.downloads[at]
 	}
 	return nil
@@ -70,7 +70,7 @@ func (m *mesh) fetch(p *peer, w want, done func(outcome)) {
 		if w.background {
 			done(succeeded)
 		} else {
-			m.readDisk(p.node, w.blob, func() { done(succeeded) })
+			m.world.readDisk(p.node, w.blob, func() { done(succeeded) })
 		}
 		return
 	}
@@ -83,7 +83,7 @@ func (m *mesh) fetch(p *peer, w want, done func(outcome)) {
 			}
 		})
 		if !w.background {
-			d.hurry()
+			d.raisePriority()
 		}
 		return
 	}
@@ -97,32 +97,35 @@ func (m *mesh) fetch(p *peer, w want, done func(outcome)) {
 	case !w.manifest:
 		m.streamed++
 	}
-	d := &download{m: m, p: p, want: w, buffer: flow.Buffer{Size: w.size}, passing: !fits, waiters: []func(outcome){done}, progressAt: m.now()}
+	d := &download{
+		m: m, p: p, want: w, buffer: flow.Buffer{Size: w.size}, passThrough: !fits,
+		waiters: []func(outcome){done}, progressAt: m.world.now(),
+	}
 	p.downloads = append(p.downloads, d)
-	d.seek()
+	d.findSource()
 }
 
 // after does something later, unless the download has changed its source or ended by then.
 func (d *download) after(delay time.Duration, do func()) {
 	turn := d.turn
-	d.m.clock.After(delay, func() {
+	d.m.world.clock.After(delay, func() {
 		if d.turn == turn {
 			do()
 		}
 	})
 }
 
-func (d *download) offset() int64 { return d.m.network.Offset(&d.buffer) }
+func (d *download) offset() int64 { return d.m.world.network.Offset(&d.buffer) }
 
 // stalledFor is how long it has gone without a byte.
 func (d *download) stalledFor() time.Duration {
 	if offset := d.offset(); offset > d.progress {
-		d.progress, d.progressAt, d.searches, d.fed = offset, d.m.now(), 0, d.fed || d.parent != nil
+		d.progress, d.progressAt, d.searches, d.fed = offset, d.m.world.now(), 0, d.fed || d.parent != nil
 	}
-	return d.m.now() - d.progressAt
+	return d.m.world.now() - d.progressAt
 }
 
-func (d *download) seek() {
+func (d *download) findSource() {
 	d.disconnect()
 	switch {
 	case d.stalledFor() > pacing.GiveUpAfter:
@@ -130,18 +133,18 @@ func (d *download) seek() {
 	case len(d.found) > 0:
 		next := d.found[0]
 		d.found = d.found[1:]
-		d.place(d.ticket, false)
+		d.place(d.sequence, false)
 		d.follow(next)
 	default:
-		d.report(wave.Seeking, d.obey)
+		d.report(wave.Seeking, d.followAdvice)
 	}
 }
 
-func (d *download) obey(advice wave.Advice) {
+func (d *download) followAdvice(advice wave.Advice) {
 	d.place(advice.Ticket, !advice.Wait && advice.Parent == "" && d.unable == unfinished)
 	switch {
 	case advice.Wait:
-		d.after(min(advice.Next, d.m.Peer.Timeout), d.seek)
+		d.after(min(advice.Next, d.m.world.scenario.Peer.Timeout), d.findSource)
 	case advice.Parent != "":
 		d.follow(d.m.named(advice.Parent))
 	case d.unable != unfinished:
@@ -155,21 +158,21 @@ func (d *download) obey(advice wave.Advice) {
 func (d *download) report(state wave.State, then func(wave.Advice)) {
 	m, p, turn := d.m, d.p, d.turn
 	r := wave.Report{
-		Peer: p.name, Zone: p.zone.name, State: state, Ticket: d.ticket, Offset: d.offset(), Size: d.size,
-		Passing: d.passing, Unable: d.unable != unfinished, Avoid: slices.Clone(d.avoid),
+		Peer: p.name, Zone: p.zone.name, State: state, Ticket: d.sequence, Offset: d.offset(), Size: d.size,
+		Passing: d.passThrough, Unable: d.unable != unfinished, Avoid: slices.Clone(d.avoid),
 	}
 	if d.parent != nil {
 		r.Parent = d.parent.name
 	}
 	for _, s := range m.suspectsOf(p) {
-		if s.peer != d.parent && (m.now()-s.since > m.Peer.Timeout/2 || d.replica.heldBy(s.peer)) {
+		if s.peer != d.parent && (m.world.now()-s.since > m.world.scenario.Peer.Timeout/2 || d.replica.heldBy(s.peer)) {
 			r.Avoid = append(r.Avoid, s.name)
 		}
 	}
 	if state == wave.Seeking {
 		for _, name := range rank.First(p.name, m.holdersSeenBy(p, d.replica.record), pacing.MaxHints) {
 			if name != p.name && !slices.Contains(r.Avoid, name) {
-				r.Hints = append(r.Hints, wave.Holder{Peer: name, Zone: m.byName[name].zone.name})
+				r.Hints = append(r.Hints, wave.Holder{Peer: name, Zone: m.world.byName[name].zone.name})
 			}
 		}
 	}
@@ -182,13 +185,13 @@ func (d *download) report(state wave.State, then func(wave.Advice)) {
 
 // reportRegularly follows the advice to move, and leaves a parent that has been starved for long.
 func (d *download) reportRegularly(state wave.State, delay time.Duration) {
-	began := d.m.now()
+	began := d.m.world.now()
 	var tick func()
 	tick = func() {
-		if starved := min(d.stalledFor(), d.m.now()-began); starved > pacing.StarvedFor && d.parent != nil {
-			d.shun()
+		if starved := min(d.stalledFor(), d.m.world.now()-began); starved > pacing.StarvedFor && d.parent != nil {
+			d.exclude()
 			return
-		} else if d.passing {
+		} else if d.passThrough {
 			d.after(pacing.AskAfter, tick)
 			return
 		}
@@ -197,7 +200,7 @@ func (d *download) reportRegularly(state wave.State, delay time.Duration) {
 			switch {
 			case d.offset() == d.size:
 			case advice.Lease && d.parent != nil:
-				d.seek()
+				d.findSource()
 			case advice.Parent != "":
 				d.place(advice.Ticket, false)
 				if next := d.m.named(advice.Parent); next != d.parent {
@@ -210,9 +213,9 @@ func (d *download) reportRegularly(state wave.State, delay time.Duration) {
 	d.after(delay, tick)
 }
 
-// place records the download's standing, and applies the wave's rule to its children.
-func (d *download) place(ticket wave.Ticket, rooted bool) {
-	d.ticket, d.rooted = ticket, rooted
+// place records the download's position, and applies the tree's rule to its children.
+func (d *download) place(sequence wave.Ticket, rooted bool) {
+	d.sequence, d.rooted = sequence, rooted
 	for _, child := range slices.Clone(d.children) {
 		if !d.mayServe(child) {
 			child.cutOff()
@@ -220,20 +223,20 @@ func (d *download) place(ticket wave.Ticket, rooted bool) {
 	}
 	for _, child := range slices.Clone(d.asking) {
 		if child.follows == d && child.transfer == nil && d.mayServe(child) {
-			d.adopt(child)
+			d.addChild(child)
 		}
 	}
 }
 
 func (d *download) mayServe(child *download) bool {
-	return wave.MayServe(d.ticket, d.rooted, child.shown)
+	return wave.MayServe(d.sequence, d.rooted, child.shown)
 }
 
 func (d *download) complete() {
 	m, p := d.m, d.p
 	d.disconnect()
-	if !d.passing {
-		d.place(d.ticket, true)
+	if !d.passThrough {
+		d.place(d.sequence, true)
 		for _, child := range d.children {
 			child.follows = nil
 		}
@@ -245,7 +248,7 @@ func (d *download) complete() {
 
 func (d *download) fail(o outcome) {
 	d.disconnect()
-	if d.passing {
+	if d.passThrough {
 		d.end(o)
 		return
 	}
@@ -272,7 +275,7 @@ func (d *download) discard() {
 	for _, child := range slices.Clone(d.asking) {
 		child.loseParent(!refuses(d.p.node, child.p.node))
 	}
-	if d.p.downloads = nil; !d.passing {
+	if d.p.downloads = nil; !d.passThrough {
 		d.p.used -= d.size
 	}
 }

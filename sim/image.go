@@ -12,7 +12,7 @@ import (
 
 const (
 	manifestSize = 2 << 10
-	// upstreamTimeout is how long a client waits for a silent registry.
+	// upstreamTimeout is how long a client waits for a registry that does not respond.
 	upstreamTimeout = 30 * time.Second
 )
 
@@ -25,7 +25,7 @@ type blob struct {
 // image is a tag, and the digests that it has had upstream.
 type image struct {
 	scenario.Image
-	// repo is the key of its placement.
+	// repo is the key that placement hashes.
 	repo     string
 	versions []*version
 }
@@ -46,9 +46,10 @@ func (v *version) digest() digest.Digest { return digest.Digest(v.manifest().dig
 
 func (w *world) addImages() {
 	shared := map[string]*blob{}
-	for _, spec := range w.Images {
+	for _, spec := range w.scenario.Images {
 		i := &image{Image: spec, repo: scenario.Repository(spec.Name)}
-		// Holders from a live mesh are where its hashing put them. Other images land elsewhere with each seed.
+		// Holders from a live mesh were placed by hashing the real repository, so keep that key for them.
+		// Other images get a different placement with each seed.
 		if len(spec.Holders) == 0 {
 			i.repo = fmt.Sprint(i.repo, "#", w.seed)
 		}

@@ -13,15 +13,15 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/sim/internal/flow"
 )
 
-// suspectFor is how long a peer that answers again stays suspect: until the next ping.
+// suspectFor is how long a peer that is reachable again stays suspect, which is until the next ping.
 const suspectFor = time.Second
 
-// mesh is the cache that runs the peers' rules.
+// mesh is the cache that models kuik-mesh, using the peers' rule packages.
 type mesh struct {
-	*world
+	world *world
 	// peers has one for each of the world's nodes.
 	peers []*peer
-	// views has the roster of each side of the network, until epoch changes at changedAt.
+	// views caches the member list of each partition. A change of membership clears it, increments epoch and sets changedAt.
 	views     map[int]*view
 	epoch     int
 	changedAt time.Duration
@@ -33,10 +33,12 @@ type mesh struct {
 	// stored lists the peers that have each blob.
 	stored map[*blob][]*peer
 
-	candidates         []placement.Candidate // scratch
-	copies, evictions  int
-	streamed           int
-	lateCalls, rewinds int
+	candidates              []placement.Candidate // scratch
+	replicasMade, evictions int
+	streamed                int // layers that were passed through without being stored
+	lateCalls               int
+	// rewinds counts the times that a tag moved back to an older digest, which must never happen.
+	rewinds int
 }
 
 // peer is the state of one node's peer.
@@ -46,7 +48,7 @@ type peer struct {
 	blobs    map[*blob]bool
 	used     int64
 	replicas []*replica
-	// committed is the space of its wanted copies, unless recount is set.
+	// committed is the size of its wanted replicas. It is out of date while recount is set.
 	committed int64
 	recount   bool
 
@@ -54,13 +56,13 @@ type peer struct {
 	process
 }
 
-// process is what a peer loses when it stops.
+// process is the state that a peer loses when it stops.
 type process struct {
 	breaker   *breaker.Breaker
 	suspects  []suspect
 	downloads []*download
 	reading   map[*blob]int
-	waves     map[*blob]*hostedWave
+	trees     map[*blob]*hostedTree
 	busyUntil time.Duration
 
 	// foreground counts its transfers that a runtime waits for.
@@ -76,7 +78,7 @@ type suspect struct {
 	since time.Duration
 }
 
-// view is the roster as one side of the network has it.
+// view is the member list as one partition sees it.
 type view struct {
 	live  []*peer
 	names []string
@@ -96,7 +98,7 @@ func newMesh(w *world) *mesh {
 	return m
 }
 
-func (m *mesh) named(name string) *peer { return m.peers[m.byName[name].index] }
+func (m *mesh) named(name string) *peer { return m.peers[m.world.byName[name].index] }
 
 func (m *mesh) viewOf(side int) *view {
 	v := m.views[side]
@@ -104,7 +106,8 @@ func (m *mesh) viewOf(side int) *view {
 		v = &view{ranked: map[*blob][]string{}}
 		for _, p := range m.peers {
 			if p.seen.live && p.seen.side == side {
-				v.live, v.names = append(v.live, p), append(v.names, p.name)
+				v.live = append(v.live, p)
+				v.names = append(v.names, p.name)
 			}
 		}
 		m.views[side] = v
@@ -116,11 +119,13 @@ func (m *mesh) started(n *node, wiped bool) {
 	if n.index == len(m.peers) {
 		m.peers = append(m.peers, &peer{node: n, blobs: map[*blob]bool{}})
 	}
-	p, rate := m.peers[n.index], float64(m.Peer.BackgroundRate)
-	p.process = process{reading: map[*blob]int{}, waves: map[*blob]*hostedWave{}, paceUp: flow.NewLink(rate), paceDown: flow.NewLink(rate)}
+	p := m.peers[n.index]
+	rate := float64(m.world.scenario.Peer.BackgroundRate)
+	p.process = process{reading: map[*blob]int{}, trees: map[*blob]*hostedTree{}, paceUp: flow.NewLink(rate), paceDown: flow.NewLink(rate)}
 	for _, r := range p.replicas {
-		if r.complete = r.complete && !wiped; r.complete {
-			m.countCopy(r, +1)
+		r.complete = r.complete && !wiped
+		if r.complete {
+			m.countReplica(r, +1)
 		}
 	}
 	if wiped {
@@ -134,19 +139,24 @@ func (m *mesh) stopped(n *node) {
 		d.discard()
 	}
 	for _, r := range p.replicas {
-		if r.inUse, r.promisedUntil, r.job, r.failure = 0, 0, nil, unfinished; r.complete {
-			m.countCopy(r, -1)
+		r.inUse = 0
+		r.promisedUntil = 0
+		r.job = nil
+		r.failure = unfinished
+		if r.complete {
+			m.countReplica(r, -1)
 		}
 	}
 }
 
-func (m *mesh) rosterChanged(nodes []*node) {
+func (m *mesh) membershipChanged(nodes []*node) {
 	if len(nodes) == 0 {
 		return
 	}
 	clear(m.views)
-	m.epoch, m.changedAt = m.epoch+1, m.now()
-	// A peer reviews every image. The death of a node changes the plan only for those that it had or was offered.
+	m.epoch++
+	m.changedAt = m.world.now()
+	// A real peer reviews every image. A node's death changes the plan only for images that it held or was offered.
 	if slices.ContainsFunc(nodes, func(n *node) bool { return n.seen.live }) {
 		for _, r := range m.records {
 			m.reviewSoon(r)
@@ -162,14 +172,14 @@ func (m *mesh) rosterChanged(nodes []*node) {
 
 func (m *mesh) suspect(p, other *peer) {
 	if !m.suspects(p, other) {
-		p.suspects = append(p.suspects, suspect{other, m.now()})
+		p.suspects = append(p.suspects, suspect{other, m.world.now()})
 	}
 }
 
-// suspectsOf lists the peers that gossip has alive, but that have not answered p.
+// suspectsOf lists the peers that are live according to gossip, but have not responded to p.
 func (m *mesh) suspectsOf(p *peer) []suspect {
 	p.suspects = slices.DeleteFunc(p.suspects, func(s suspect) bool {
-		return !p.sees(s.node) || p.reaches(s.node) && m.now() > s.since+suspectFor
+		return !p.sees(s.node) || p.reaches(s.node) && m.world.now() > s.since+suspectFor
 	})
 	return p.suspects
 }
@@ -178,15 +188,15 @@ func (m *mesh) suspects(p, other *peer) bool {
 	return slices.ContainsFunc(m.suspectsOf(p), func(s suspect) bool { return s.peer == other })
 }
 
-// lookupTime is that of a search of the DHT: a new connection and a question for each of its rounds.
+// lookupTime returns how long a DHT lookup takes: a new connection and a request for each of its rounds.
 func (m *mesh) lookupTime() time.Duration {
 	const bucketSize, roundTrips = 20, 4
-	latency := m.Model.Latency
-	if len(m.zones) > 1 {
-		latency = m.Model.ZoneLatency
+	latency := m.world.scenario.Model.Latency
+	if len(m.world.zones) > 1 {
+		latency = m.world.scenario.Model.ZoneLatency
 	}
-	rounds := 1 + math.Ceil(math.Log(float64(len(m.nodes)))/math.Log(bucketSize))
-	return cmp.Or(m.Model.Lookup, time.Duration(rounds)*(roundTrips*2*latency+time.Millisecond))
+	rounds := 1 + math.Ceil(math.Log(float64(len(m.world.nodes)))/math.Log(bucketSize))
+	return cmp.Or(m.world.scenario.Model.Lookup, time.Duration(rounds)*(roundTrips*2*latency+time.Millisecond))
 }
 
 // find lists some of the peers that have a blob and that p can reach.
@@ -195,7 +205,7 @@ func (m *mesh) find(p *peer, b *blob, most int) (found []*peer) {
 	if len(all) == 0 {
 		return nil
 	}
-	for i, start := 0, m.chance.IntN(len(all)); i < len(all) && len(found) < most; i++ {
+	for i, start := 0, m.world.chance.IntN(len(all)); i < len(all) && len(found) < most; i++ {
 		if other := all[(start+i)%len(all)]; p.reaches(other.node) {
 			found = append(found, other)
 		}
@@ -203,10 +213,11 @@ func (m *mesh) find(p *peer, b *blob, most int) (found []*peer) {
 	return found
 }
 
-// noteForeground has background traffic yield on a peer while pulls use it.
+// noteForeground counts a peer's foreground transfers, and slows its background traffic while there are any.
 func (m *mesh) noteForeground(p *peer, change int) {
-	rate := int64(m.Peer.BackgroundRate)
-	if p.foreground += change; p.foreground > 0 {
+	rate := int64(m.world.scenario.Peer.BackgroundRate)
+	p.foreground += change
+	if p.foreground > 0 {
 		rate = pacing.Yielded(rate)
 	}
 	p.paceUp.Rate, p.paceDown.Rate = float64(rate), float64(rate)

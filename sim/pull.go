@@ -9,12 +9,13 @@ import (
 )
 
 const (
-	// A scenario has one registry and no logins.
-	registry, anonymous = "upstream", ""
-	maxAskings          = 3
+	// A scenario has one registry and no credentials.
+	registry    = "upstream"
+	anonymous   = ""
+	maxAttempts = 3
 )
 
-// tag is a tag's record: what was written to it, and by whom. A peer reads what its side of the network has written.
+// tag is a tag's record. A peer sees the shared history, and the writes that have reached its partition.
 type tag struct {
 	writes []tagWrite
 	// shared is the history that every peer has.
@@ -26,7 +27,8 @@ type tagWrite struct {
 	by *peer
 }
 
-// history also shares the writes that have reached the main side. A write goes with the copies of its image.
+// history returns the tag's history as p sees it. It also moves the writes that have reached the main partition
+// into the shared history. A write is known in its writer's partition, and wherever its image has a replica.
 func (m *mesh) history(p *peer, i *image) []tags.Move {
 	t := m.tags[i]
 	var own []tags.Move
@@ -38,7 +40,8 @@ func (m *mesh) history(p *peer, i *image) []tags.Move {
 		if known(0) {
 			t.shared = tags.Merge(t.shared, []tags.Move{w.Move})
 			return true
-		} else if known(p.side) {
+		}
+		if known(p.side) {
 			own = append(own, w.Move)
 		}
 		return false
@@ -60,21 +63,22 @@ func (i *image) versionOf(move tags.Move) *version {
 	return i.versions[slices.IndexFunc(i.versions, func(v *version) bool { return v.digest() == move.Digest })]
 }
 
-// observe writes upstream's answer to a tag's record, unless the record has moved since before.
+// observe writes upstream's response to a tag's record, unless the record has changed since before was read.
 func (m *mesh) observe(p *peer, before tags.Move, answer *version) (askAgain bool) {
 	i := answer.image
 	after := m.head(p, i)
-	head, askAgain := tags.Observe(before, after, answer.digest(), m.clock.Time(), p.name)
+	head, askAgain := tags.Observe(before, after, answer.digest(), m.world.clock.Time(), p.name)
 	if !askAgain && head != after {
 		m.tags[i].writes = append(m.tags[i].writes, tagWrite{head, p})
-		if head = m.head(p, i); after != (tags.Move{}) && i.versionOf(head).number < i.versionOf(after).number {
+		head = m.head(p, i)
+		if after != (tags.Move{}) && i.versionOf(head).number < i.versionOf(after).number {
 			m.rewinds++
 		}
 	}
 	return askAgain
 }
 
-// standIn is the mesh's answer for a tag.
+// standIn returns the version that the mesh serves for a tag when upstream is unavailable.
 func (m *mesh) standIn(p *peer, i *image) (*version, tags.Presence) {
 	var versions []*version
 	for _, move := range m.history(p, i) {
@@ -110,35 +114,38 @@ type meshPull struct {
 
 func (m *mesh) pull(p *pull) {
 	through := meshPull{p, m, m.peers[p.node.index]}
-	// The tag's record comes from its keepers, wherever they are.
-	m.after(p.node, 2*m.Model.ZoneLatency, func() { through.resolve(1) })
+	// Reading the tag's record from its shard owners takes a round trip, which may cross zones.
+	m.world.after(p.node, 2*m.world.scenario.Model.ZoneLatency, func() { through.resolve(1) })
 }
 
-func (p meshPull) resolve(asking int) {
-	m, b := p.m, p.m.breakerOf(p.p)
+func (p meshPull) resolve(attempt int) {
+	m := p.m
+	b := p.m.breakerOf(p.p)
 	_, presence := m.standIn(p.p, p.image)
-	switch state := m.upstreamFor(p.node); {
-	case presence == tags.Whole && b.Paused(m.clock.Time(), registry, anonymous):
+	switch state := m.world.upstreamFor(p.node); {
+	case presence == tags.Whole && b.Paused(m.world.clock.Time(), registry, anonymous):
 		p.fallBack(limited)
 	case state == scenario.Down:
-		m.after(p.node, m.requestTime(), func() {
-			b.Failed(m.clock.Time(), registry)
+		m.world.after(p.node, m.world.requestTime(), func() {
+			b.Failed(m.world.clock.Time(), registry)
 			p.fallBack(unavailable)
 		})
 	case state == scenario.Silent:
-		m.after(p.node, b.Patience(m.clock.Time(), registry), func() {
+		m.world.after(p.node, b.Patience(m.world.clock.Time(), registry), func() {
 			if _, presence := m.standIn(p.p, p.image); presence != tags.Whole {
-				m.after(p.node, upstreamTimeout, func() { p.outwait(asking) })
+				m.world.after(p.node, upstreamTimeout, func() { p.afterTimeout(attempt) })
 				return
 			}
-			b.Silent(m.clock.Time(), registry)
+			b.Silent(m.world.clock.Time(), registry)
 			p.fallBack(unavailable)
 		})
 	default:
-		before, answer := m.head(p.p, p.image), p.image.current()
-		m.after(p.node, m.requestTime(), func() {
-			if b.Answered(registry); m.observe(p.p, before, answer) && asking < maxAskings {
-				p.resolve(asking + 1)
+		before := m.head(p.p, p.image)
+		answer := p.image.current()
+		m.world.after(p.node, m.world.requestTime(), func() {
+			b.Answered(registry)
+			if m.observe(p.p, before, answer) && attempt < maxAttempts {
+				p.resolve(attempt + 1)
 			} else {
 				p.serve(answer, p.fallBack)
 			}
@@ -146,17 +153,18 @@ func (p meshPull) resolve(asking int) {
 	}
 }
 
-// outwait ends the wait for a silent upstream that the mesh cannot stand in for.
-func (p meshPull) outwait(asking int) {
-	if p.upstreamFor(p.node) == scenario.Up {
-		p.resolve(asking)
+// afterTimeout continues a pull that had to wait for an unresponsive upstream, because the mesh had no complete replica.
+func (p meshPull) afterTimeout(attempt int) {
+	if p.world.upstreamFor(p.node) == scenario.Up {
+		p.resolve(attempt)
 	} else {
 		p.fallBack(unavailable)
 	}
 }
 
 func (p meshPull) fallBack(cause outcome) {
-	p.version, p.excused = nil, true
+	p.version = nil
+	p.fellBack = true
 	if v, presence := p.m.standIn(p.p, p.image); presence == tags.Absent {
 		p.finish(cause)
 	} else {
@@ -164,15 +172,18 @@ func (p meshPull) fallBack(cause outcome) {
 	}
 }
 
-// serve gets a version's manifest and then its layers.
+// serve gets a version's manifest and then its layers. It calls noManifest if the manifest cannot be had.
 func (p meshPull) serve(v *version, noManifest func(outcome)) {
 	m := p.m
-	r := m.claim(p.p, v)
-	p.version, r.lastUsed, r.inUse = v, m.now(), r.inUse+1
+	r := m.replicaOn(p.p, v)
+	p.version = v
+	r.lastUsed = m.world.now()
+	r.inUse++
 	fetch := func(b *blob, done func(outcome)) { m.fetch(p.p, want{blob: b, replica: r}, done) }
 	fetch(v.manifest(), func(o outcome) {
 		if o != succeeded {
-			if r.inUse--; r.inUse == 0 && r.job == nil && !p.p.blobs[v.manifest()] {
+			r.inUse--
+			if r.inUse == 0 && r.job == nil && !p.p.blobs[v.manifest()] {
 				m.release(p.p, []*replica{r})
 			}
 			noManifest(o)
@@ -180,7 +191,8 @@ func (p meshPull) serve(v *version, noManifest func(outcome)) {
 		}
 		p.fetchLayers(fetch, func(o outcome) {
 			r.inUse--
-			if m.reclaim(r); !r.complete {
+			m.updateReplica(r)
+			if !r.complete {
 				m.addJob(r, job{})
 			}
 			p.finish(o)
@@ -189,15 +201,15 @@ func (p meshPull) serve(v *version, noManifest func(outcome)) {
 }
 
 func (p meshPull) finish(o outcome) {
-	steady := p.cutAt+p.detection() < p.from || p.sides == 0
-	troubled := p.upstreamFor(p.node) != scenario.Up || p.upstream.troubleAt >= p.from || !steady
-	p.avoidable = o != succeeded && (!troubled && o != limited || steady && p.hadCopyThroughout())
+	steady := p.world.cutAt+p.world.detection() < p.from || p.world.sides == 0
+	troubled := p.world.upstreamFor(p.node) != scenario.Up || p.world.upstream.troubleAt >= p.from || !steady
+	p.avoidable = o != succeeded && (!troubled && o != limited || steady && p.hadReplicaThroughout())
 	p.end(o)
 }
 
-// hadCopyThroughout reports whether one peer has been in reach, with a whole copy of the version
-// that the pull was given or else of any, since before the pull began.
-func (p meshPull) hadCopyThroughout() bool {
+// hadReplicaThroughout reports whether some peer has been reachable, and has had a complete replica, since before
+// the pull began. The replica must be of the version that the pull resolved to, or of any if it resolved to none.
+func (p meshPull) hadReplicaThroughout() bool {
 	return slices.ContainsFunc(p.image.versions, func(v *version) bool {
 		r := p.m.recordOf[v]
 		return r != nil && (p.version == nil || p.version == v) && slices.ContainsFunc(r.replicas, func(r *replica) bool {

@@ -14,18 +14,20 @@ import (
 // record is what the mesh knows of one version of an image. Every peer reads the same one.
 type record struct {
 	*version
-	replicas            []*replica
-	lastUsed, claimedAt time.Duration
-	// holders caches the names of the live ones for each side, as of an epoch.
+	replicas []*replica
+	lastUsed time.Duration
+	// replicasChangedAt is when a replica was last completed, evicted, or marked or unmarked as leaving.
+	replicasChangedAt time.Duration
+	// holders caches the names of the live holders in each partition. It is valid for holdersEpoch.
 	holders      map[int][]string
 	holdersEpoch int
 
-	// standings has the last review for each side of the network.
-	standings map[int]*standing
-	review    clock.Alarm
-	// whole counts the complete copies on running peers, whatever the others believe.
-	whole   int
-	history []Count
+	// states has the result of the last review in each partition.
+	states map[int]*replicaState
+	review clock.Alarm
+	// completeCount counts the complete replicas on running peers, whether or not gossip has them as live.
+	completeCount int
+	history       []Count
 }
 
 // replica is what one peer has of one version.
@@ -40,7 +42,7 @@ type replica struct {
 	promisedUntil     time.Duration
 
 	job *job
-	// failure is that of the last try to complete it, at failedAt.
+	// failure is the result of the last attempt to complete it, which ended at failedAt.
 	failure  outcome
 	failedAt time.Duration
 	failures int
@@ -58,43 +60,48 @@ func (r *record) heldBy(p *peer) bool {
 	return theirs != nil && theirs.complete
 }
 
-func (m *mesh) wanted(i *image) int { return cmp.Or(i.Replicas, m.Peer.Replicas) }
+func (m *mesh) wanted(i *image) int { return cmp.Or(i.Replicas, m.world.scenario.Peer.Replicas) }
 
 func (m *mesh) recordFor(v *version) *record {
 	r := m.recordOf[v]
 	if r == nil {
-		r = &record{version: v, holders: map[int][]string{}, standings: map[int]*standing{}}
-		m.recordOf[v], m.records = r, append(m.records, r)
+		r = &record{version: v, holders: map[int][]string{}, states: map[int]*replicaState{}}
+		m.recordOf[v] = r
+		m.records = append(m.records, r)
 	}
 	return r
 }
 
-// claim states that a peer has something of a version.
-func (m *mesh) claim(p *peer, v *version) *replica {
+// replicaOn returns p's replica of a version, and adds an incomplete one if p has none.
+func (m *mesh) replicaOn(p *peer, v *version) *replica {
 	record := m.recordFor(v)
 	r := record.on(p)
 	if r == nil {
 		r = &replica{record: record, peer: p, class: eviction.Protected}
-		record.replicas, p.replicas = append(record.replicas, r), append(p.replicas, r)
+		record.replicas = append(record.replicas, r)
+		p.replicas = append(p.replicas, r)
 	}
 	return r
 }
 
-// reclaim notes a copy that has become whole.
-func (m *mesh) reclaim(r *replica) {
+// updateReplica marks a replica as complete if its peer now has all the blobs, and schedules a review.
+func (m *mesh) updateReplica(r *replica) {
 	if !r.complete && !slices.ContainsFunc(r.blobs, func(b *blob) bool { return !r.peer.blobs[b] }) {
-		r.complete, r.completeAt, r.claimedAt, r.failure = true, m.now(), m.now(), unfinished
+		r.complete = true
+		r.completeAt = m.world.now()
+		r.replicasChangedAt = m.world.now()
+		r.failure = unfinished
 		if side := r.peer.seen.side; r.holders[side] != nil {
 			r.holders[side] = append(r.holders[side], r.peer.name)
 		}
-		m.countCopy(r, +1)
+		m.countReplica(r, +1)
 	}
 	m.reviewSoon(r.record)
 }
 
-func (m *mesh) countCopy(r *replica, change int) {
-	r.whole += change
-	r.history = append(r.history, Count{At: m.now(), Value: r.whole})
+func (m *mesh) countReplica(r *replica, change int) {
+	r.completeCount += change
+	r.history = append(r.history, Count{At: m.world.now(), Value: r.completeCount})
 }
 
 func (m *mesh) holdersSeenBy(p *peer, r *record) []string {
@@ -116,19 +123,22 @@ func (m *mesh) holdersSeenBy(p *peer, r *record) []string {
 }
 
 func (m *mesh) store(p *peer, b *blob) {
-	p.blobs[b], m.stored[b] = true, append(m.stored[b], p)
+	p.blobs[b] = true
+	m.stored[b] = append(m.stored[b], p)
 	m.spaceChanged(p)
 }
 
-// release gives copies up, and removes the blobs that the peer's other images do not list.
+// release evicts replicas, and removes the blobs that the peer's other images do not list.
 func (m *mesh) release(p *peer, going []*replica) {
 	for _, r := range going {
 		self := func(other *replica) bool { return other == r }
-		p.replicas, r.replicas = slices.DeleteFunc(p.replicas, self), slices.DeleteFunc(r.replicas, self)
+		p.replicas = slices.DeleteFunc(p.replicas, self)
+		r.replicas = slices.DeleteFunc(r.replicas, self)
 		if r.complete {
-			m.countCopy(r, -1)
+			m.countReplica(r, -1)
 		}
-		r.complete, r.claimedAt = false, m.now()
+		r.complete = false
+		r.replicasChangedAt = m.world.now()
 		clear(r.holders)
 		m.reviewSoon(r.record)
 	}
@@ -142,16 +152,18 @@ func (m *mesh) release(p *peer, going []*replica) {
 		for _, b := range r.blobs {
 			if p.blobs[b] && !listed[b] {
 				delete(p.blobs, b)
-				p.used, m.stored[b] = p.used-b.size, slices.DeleteFunc(m.stored[b], func(other *peer) bool { return other == p })
+				p.used -= b.size
+				m.stored[b] = slices.DeleteFunc(m.stored[b], func(other *peer) bool { return other == p })
 			}
 		}
 	}
 	m.spaceChanged(p)
 }
 
-// preload puts copies on the holders that the scenario names, or else where placement would.
+// preload puts replicas on the holders that the scenario names, or else where placement would.
 func (m *mesh) preload(i *image) {
-	v, holders := i.current(), i.Holders
+	v := i.current()
+	holders := i.Holders
 	if len(holders) == 0 {
 		var roomy []placement.Peer
 		for _, p := range m.peers {
@@ -173,7 +185,7 @@ func (m *mesh) preload(i *image) {
 				m.store(p, b)
 			}
 		}
-		m.reclaim(m.claim(p, v))
+		m.updateReplica(m.replicaOn(p, v))
 		m.observe(p, tags.Move{}, v)
 	}
 }

@@ -20,8 +20,9 @@ const (
 	lastRetry  = 2 * time.Minute
 )
 
-// standing is an image as one side of the network sees it. Its holders would all work out the same plan, so it is worked out once.
-type standing struct {
+// replicaState is the replica state of an image as one partition sees it.
+// All its holders there would compute the same plan, so the simulator computes it once.
+type replicaState struct {
 	plan     placement.Plan
 	needy    bool
 	needyAt  time.Duration
@@ -34,22 +35,22 @@ type refusal struct {
 	outright bool
 }
 
-// job is a copy to complete in the background.
+// job is a replica to complete in the background.
 type job struct {
 	replica           *replica
 	offered, displace bool
-	// copies is how many there were, so that the scarcest go first.
-	copies int
-	bytes  int64
-	begun  bool
+	// replicaCount is how many replicas the image had when the job was added. Jobs with the fewest run first.
+	replicaCount int
+	bytes        int64
+	begun        bool
 }
 
 func (m *mesh) reviewSoon(r *record) {
-	m.reviewBy(r, m.now()+max(reviewGap, time.Duration(len(m.nodes))*reviewPerPeer))
+	m.reviewBy(r, m.world.now()+max(reviewGap, time.Duration(len(m.world.nodes))*reviewPerPeer))
 }
 
 func (m *mesh) reviewBy(r *record, at time.Duration) {
-	r.review.By(&m.clock, at, func() {
+	r.review.By(&m.world.clock, at, func() {
 		var sides []int
 		for _, theirs := range r.replicas {
 			if seen := theirs.peer.seen; seen.live && !slices.Contains(sides, seen.side) {
@@ -62,25 +63,27 @@ func (m *mesh) reviewBy(r *record, at time.Duration) {
 	})
 }
 
-// assess applies the placement rules, and asks for a review when time alone will change their answer.
-func (m *mesh) assess(r *record, side int) *standing {
-	s := r.standings[side]
+// assess applies the placement rules, and schedules a review for when the passing of time will change their result.
+func (m *mesh) assess(r *record, side int) *replicaState {
+	s := r.states[side]
 	if s == nil {
-		s = &standing{}
-		r.standings[side] = s
+		s = &replicaState{}
+		r.states[side] = s
 	}
-	s.refusals = slices.DeleteFunc(s.refusals, func(r refusal) bool { return m.now() > r.until })
-	settlesIn := placement.SettlesAt(m.clock.Time().Add(max(m.changedAt, r.claimedAt)-m.now()), m.Peer.RepairDelay).Sub(m.clock.Time())
+	s.refusals = slices.DeleteFunc(s.refusals, func(r refusal) bool { return m.world.now() > r.until })
+	now := m.world.clock.Time()
+	changed := now.Add(max(m.changedAt, r.replicasChangedAt) - m.world.now())
+	settlesIn := placement.SettlesAt(changed, m.world.scenario.Peer.RepairDelay).Sub(now)
 	situation := m.situation(r, side, s.refusals)
 	situation.Settled = settlesIn <= 0
 	s.plan = placement.Repair(situation)
 
 	if s.plan.Unbalanced && settlesIn > 0 {
-		m.reviewBy(r, m.now()+settlesIn)
+		m.reviewBy(r, m.world.now()+settlesIn)
 	}
 	for _, v := range situation.Vanished {
-		if v.For < m.Peer.RepairDelay {
-			m.reviewBy(r, m.now()+m.Peer.RepairDelay-v.For)
+		if v.For < m.world.scenario.Peer.RepairDelay {
+			m.reviewBy(r, m.world.now()+m.world.scenario.Peer.RepairDelay-v.For)
 		}
 	}
 	keep := make(map[string]bool, len(s.plan.Keep))
@@ -100,7 +103,9 @@ func (m *mesh) assess(r *record, side int) *standing {
 }
 
 func (m *mesh) situation(r *record, side int, refusals []refusal) placement.Situation {
-	s := placement.Situation{Repo: r.image.repo, Size: r.size, Wanted: m.wanted(r.image), RepairDelay: m.Peer.RepairDelay, Live: m.candidates[:0]}
+	s := placement.Situation{
+		Repo: r.image.repo, Size: r.size, Wanted: m.wanted(r.image), RepairDelay: m.world.scenario.Peer.RepairDelay, Live: m.candidates[:0],
+	}
 	describe := func(p *peer) placement.Peer {
 		return placement.Peer{Name: p.name, Zone: p.zone.name, Capacity: p.pool.Disk, Room: m.room(p)}
 	}
@@ -134,16 +139,16 @@ func (m *mesh) situation(r *record, side int, refusals []refusal) placement.Situ
 	return s
 }
 
-// vanishedFor is how long ago a peer died, or one of the two was cut off.
+// vanishedFor returns how long ago p died, or a partition separated it from observer.
 func (m *mesh) vanishedFor(p, observer *peer) time.Duration {
 	if p.seen.live && observer.seen.side != 0 {
-		return m.now() - max(p.seen.since, observer.seen.since)
+		return m.world.now() - max(p.seen.since, observer.seen.since)
 	}
-	return m.now() - p.seen.since
+	return m.world.now() - p.seen.since
 }
 
-// act makes a plan's offers, and has the peers that the mesh relies on complete their copies.
-func (m *mesh) act(r *record, side int, s *standing) {
+// act sends a plan's offers. If the image has no holder, it makes the peers with incomplete replicas complete them.
+func (m *mesh) act(r *record, side int, s *replicaState) {
 	var sender *peer
 	if name := s.plan.Sender(func(string) bool { return true }); name != "" {
 		sender = m.named(name)
@@ -161,15 +166,17 @@ func (m *mesh) act(r *record, side int, s *standing) {
 	short := s.plan.Copies > 0 && s.plan.Copies+taken < s.plan.Goal && !s.plan.Waiting
 	unplaced := sender != nil && taken < len(s.plan.Offers)
 	wasNeedy := s.needy
-	if s.needy = short || unplaced || len(s.refusals) > 0; s.needy {
+	s.needy = short || unplaced || len(s.refusals) > 0
+	if s.needy {
 		if !wasNeedy {
-			s.needyAt = m.now()
+			s.needyAt = m.world.now()
 		}
-		m.reviewBy(r, m.now()+placement.ReviewAfter(m.now()-s.needyAt))
+		m.reviewBy(r, m.world.now()+placement.ReviewAfter(m.world.now()-s.needyAt))
 	}
 }
 
-// completeFragments is for an image with no whole copy. It returns a peer on which that does not fit, which hands it to others.
+// completeFragments retries the incomplete replicas of an image that has no complete one.
+// It returns a peer on which the image did not fit, if any, so that this peer offers it to others.
 func (m *mesh) completeFragments(r *record, side int) (sender *peer) {
 	for _, theirs := range slices.Clone(r.replicas) {
 		p := theirs.peer
@@ -180,7 +187,7 @@ func (m *mesh) completeFragments(r *record, side int) (sender *peer) {
 			sender = p
 		}
 		retryAt := theirs.failedAt + min(firstRetry<<min(max(theirs.failures-1, 0), 16), lastRetry)
-		if theirs.failure != unfinished && retryAt > m.now() {
+		if theirs.failure != unfinished && retryAt > m.world.now() {
 			m.reviewBy(r, retryAt)
 		} else if theirs.inUse == 0 {
 			m.addJob(theirs, job{})
@@ -189,25 +196,27 @@ func (m *mesh) completeFragments(r *record, side int) (sender *peer) {
 	return sender
 }
 
-// offer asks a peer to take a copy, and reports whether it is getting one.
-func (m *mesh) offer(sender *peer, r *record, s *standing, o placement.Offer) bool {
+// offer asks a peer to fetch a replica, and reports whether it is fetching one.
+func (m *mesh) offer(sender *peer, r *record, s *replicaState, o placement.Offer) bool {
 	p := m.named(o.To)
 	refuse := func(outright bool) {
 		var needyFor time.Duration
 		if s.needy {
-			needyFor = m.now() - s.needyAt
+			needyFor = m.world.now() - s.needyAt
 		}
-		s.refusals = append(s.refusals, refusal{by: p, until: m.now() + placement.RefusalLife(needyFor), outright: outright})
+		s.refusals = append(s.refusals, refusal{by: p, until: m.world.now() + placement.RefusalLife(needyFor), outright: outright})
 		m.reviewSoon(r)
 	}
 	if !sender.reaches(p.node) {
-		m.after(sender.node, offerTimeout, func() { refuse(true) })
+		m.world.after(sender.node, offerTimeout, func() { refuse(true) })
 		return false
 	}
-	if own := r.on(p); own != nil && own.failure != unfinished && m.now() < own.failedAt+placement.RefusalLife(0) {
+	own := r.on(p)
+	if own != nil && own.failure != unfinished && m.world.now() < own.failedAt+placement.RefusalLife(0) {
 		refuse(true)
 		return false
-	} else if own != nil && own.job != nil {
+	}
+	if own != nil && own.job != nil {
 		return true
 	}
 	var missing, queued int64
@@ -225,55 +234,68 @@ func (m *mesh) offer(sender *peer, r *record, s *standing, o placement.Offer) bo
 		}
 		return false
 	}
-	j := job{offered: true, displace: o.Displace, copies: s.plan.Copies, bytes: missing}
+	j := job{offered: true, displace: o.Displace, replicaCount: s.plan.Copies, bytes: missing}
 	if s.plan.Balancing {
-		j.copies = math.MaxInt32
+		j.replicaCount = math.MaxInt32
 	}
-	m.addJob(m.claim(p, r.version), j)
+	m.addJob(m.replicaOn(p, r.version), j)
 	return true
 }
 
 func (m *mesh) addJob(r *replica, j job) {
 	if p := r.peer; r.job == nil {
-		j.replica, r.job, r.inUse = r, &j, r.inUse+1
+		j.replica = r
+		r.job = &j
+		r.inUse++
 		p.jobs = append(p.jobs, &j)
-		m.after(p.node, reviewGap, func() { m.work(p) })
+		m.world.after(p.node, reviewGap, func() { m.work(p) })
 	}
 }
 
-// work begins the scarcest jobs that the peer has workers for.
+// work starts jobs while the peer has free workers, those of the images with the fewest replicas first.
 func (m *mesh) work(p *peer) {
 	for p.working < pacing.CopiesAtOnce {
 		var next *job
 		for _, j := range p.jobs {
-			if !j.begun && (next == nil || j.copies < next.copies) {
+			if !j.begun && (next == nil || j.replicaCount < next.replicaCount) {
 				next = j
 			}
 		}
 		if next == nil {
 			return
 		}
-		next.begun, p.working = true, p.working+1
-		m.after(p.node, 0, func() { m.complete(next) })
+		next.begun = true
+		p.working++
+		m.world.after(p.node, 0, func() { m.complete(next) })
 	}
 }
 
 func (m *mesh) complete(j *job) {
-	r, p := j.replica, j.replica.peer
+	r := j.replica
+	p := j.replica.peer
 	finish := func(o outcome) {
 		p.jobs = slices.DeleteFunc(p.jobs, func(other *job) bool { return other == j })
-		if r.job, r.inUse, p.working = nil, r.inUse-1, p.working-1; o != succeeded {
-			r.failure, r.failedAt, r.failures = o, m.now(), r.failures+1
-		} else if r.failure, r.failures = unfinished, 0; j.offered {
-			m.copies++
+		r.job = nil
+		r.inUse--
+		p.working--
+		if o == succeeded {
+			r.failure = unfinished
+			r.failures = 0
+			if j.offered {
+				m.replicasMade++
+			}
+		} else {
+			r.failure = o
+			r.failedAt = m.world.now()
+			r.failures++
 		}
-		m.reclaim(r)
+		m.updateReplica(r)
 		m.work(p)
 	}
 	holders := len(m.holdersSeenBy(p, r.record))
 	goal := min(m.wanted(r.image), len(m.viewOf(p.seen.side).live))
 	if !j.offered && holders > 0 && (holders >= goal || r.failures > 0) {
-		finish(succeeded) // others have it, so this fragment may stay one
+		finish(succeeded) // other peers have complete replicas, so this one may stay incomplete
 		return
 	}
 	fetch := func(b *blob, done func(outcome)) {

@@ -12,22 +12,22 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/sim/scenario"
 )
 
-// Result is what became of a scenario. Its JSON is that of kuik-sim run --json.
+// Result is the result of running a scenario. kuik-sim run --json prints it.
 type Result struct {
 	Title string `json:"title,omitempty"`
 	Seed  uint64 `json:"seed"`
 	// Nodes is how many there were at the start.
 	Nodes int `json:"nodes"`
 	Zones int `json:"zones"`
-	// Seconds is the simulated time at which the last thing happened, and Settled whether all had come to rest.
+	// Seconds is the simulated time of the last activity. Settled is whether all pulls and transfers had ended by then.
 	Seconds float64 `json:"seconds"`
 	Settled bool    `json:"settled"`
 	Outcome
-	// ImagesLost counts the images that had a whole copy, and end with none on a running node.
+	// ImagesLost counts the images that had a complete replica, and end with none on a running node.
 	ImagesLost int `json:"imagesLost"`
-	// ImagesEverWithoutCopy also counts those that got one back.
+	// ImagesEverWithoutCopy counts the images that had no replica on a running node at some time, even if they recovered.
 	ImagesEverWithoutCopy int `json:"imagesEverWithoutCopy"`
-	// CopiesMade counts those that repair and balancing made.
+	// CopiesMade counts the replicas that repair and balancing made, and CopiesEvicted those that full caches evicted.
 	CopiesMade    int `json:"copiesMade"`
 	CopiesEvicted int `json:"copiesEvicted"`
 	// LayersStreamed counts the layers that reached a runtime without fitting in its peer's cache.
@@ -41,7 +41,7 @@ type Result struct {
 	Trace *Trace `json:"-"`
 }
 
-// Outcome is what the mesh and the alternatives are compared by.
+// Outcome has the figures by which the mesh and the alternatives are compared.
 type Outcome struct {
 	Pulls             Pulls `json:"pulls"`
 	UpstreamBytes     int64 `json:"upstreamBytes"`
@@ -50,7 +50,7 @@ type Outcome struct {
 	CrossZoneBytes int64 `json:"crossZoneBytes"`
 }
 
-// Pulls sums some pulls up. The times are of those that succeeded.
+// Pulls summarizes a set of pulls. The times are of those that succeeded.
 type Pulls struct {
 	OK     int `json:"ok"`
 	Failed int `json:"failed"`
@@ -64,7 +64,7 @@ type Pulls struct {
 	P50Seconds  float64 `json:"p50Seconds"`
 	P99Seconds  float64 `json:"p99Seconds"`
 	MaxSeconds  float64 `json:"maxSeconds"`
-	// Seconds has every time, in rising order.
+	// Seconds has the duration of every successful pull, in rising order.
 	Seconds []float64 `json:"-"`
 }
 
@@ -77,38 +77,38 @@ type Rollout struct {
 	Seconds float64 `json:"seconds"`
 }
 
-// Image is the whole copies of one image on running nodes, of whichever version has most.
+// Image counts the complete replicas of one image on running nodes. Of several versions, the one with most replicas counts.
 type Image struct {
 	Name string `json:"name"`
 	Size int64  `json:"size"`
 	// Wanted is at most the number of nodes that run at the end.
 	Wanted int `json:"wanted"`
 	Copies int `json:"copies"`
-	// FewestCopies is the lowest that a loss left, or Copies if there was no loss.
+	// FewestCopies is the lowest count right after a replica was lost, or Copies if none was lost.
 	FewestCopies int `json:"fewestCopies"`
 	// History is empty for an image that the mesh never had.
 	History []Count `json:"-"`
 }
 
-// Count is a number from a time on.
+// Count is a value and the time from which it holds.
 type Count struct {
 	At    time.Duration
 	Value int
 }
 
-// Coordinator is one peer's work in arranging waves.
+// Coordinator is one peer's work in arranging distribution trees.
 type Coordinator struct {
 	Name                 string `json:"name"`
 	Reports              int    `json:"reports"`
 	PeakReportsPerSecond int    `json:"peakReportsPerSecond"`
-	// PeakBusyPercent is the share of its busiest second that it spent on them.
+	// PeakBusyPercent is the share of its busiest second that it spent on reports.
 	PeakBusyPercent    float64 `json:"peakBusyPercent"`
 	LongestWaitSeconds float64 `json:"longestWaitSeconds"`
-	// LateReports counts, in the whole mesh, those that a running coordinator answered too late.
+	// LateReports counts the reports, in the entire mesh, that a running coordinator answered too late.
 	LateReports int `json:"lateReports"`
 }
 
-// Happening is an event as it turned out.
+// Happening describes what an event did, such as which nodes it killed.
 type Happening struct {
 	AtSeconds float64 `json:"atSeconds"`
 	What      string  `json:"what"`
@@ -124,9 +124,9 @@ func seconds(d time.Duration) float64 {
 	return float64(d.Round(time.Millisecond).Milliseconds()) / 1000
 }
 
-// Span writes a number of seconds for people.
+// Span formats a number of seconds for people to read.
 func Span(seconds float64) string {
-	whole := int(math.Round(seconds))
+	rounded := int(math.Round(seconds))
 	pair := func(large int, largeUnit string, small int, smallUnit string) string {
 		if small == 0 {
 			return fmt.Sprintf("%d %s", large, largeUnit)
@@ -138,10 +138,10 @@ func Span(seconds float64) string {
 		return humanize.Ftoa(math.Round(seconds*100)/100) + " s"
 	case seconds < 59.95:
 		return humanize.Ftoa(math.Round(seconds*10)/10) + " s"
-	case whole < 3600:
-		return pair(whole/60, "min", whole%60, "s")
+	case rounded < 3600:
+		return pair(rounded/60, "min", rounded%60, "s")
 	default:
-		return pair((whole+30)/3600, "h", (whole+30)%3600/60, "min")
+		return pair((rounded+30)/3600, "h", (rounded+30)%3600/60, "min")
 	}
 }
 
@@ -156,7 +156,8 @@ func summarize(pulls []*pull) (sum Pulls) {
 	for _, p := range pulls {
 		switch p.outcome {
 		case succeeded:
-			sum.OK, sum.Seconds = sum.OK+1, append(sum.Seconds, seconds(p.to-p.from))
+			sum.OK++
+			sum.Seconds = append(sum.Seconds, seconds(p.to-p.from))
 			if p.version.number < p.newest.number {
 				sum.Stale++
 			}
@@ -165,12 +166,14 @@ func summarize(pulls []*pull) (sum Pulls) {
 		case unfinished:
 			sum.Unfinished++
 		case limited:
-			sum.Failed, sum.RateLimited = sum.Failed+1, sum.RateLimited+1
+			sum.Failed++
+			sum.RateLimited++
 		default:
 			sum.Failed++
 		}
 	}
-	if slices.Sort(sum.Seconds); sum.OK > 0 {
+	slices.Sort(sum.Seconds)
+	if sum.OK > 0 {
 		percentile := func(p int) float64 { return sum.Seconds[(sum.OK*p+99)/100-1] }
 		sum.P50Seconds, sum.P99Seconds, sum.MaxSeconds = percentile(50), percentile(99), percentile(100)
 	}
@@ -185,16 +188,20 @@ func (w *world) outcome() Outcome {
 }
 
 func (m *mesh) result(settled bool) *Result {
+	w := m.world
 	r := &Result{
-		Title: m.Title, Seed: m.seed, Nodes: m.Nodes(), Zones: len(m.zones), Seconds: seconds(cmp.Or(m.Until, m.activeAt)), Settled: settled,
-		Outcome: m.outcome(), CopiesMade: m.copies, CopiesEvicted: m.evictions, LayersStreamed: m.streamed,
-		Rollouts: m.rollouts(), Events: append([]Happening{}, m.script.log...), Trace: m.trace.finish(),
+		Title: w.scenario.Title, Seed: w.seed, Nodes: w.scenario.Nodes(), Zones: len(w.zones),
+		Seconds: seconds(cmp.Or(w.scenario.Until, w.activeAt)), Settled: settled,
+		Outcome: w.outcome(), CopiesMade: m.replicasMade, CopiesEvicted: m.evictions, LayersStreamed: m.streamed,
+		Rollouts: w.rollouts(), Events: append([]Happening{}, w.script.log...), Trace: w.trace.finish(),
 	}
-	running := len(m.script.matching(scenario.Selector{}, func(n *node) bool { return n.running }))
-	for _, i := range m.images {
+	running := len(w.script.matching(scenario.Selector{}, func(n *node) bool { return n.running }))
+	for _, i := range w.images {
 		image := m.describe(i, running)
-		if r.Images = append(r.Images, image); len(image.History) > 0 && image.FewestCopies == 0 {
-			if r.ImagesEverWithoutCopy++; image.Copies == 0 {
+		r.Images = append(r.Images, image)
+		if len(image.History) > 0 && image.FewestCopies == 0 {
+			r.ImagesEverWithoutCopy++
+			if image.Copies == 0 {
 				r.ImagesLost++
 			}
 		}
@@ -239,14 +246,16 @@ func (m *mesh) describe(i *image, running int) Image {
 		}
 	}
 	slices.SortStableFunc(changes, func(a, b change) int { return cmp.Compare(a.At, b.At) })
-	image, copies := Image{Name: i.Name, Size: i.Size(), Wanted: min(m.wanted(i), running), FewestCopies: math.MaxInt}, make([]int, len(i.versions))
+	image := Image{Name: i.Name, Size: i.Size(), Wanted: min(m.wanted(i), running), FewestCopies: math.MaxInt}
+	counts := make([]int, len(i.versions))
 	for _, c := range changes {
-		copies[c.version] = c.Value
-		most := slices.Max(copies)
+		counts[c.version] = c.Value
+		most := slices.Max(counts)
 		if most < image.Copies {
 			image.FewestCopies = min(image.FewestCopies, most)
 		}
-		image.Copies, image.History = most, append(image.History, Count{At: c.At, Value: most})
+		image.Copies = most
+		image.History = append(image.History, Count{At: c.At, Value: most})
 	}
 	image.FewestCopies = min(image.FewestCopies, image.Copies)
 	return image

@@ -9,19 +9,19 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/sim/scenario"
 )
 
-// picks has the nodes that each event chose, by index. The mesh's run fills it, and the alternatives' runs follow it.
+// picks has the indexes of the nodes that each event chose. The mesh's run fills it, and the alternatives' runs repeat it.
 type picks map[pickKey][]int
 
 type pickKey struct{ event, part int }
 
 // script plays a scenario's events.
 type script struct {
-	*world
+	world *world
 	picks picks
-	// holds reports whether a node's cache has a whole copy. It is set only in the mesh's run.
+	// holds reports whether a node's cache has a complete replica. It is set only in the mesh's run.
 	holds func(*node, *image) bool
 
-	// pending counts what is scheduled, and last is the time of the last of it.
+	// pending counts the scheduled actions that have not run yet, and last is the time of the latest.
 	pending  int
 	last     time.Duration
 	rollouts []*rollout
@@ -37,20 +37,21 @@ type rollout struct {
 }
 
 func (s *script) at(at time.Duration, do func()) {
-	s.pending, s.last = s.pending+1, max(s.last, at)
-	s.clock.At(at, func() {
+	s.pending++
+	s.last = max(s.last, at)
+	s.world.clock.At(at, func() {
 		s.pending--
-		s.noteDemand()
+		s.world.noteDemand()
 		do()
 	})
 }
 
 func (s *script) schedule() {
-	for index, event := range s.Events {
+	for index, event := range s.world.scenario.Events {
 		s.at(event.At, func() { s.play(index, event.Action) })
 		if pull, ok := event.Action.(scenario.Pull); ok {
 			for _, i := range pull.Images {
-				s.expected += float64(min(pull.Nodes, len(s.nodes))) * float64(s.images[i].Size())
+				s.expected += float64(min(pull.Nodes, len(s.world.nodes))) * float64(s.world.images[i].Size())
 			}
 		}
 	}
@@ -58,15 +59,15 @@ func (s *script) schedule() {
 
 // done estimates the share of the run that is over.
 func (s *script) done() float64 {
-	bytes := min(1, float64(s.network.Read(&s.moved))/max(s.expected, 1))
+	bytes := min(1, float64(s.world.network.Read(&s.world.moved))/max(s.expected, 1))
 	if s.pending == 0 {
 		return bytes
 	}
-	return (bytes + float64(s.now())/float64(max(s.last, 1))) / 2
+	return (bytes + float64(s.world.now())/float64(max(s.last, 1))) / 2
 }
 
 func (s *script) notef(format string, args ...any) {
-	s.log = append(s.log, Happening{AtSeconds: seconds(s.now()), What: fmt.Sprintf(format, args...)})
+	s.log = append(s.log, Happening{AtSeconds: seconds(s.world.now()), What: fmt.Sprintf(format, args...)})
 }
 
 func (s *script) play(index int, action scenario.Action) {
@@ -76,33 +77,33 @@ func (s *script) play(index int, action scenario.Action) {
 		s.pull(index, a)
 	case scenario.Push:
 		for _, i := range a.Images {
-			s.push(s.images[i])
+			s.world.push(s.world.images[i])
 		}
 		s.notef("push %s", s.nameImages(a.Images))
 	case scenario.UpstreamState:
-		if s.upstream.state != scenario.Up {
-			s.upstream.troubleAt = s.now()
+		if s.world.upstream.state != scenario.Up {
+			s.world.upstream.troubleAt = s.world.now()
 		}
-		s.upstream.state = a
-		s.breakTransfers()
+		s.world.upstream.state = a
+		s.world.breakTransfers()
 		s.notef("upstream %s", a)
 	case scenario.Kill:
 		nodes := s.pick(index, a.Selector, running)
-		s.kill(nodes, a.Process)
+		s.world.kill(nodes, a.Process)
 		s.notef("kill %s", nameNodes(nodes, a.Selector))
 	case scenario.Revive:
 		nodes := s.pick(index, a.Selector, func(n *node) bool { return !n.running })
-		s.revive(nodes, a.Wiped)
+		s.world.revive(nodes, a.Wiped)
 		s.notef("revive %s", nameNodes(nodes, a.Selector))
 	case scenario.Join:
-		s.notef("join %s", nameNodes(s.join(a.Pool), scenario.Selector{Zone: a.Zone}))
+		s.notef("join %s", nameNodes(s.world.join(a.Pool), scenario.Selector{Zone: a.Zone}))
 	case scenario.Partition:
 		nodes := s.pick(index, a.Selector, running)
-		s.sides++
-		s.moveTo(s.sides, nodes, a.Offline)
+		s.world.sides++
+		s.world.moveTo(s.world.sides, nodes, a.Offline)
 		s.notef("partition %s", nameNodes(nodes, a.Selector))
 	case scenario.Heal:
-		s.moveTo(0, slices.DeleteFunc(slices.Clone(s.nodes), func(n *node) bool { return n.side == 0 }), false)
+		s.world.moveTo(0, slices.DeleteFunc(slices.Clone(s.world.nodes), func(n *node) bool { return n.side == 0 }), false)
 		s.notef("heal")
 	case scenario.Churn:
 		s.churn(a)
@@ -114,7 +115,7 @@ func (s *script) matches(n *node, by scenario.Selector) bool {
 }
 
 func (s *script) matching(by scenario.Selector, fit func(*node) bool) (nodes []*node) {
-	for _, n := range s.nodes {
+	for _, n := range s.world.nodes {
 		if s.matches(n, by) && fit(n) {
 			nodes = append(nodes, n)
 		}
@@ -123,15 +124,15 @@ func (s *script) matching(by scenario.Selector, fit func(*node) bool) (nodes []*
 }
 
 func (s *script) shuffled(nodes []*node) []*node {
-	s.picking.Shuffle(len(nodes), func(i, j int) { nodes[i], nodes[j] = nodes[j], nodes[i] })
+	s.world.picking.Shuffle(len(nodes), func(i, j int) { nodes[i], nodes[j] = nodes[j], nodes[i] })
 	return nodes
 }
 
-// recall makes a choice in the mesh's run, and repeats it in the others.
+// recall calls choose and records the result in the mesh's run. In the alternatives' runs it returns the recorded nodes.
 func (s *script) recall(key pickKey, choose func() []*node) (nodes []*node) {
 	if s.holds == nil {
 		for _, index := range s.picks[key] {
-			nodes = append(nodes, s.nodes[index])
+			nodes = append(nodes, s.world.nodes[index])
 		}
 		return nodes
 	}
@@ -146,19 +147,21 @@ func (s *script) pick(event int, by scenario.Selector, fit func(*node) bool) []*
 	return s.recall(pickKey{event: event}, func() []*node {
 		nodes := s.matching(by, fit)
 		if by.HoldersOf != "" {
-			i := s.images[slices.IndexFunc(s.images, func(i *image) bool { return i.Name == by.HoldersOf })]
+			i := s.world.images[slices.IndexFunc(s.world.images, func(i *image) bool { return i.Name == by.HoldersOf })]
 			nodes = slices.DeleteFunc(nodes, func(n *node) bool { return !s.holds(n, i) })
 		}
 		return s.shuffled(nodes)[:min(len(nodes), by.Nodes)]
 	})
 }
 
-// pullers prefers nodes whose cache lacks the image too.
+// pullers picks the nodes that pull an image: those whose runtime lacks it, preferably those whose cache lacks it too.
 func (s *script) pullers(a scenario.Pull, i *image) []*node {
 	var lacking, holding []*node
-	for _, n := range s.shuffled(s.matching(a.Selector, func(n *node) bool {
-		return n.running && (a.Again || n.pulled[i] != i.current()) && !slices.ContainsFunc(n.pulls, func(p *pull) bool { return p.image == i })
-	})) {
+	needsImage := func(n *node) bool {
+		pulling := slices.ContainsFunc(n.pulls, func(p *pull) bool { return p.image == i })
+		return n.running && (a.Again || n.pulled[i] != i.current()) && !pulling
+	}
+	for _, n := range s.shuffled(s.matching(a.Selector, needsImage)) {
 		if s.holds(n, i) {
 			holding = append(holding, n)
 		} else {
@@ -170,29 +173,30 @@ func (s *script) pullers(a scenario.Pull, i *image) []*node {
 }
 
 func (s *script) newRollout(what string) *rollout {
-	r := &rollout{at: s.now(), what: what}
+	r := &rollout{at: s.world.now(), what: what}
 	s.rollouts = append(s.rollouts, r)
 	return r
 }
 
 func (s *script) pull(event int, a scenario.Pull) {
-	r, total := s.newRollout(s.nameImages(a.Images)), 0
+	r := s.newRollout(s.nameImages(a.Images))
+	total := 0
 	for part, index := range a.Images {
-		i := s.images[index]
+		i := s.world.images[index]
 		nodes := s.recall(pickKey{event, part}, func() []*node { return s.pullers(a, i) })
 		total += len(nodes)
-		s.trace.consider(r, i, nodes)
+		s.world.trace.consider(r, i, nodes)
 		s.roll(a, nodes, func(n *node, then func()) {
 			if a.Again {
 				n.forget(i)
 			}
-			s.startPull(n, i, r, then)
+			s.world.startPull(n, i, r, then)
 		})
 	}
 	s.notef("pull %s: %s", r.what, plural(total, "pull"))
 }
 
-// roll starts the pulls of one image as their times come and the batch has room.
+// roll starts the pulls of one image, spread over a.Over and with at most a.Batch under way.
 func (s *script) roll(a scenario.Pull, nodes []*node, start func(n *node, then func())) {
 	due, next, underWay := 0, 0, 0
 	var advance func()
@@ -208,7 +212,7 @@ func (s *script) roll(a scenario.Pull, nodes []*node, start func(n *node, then f
 		}
 	}
 	for place := range nodes {
-		s.at(s.now()+a.Over/time.Duration(len(nodes))*time.Duration(place), func() {
+		s.at(s.world.now()+a.Over/time.Duration(len(nodes))*time.Duration(place), func() {
 			due++
 			advance()
 		})
@@ -239,23 +243,26 @@ func (s *script) churn(a scenario.Churn) {
 	comeBack := func(n *node) {
 		if !a.Reboot {
 			pool := n.pool
-			pool.Nodes, pool.Names = 1, nil
-			n = s.join(pool)[0]
+			pool.Nodes = 1
+			pool.Names = nil
+			n = s.world.join(pool)[0]
 		} else if !n.running {
-			s.revive([]*node{n}, false)
+			s.world.revive([]*node{n}, false)
 		}
 		for _, i := range a.Images {
-			s.startPull(n, s.images[i], r, func() {})
+			s.world.startPull(n, s.world.images[i], r, func() {})
 		}
 	}
-	perSecond, kills := a.Rate.PerSecond(len(candidates())), 0
-	for elapsed := s.churning.ExpFloat64() / perSecond; elapsed < a.For.Seconds(); elapsed += s.churning.ExpFloat64() / perSecond {
+	perSecond := a.Rate.PerSecond(len(candidates()))
+	kills := 0
+	gap := func() float64 { return s.world.churning.ExpFloat64() / perSecond }
+	for elapsed := gap(); elapsed < a.For.Seconds(); elapsed += gap() {
 		kills++
-		s.at(s.now()+time.Duration(elapsed*float64(time.Second)), func() {
+		s.at(s.world.now()+time.Duration(elapsed*float64(time.Second)), func() {
 			if nodes := candidates(); len(nodes) > 0 {
-				victim := nodes[s.churning.IntN(len(nodes))]
-				s.kill([]*node{victim}, false)
-				s.at(s.now()+a.Downtime, func() { comeBack(victim) })
+				victim := nodes[s.world.churning.IntN(len(nodes))]
+				s.world.kill([]*node{victim}, false)
+				s.at(s.world.now()+a.Downtime, func() { comeBack(victim) })
 			}
 		})
 	}
@@ -269,7 +276,7 @@ func (s *script) nameImages(indexes []int) string {
 	}
 	names := make([]string, len(indexes))
 	for at, i := range indexes {
-		names[at] = s.images[i].Name
+		names[at] = s.world.images[i].Name
 	}
 	return strings.Join(names, ", ")
 }

@@ -58,7 +58,7 @@ func newSchedule(seed uint64) *schedule {
 	var at time.Duration
 	for range 4 + s.IntN(16) {
 		s.linef("  - {at: %dms, %s}", at.Milliseconds(), s.event())
-		// Most events strike in mid-wave, or before gossip has caught up.
+		// Most events strike in mid-rollout, or before gossip has caught up.
 		gap := []time.Duration{400 * time.Millisecond, 2 * time.Second, 10 * time.Second, 3 * time.Minute}[s.IntN(4)]
 		at += time.Duration(s.Int64N(int64(gap)))
 	}
@@ -76,7 +76,8 @@ func (s *schedule) event() string {
 	}
 	switch {
 	case kind < 8:
-		return fmt.Sprintf("pull: %s, nodes: %s%s", s.image(), s.oneOf("1", "3", "all", "all"), s.oneOf("", "", ", over: 3s", ", batch: 2", ", again: true"))
+		return fmt.Sprintf("pull: %s, nodes: %s%s", s.image(), s.oneOf("1", "3", "all", "all"),
+			s.oneOf("", "", ", over: 3s", ", batch: 2", ", again: true"))
 	case kind < 9:
 		return "push: " + s.image()
 	case kind < 10:
@@ -104,28 +105,31 @@ func (s *schedule) broken(m *mesh, r *Result) (promises []string) {
 		}
 	}
 	check(r.Settled, "the mesh never came to rest")
-	check(m.network.Cycles == 0, "downloads read from each other in a ring")
+	check(m.world.network.Cycles == 0, "downloads read from each other in a ring")
 	check(m.rewinds == 0, "a tag moved back")
-	for _, p := range m.pulls {
+	for _, p := range m.world.pulls {
 		which := fmt.Sprintf("the pull of %s on %s from %s to %s", p.image.Name, p.node.name, p.from, p.to)
-		check(!p.avoidable, "%s failed, with upstream or a whole copy in reach", which)
-		check(p.outcome != succeeded || p.version.number >= p.newest.number || p.excused, "%s got an old digest while upstream answered", which)
+		check(!p.avoidable, "%s failed, with upstream or a complete replica in reach", which)
+		check(p.outcome != succeeded || p.version.number >= p.newest.number ||
+			p.fellBack, "%s got an old digest while upstream answered", which)
 	}
 	var distinct int64
 	for b := range m.stored {
 		distinct += b.size
 	}
 	if s.calm && !s.tight {
-		// A node that joins may become a wave's coordinator, and give a second lease for a second or two.
+		// A node that joins may become a tree's coordinator, and give a second lease for a second or two.
 		joins := strings.Count(s.String(), "join:")
-		check(float64(r.UpstreamBytes) <= 1.05*float64(distinct)+float64(2*joins)*float64(m.Upstream.Link), "upstream sent %d bytes for %d", r.UpstreamBytes, distinct)
+		check(float64(r.UpstreamBytes) <= 1.05*float64(distinct)+float64(2*joins)*float64(m.world.scenario.Upstream.Link),
+			"upstream sent %d bytes for %d", r.UpstreamBytes, distinct)
 	}
 	for _, p := range m.peers {
 		var stored int64
 		for b := range p.blobs {
 			stored += b.size
 		}
-		check(!r.Settled || stored == p.used && stored <= p.pool.Disk, "%s stores %d bytes, counts %d and may use %d", p.name, stored, p.used, p.pool.Disk)
+		check(!r.Settled || stored == p.used &&
+			stored <= p.pool.Disk, "%s stores %d bytes, counts %d and may use %d", p.name, stored, p.used, p.pool.Disk)
 	}
 	zonesOf := func(peers []*peer) int {
 		zones := map[*zone]bool{}
@@ -138,12 +142,12 @@ func (s *schedule) broken(m *mesh, r *Result) (promises []string) {
 	for _, record := range m.records {
 		name := fmt.Sprintf("version %d of %s", record.number, record.image.Name)
 		holders := slices.DeleteFunc(slices.Clone(running), func(p *peer) bool { return !record.heldBy(p) })
-		check(len(holders) == record.whole, "%s has %d copies, and %d are counted", name, len(holders), record.whole)
+		check(len(holders) == record.completeCount, "%s has %d replicas, and %d are counted", name, len(holders), record.completeCount)
 		onDisk := slices.ContainsFunc(m.peers, record.heldBy)
 		hadOne := slices.ContainsFunc(record.history, func(c Count) bool { return c.Value > 0 })
-		check(onDisk || !hadOne || s.wipes || s.tight && !record.image.Pinned, "%s lost its last copy, and no disk was lost", name)
+		check(onDisk || !hadOne || s.wipes || s.tight && !record.image.Pinned, "%s lost its last replica, and no disk was lost", name)
 		if goal := min(m.wanted(record.image), len(running)); len(holders) > 0 && !s.tight {
-			check(len(holders) >= goal, "%s has %d of %d copies", name, len(holders), goal)
+			check(len(holders) >= goal, "%s has %d of %d replicas", name, len(holders), goal)
 			check(zonesOf(holders) >= min(goal, zonesOf(running)), "%s is in only %d zones", name, zonesOf(holders))
 		}
 	}
@@ -151,13 +155,13 @@ func (s *schedule) broken(m *mesh, r *Result) (promises []string) {
 }
 
 func TestRandomFaultSchedulesBreakNoPromise(t *testing.T) {
-	var pulls, failed, copies, evicted, broken int
+	var pulls, failed, replicas, evicted, broken int
 	for seed := *firstSchedule; seed < *firstSchedule+*schedules; seed++ {
 		s := newSchedule(seed)
 		parsed, err := scenario.Parse("schedule", strings.NewReader(s.String()))
 		require.NoError(t, err, s.String())
 		m := newMesh(newWorld(parsed, seed, picks{}))
-		settled, err := m.run(t.Context(), "", nil)
+		settled, err := m.world.run(t.Context(), "", nil)
 		require.NoError(t, err)
 		r := m.result(settled)
 		if promises := s.broken(m, r); len(promises) > 0 {
@@ -165,7 +169,7 @@ func TestRandomFaultSchedulesBreakNoPromise(t *testing.T) {
 			broken++
 			require.Less(t, broken, 20)
 		}
-		pulls, failed, copies, evicted = pulls+len(m.pulls), failed+r.Pulls.Failed, copies+r.CopiesMade, evicted+r.CopiesEvicted
+		pulls, failed, replicas, evicted = pulls+len(m.world.pulls), failed+r.Pulls.Failed, replicas+r.CopiesMade, evicted+r.CopiesEvicted
 	}
-	t.Logf("%d schedules: %d pulls, of which %d failed; %d copies made and %d evicted", *schedules, pulls, failed, copies, evicted)
+	t.Logf("%d schedules: %d pulls, of which %d failed; %d replicas made and %d evicted", *schedules, pulls, failed, replicas, evicted)
 }

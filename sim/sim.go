@@ -1,8 +1,9 @@
 // Package sim is a deterministic discrete-event simulator of a mesh.
 //
-// Every decision is taken by the peer's own rule packages: p2p/wave, p2p/rank and
-// node/rules. This package stands in for what surrounds them in a peer (sockets,
-// disks, gossip and records) and plays a scenario's events against it.
+// It runs the peer's own rule packages: p2p/wave for distribution trees, p2p/rank for hashing, and node/rules
+// for placement, eviction, tags, the circuit breaker and timeouts. Everything else is a model of a peer and
+// can differ from it. That includes sockets, disks, gossip and records, and also the decisions that a peer
+// takes outside those packages: failing over between sources, retrying, and accepting offers of replicas.
 package sim
 
 import (
@@ -16,9 +17,10 @@ import (
 )
 
 const (
-	// A run ends once nothing has happened for this long, besides the waits of repair.
+	// A run ends once nothing has happened for quietTime plus the time that repair may wait.
 	quietTime = 5 * time.Minute
-	// It is cut off if copies still move this long after the last pull or event, or pulls do.
+	// A run is cut off if replicas are still moving maxSettling after the last pull or event,
+	// or if pulls are still under way maxPulling after it.
 	maxSettling = 6 * time.Hour
 	maxPulling  = 30 * 24 * time.Hour
 
@@ -40,22 +42,22 @@ type Options struct {
 type cache interface {
 	// preload puts an image in place before the run.
 	preload(*image)
-	// pull ends in p.end, unless its node dies.
+	// pull starts a pull. It must eventually call p.end, unless the node dies.
 	pull(p *pull)
-	// stopped and started follow a node's death and its start.
+	// stopped and started are called when a node dies and when it starts.
 	stopped(*node)
 	started(n *node, wiped bool)
-	// rosterChanged follows gossip's news of some nodes.
-	rosterChanged([]*node)
+	// membershipChanged is called when gossip notices that nodes have joined, died or changed partition.
+	membershipChanged([]*node)
 }
 
 // world is what the mesh and its alternatives have in common: machines, links, runtimes and upstream.
 type world struct {
-	*scenario.Scenario
-	clock   clock.Clock
-	network *flow.Network
-	seed    uint64
-	// Each purpose has its own stream, so that the alternatives meet the same events.
+	scenario *scenario.Scenario
+	clock    clock.Clock
+	network  *flow.Network
+	seed     uint64
+	// Each purpose has its own random stream, so that the alternatives see the same events as the mesh.
 	picking, churning, jitter, chance *rand.Rand
 	cache                             cache
 	script                            *script
@@ -72,7 +74,7 @@ type world struct {
 	fromUpstream, crossZone, moved flow.Meter
 	pulls                          []*pull
 	pulling                        int
-	// demandAt is the time of the last event or pull, and activeAt also of the last transfer.
+	// demandAt is the time of the last event or pull. activeAt is the same, or the end of the last transfer if that is later.
 	demandAt, activeAt time.Duration
 	// cutAt is when a partition last began or ended.
 	cutAt time.Duration
@@ -83,9 +85,9 @@ type world struct {
 func Run(ctx context.Context, s *scenario.Scenario, o Options) (*Result, error) {
 	m := newMesh(newWorld(s, o.Seed, picks{}))
 	if o.Trace {
-		m.trace = newTracer(m)
+		m.world.trace = newTracer(m)
 	}
-	settled, err := m.run(ctx, "kuik-mesh", o.Progress)
+	settled, err := m.world.run(ctx, "kuik-mesh", o.Progress)
 	if err != nil {
 		return nil, err
 	}
@@ -94,7 +96,7 @@ func Run(ctx context.Context, s *scenario.Scenario, o Options) (*Result, error) 
 		return result, nil
 	}
 	for _, alternative := range alternatives() {
-		w := newWorld(s, o.Seed, m.script.picks)
+		w := newWorld(s, o.Seed, m.world.script.picks)
 		w.cache = alternative.build(w)
 		if _, err := w.run(ctx, alternative.name, o.Progress); err != nil {
 			return nil, err
@@ -106,9 +108,11 @@ func Run(ctx context.Context, s *scenario.Scenario, o Options) (*Result, error) 
 
 func newWorld(s *scenario.Scenario, seed uint64, p picks) *world {
 	stream := func(purpose uint64) *rand.Rand { return rand.New(rand.NewPCG(seed, purpose)) }
-	w := &world{Scenario: s, seed: seed, picking: stream(1), churning: stream(2), jitter: stream(3), chance: stream(4), byName: map[string]*node{}}
+	w := &world{
+		scenario: s, seed: seed, picking: stream(1), churning: stream(2), jitter: stream(3), chance: stream(4), byName: map[string]*node{},
+	}
 	w.network = flow.New(&w.clock)
-	w.upstream = upstream{link: w.wire(s.Upstream.Link), state: scenario.Up, troubleAt: -1}
+	w.upstream = upstream{link: w.newLink(s.Upstream.Link), state: scenario.Up, troubleAt: -1}
 	w.script = &script{world: w, picks: p}
 	w.addImages()
 	for _, pool := range s.Pools {
@@ -117,7 +121,7 @@ func newWorld(s *scenario.Scenario, seed uint64, p picks) *world {
 	return w
 }
 
-// run reports whether all had come to rest by the end.
+// run plays the scenario, and reports whether all pulls and transfers had ended when it stopped.
 func (w *world) run(ctx context.Context, stage string, progress func(string, float64)) (settled bool, _ error) {
 	for _, n := range w.nodes {
 		w.cache.started(n, true)
@@ -144,14 +148,14 @@ func (w *world) run(ctx context.Context, stage string, progress func(string, flo
 
 func (w *world) deadline() time.Duration {
 	switch {
-	case w.Until > 0:
-		return w.Until
+	case w.scenario.Until > 0:
+		return w.scenario.Until
 	case w.script.pending > 0:
 		return w.script.last
 	case w.pulling > 0:
 		return w.demandAt + maxPulling
 	}
-	waits := 2 * (w.Peer.RepairDelay + w.detection())
+	waits := 2 * (w.scenario.Peer.RepairDelay + w.detection())
 	if w.open > 0 {
 		return w.demandAt + waits + maxSettling
 	}

@@ -78,7 +78,9 @@ func TestARunDependsOnItsSeedAndNotOnBeingWatched(t *testing.T) {
 }
 
 func TestTheNarrowestLinkSetsTheTime(t *testing.T) {
-	for zone, seconds := range map[string]float64{"link: 100MB/s": 2, "link: 25MB/s": 4, "link: 1GB/s, uplink: 20MB/s": 5, "link: 1GB/s, diskSpeed: 10MB/s": 10} {
+	for zone, seconds := range map[string]float64{
+		"link: 100MB/s": 2, "link: 25MB/s": 4, "link: 1GB/s, uplink: 20MB/s": 5, "link: 1GB/s, diskSpeed: 10MB/s": 10,
+	} {
 		r := run(t, fmt.Sprintf(`
 zones: [{name: a, nodes: 10, %s}]
 upstream: {link: 50MB/s}
@@ -109,7 +111,7 @@ func TestAnImageSurvivesAllButOneOfItsHolders(t *testing.T) {
 	}
 }
 
-func TestRepairWaitsForARebootButNotOnTheLastCopy(t *testing.T) {
+func TestRepairWaitsForARebootButNotOnTheLastReplica(t *testing.T) {
 	cached := func(events ...string) *sim.Result {
 		return run(t, strings.Replace(small("", events...), "20MB]", "20MB], cached: true", 1), 1)
 	}
@@ -122,9 +124,10 @@ func TestRepairWaitsForARebootButNotOnTheLastCopy(t *testing.T) {
 	assert.Equal(t, 1, cached("{at: 0s, kill: {holdersOf: app}}", "{at: 1m, revive: {nodes: all, wiped: true}}").ImagesLost)
 }
 
-func TestAPartitionedZoneServesItselfOnlyFromItsOwnCopy(t *testing.T) {
+func TestAPartitionedZoneServesItselfOnlyFromItsOwnReplica(t *testing.T) {
 	for replicas, failed := range map[string]int{"3": 0, "1": 4} {
-		r := run(t, strings.Replace(small("replicas: "+replicas, "{at: 30s, partition: {zone: c, offline: true}}", "{at: 1m, pull: app, zone: c}", "{at: 5m, heal: all}"),
+		r := run(t, strings.Replace(small("replicas: "+replicas, "{at: 30s, partition: {zone: c, offline: true}}",
+			"{at: 1m, pull: app, zone: c}", "{at: 5m, heal: all}"),
 			"20MB]", "20MB], holders: [a-1]", 1), 1)
 		assert.Equal(t, failed, r.Pulls.Failed, replicas)
 		assert.Equal(t, 4-failed, r.Pulls.OK, replicas)
@@ -136,7 +139,7 @@ func TestRollingPullsKeepTheirPace(t *testing.T) {
 	assert.InDelta(t, 4*1.1, run(t, small("replicas: 1", "{at: 0s, pull: app, batch: 3}"), 1).Rollouts[0].Seconds, 1)
 }
 
-func TestASilentUpstreamIsWaitedForOnlyOnce(t *testing.T) {
+func TestAnUnresponsiveUpstreamIsWaitedForOnlyOnce(t *testing.T) {
 	again := func(at string) string { return "{at: " + at + ", pull: app, node: a-1, again: true}" }
 	r := run(t, small("", again("0s"), "{at: 1m, upstream: silent}", again("2m"), again("3m")), 1)
 	assert.InDelta(t, 2.1, r.Rollouts[1].Seconds, 0.1)
@@ -144,7 +147,8 @@ func TestASilentUpstreamIsWaitedForOnlyOnce(t *testing.T) {
 }
 
 func TestARateLimitCostsTheMeshOneManifestAndThenServesTheOlderDigest(t *testing.T) {
-	r := runWith(t, small("upstream: {limit: 1/6h}", "{at: 0s, pull: app}", "{at: 1m, push: app}", "{at: 2m, pull: app}", "{at: 7h, pull: app}"),
+	r := runWith(t, small("upstream: {limit: 1/6h}", "{at: 0s, pull: app}", "{at: 1m, push: app}",
+		"{at: 2m, pull: app}", "{at: 7h, pull: app}"),
 		sim.Options{Seed: 1, Compare: true})
 	assert.Equal(t, []int{36, 0, 12, 2}, []int{r.Pulls.OK, r.Pulls.Failed, r.Pulls.Stale, r.UpstreamManifests})
 	assert.InEpsilon(t, 120e6, r.UpstreamBytes, 0.01, "the new version has one new layer")
@@ -160,11 +164,11 @@ images:
   - {name: app, count: 3, layers: [100MB]}
   - {name: huge, layers: [1GB]}
 events: [{at: 1m, pull: app-1}, {at: 2m, pull: app-2}, {at: 3m, pull: app-3}, {at: 4m, pull: huge}]`, 1)
-	var copies []int
+	var replicas []int
 	for _, image := range r.Images {
-		copies = append(copies, image.Copies)
+		replicas = append(replicas, image.Copies)
 	}
-	assert.Equal(t, []int{2, 0, 0, 2, 0}, copies)
+	assert.Equal(t, []int{2, 0, 0, 2, 0}, replicas)
 	assert.Equal(t, []int{8, 2, 4}, []int{r.Pulls.OK, r.LayersStreamed, r.CopiesEvicted})
 	assert.True(t, r.Settled)
 }
@@ -190,7 +194,8 @@ func TestARunCanBeCutShortOrCancelled(t *testing.T) {
 }
 
 func TestASweepRecommendsTheSmallestFactorThatSurvives(t *testing.T) {
-	s := parse(t, strings.Replace(small("", "{at: 0s, upstream: down}", "{at: 1s, kill: {holdersOf: app, nodes: 2}}", "{at: 1m, pull: app, nodes: 1}"),
+	s := parse(t, strings.Replace(small("", "{at: 0s, upstream: down}",
+		"{at: 1s, kill: {holdersOf: app, nodes: 2}}", "{at: 1m, pull: app, nodes: 1}"),
 		"20MB]", "20MB], cached: true", 1))
 	sweep := sim.Sweep{Replicas: []int{2, 3, 4}, Nodes: []int{6, 12}, FirstSeed: 5, Seeds: 29, Target: 0.9, Confidence: 0.95}
 	require.Equal(t, sweep.Seeds, sim.SeedsNeeded(0.9, 0.95))

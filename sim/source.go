@@ -14,12 +14,12 @@ import (
 const connectTrips = 6
 
 func (d *download) begin(parent *peer, state wave.State) {
-	d.parent, d.source = parent, source{from: d.offset(), shown: d.ticket}
+	d.parent, d.source = parent, source{from: d.offset(), shown: d.sequence}
 	d.reportRegularly(state, pacing.FirstReportAfter)
 }
 
 func (d *download) disconnect() {
-	d.m.close(d.transfer)
+	d.m.world.close(d.transfer)
 	d.stalledFor()
 	d.leaveParent()
 	d.turn, d.transfer = d.turn+1, nil
@@ -36,29 +36,29 @@ func (d *download) leaveParent() {
 func (d *download) follow(parent *peer) {
 	m := d.m
 	d.begin(parent, wave.Following)
-	d.after(connectTrips*m.latency(d.p.node, parent.node), func() {
+	d.after(connectTrips*m.world.latency(d.p.node, parent.node), func() {
 		switch theirs := parent.incoming(d.blob); {
 		case !d.p.reaches(parent.node):
 			d.loseParent(!refuses(parent.node, d.p.node))
 		case parent.blobs[d.blob]:
 			d.read(nil)
 		case theirs == nil:
-			d.shun()
+			d.exclude()
 		case theirs.mayServe(d):
-			theirs.adopt(d)
+			theirs.addChild(d)
 		default:
 			// The request may have overtaken the advice that made the other its parent.
 			d.follows, theirs.asking = theirs, append(theirs.asking, d)
-			d.after(m.Peer.Timeout, func() {
+			d.after(m.world.scenario.Peer.Timeout, func() {
 				if d.transfer == nil && d.follows != nil {
-					d.shun()
+					d.exclude()
 				}
 			})
 		}
 	})
 }
 
-func (d *download) adopt(child *download) {
+func (d *download) addChild(child *download) {
 	child.leaveParent()
 	if !child.p.reaches(d.p.node) {
 		child.loseParent(true)
@@ -66,7 +66,7 @@ func (d *download) adopt(child *download) {
 	}
 	child.follows, d.children = d, append(d.children, child)
 	if child.read(&d.buffer); !child.background {
-		d.hurry()
+		d.raisePriority()
 	}
 }
 
@@ -96,19 +96,19 @@ func (d *download) read(from *flow.Buffer) {
 	}
 	note(+1)
 	d.transfer, t.closed = t, func() { note(-1) }
-	m.begin(t)
+	m.world.begin(t)
 }
 
-// hurry takes the cap off a background download that a runtime now waits for, and off those that feed it.
-func (d *download) hurry() {
+// raisePriority takes the cap off a background download that a runtime now waits for, and off those that feed it.
+func (d *download) raisePriority() {
 	if !d.background {
 		return
 	}
 	d.background = false
 	if t := d.transfer; t != nil && t.open {
-		d.m.close(t)
+		d.m.world.close(t)
 		if d.read(t.From); d.follows != nil {
-			d.follows.hurry()
+			d.follows.raisePriority()
 		}
 	}
 }
@@ -118,38 +118,38 @@ func (d *download) cutOff() {
 	delivered := d.offset() > d.from
 	d.disconnect()
 	if delivered {
-		d.after(d.m.latency(d.p.node, d.parent.node), d.seek)
+		d.after(d.m.world.latency(d.p.node, d.parent.node), d.findSource)
 	} else {
-		d.after(d.m.latency(d.p.node, d.parent.node), d.shun)
+		d.after(d.m.world.latency(d.p.node, d.parent.node), d.exclude)
 	}
 }
 
-// loseParent notices a reset at once, and silence once the parent has not answered a question either.
-func (d *download) loseParent(silently bool) {
-	if !silently {
+// loseParent notices a reset at once, and a hung connection once a request to the parent has also timed out.
+func (d *download) loseParent(timesOut bool) {
+	if !timesOut {
 		d.cutOff()
 		return
 	}
 	d.leaveParent()
-	d.after(pacing.AskAfter+d.m.Peer.Timeout*3/2, func() {
+	d.after(pacing.AskAfter+d.m.world.scenario.Peer.Timeout*3/2, func() {
 		d.m.suspect(d.p, d.parent)
-		d.shun()
+		d.exclude()
 	})
 }
 
-func (d *download) shun() {
+func (d *download) exclude() {
 	if !slices.Contains(d.avoid, d.parent.name) {
 		d.avoid = append(d.avoid, d.parent.name)
 	}
-	d.seek()
+	d.findSource()
 }
 
 // lead reads from upstream.
 func (d *download) lead() {
 	m := d.m
 	d.begin(nil, wave.Leading)
-	d.after(m.requestTime(), func() {
-		switch m.upstreamFor(d.p.node) {
+	d.after(m.world.requestTime(), func() {
+		switch m.world.upstreamFor(d.p.node) {
 		case scenario.Down:
 			d.upstreamFailed(unavailable)
 		case scenario.Silent:
@@ -157,7 +157,7 @@ func (d *download) lead() {
 			d.searchBeside()
 		default:
 			if retryAfter := d.limit(); retryAfter > 0 {
-				m.breakerOf(d.p).Pause(m.clock.Time(), registry, anonymous, retryAfter)
+				m.breakerOf(d.p).Pause(m.world.clock.Time(), registry, anonymous, retryAfter)
 				d.upstreamFailed(limited)
 			} else {
 				d.read(nil)
@@ -170,10 +170,10 @@ func (d *download) limit() (retryAfter time.Duration) {
 	if !d.manifest {
 		return 0
 	}
-	return d.m.grantManifest()
+	return d.m.world.grantManifest()
 }
 
-// searchBeside looks for a peer while upstream is silent.
+// searchBeside looks for a peer while upstream does not respond.
 func (d *download) searchBeside() {
 	if d.searches >= pacing.MaxSearches {
 		return
@@ -181,18 +181,18 @@ func (d *download) searchBeside() {
 	d.after(pacing.SearchAfter+d.m.lookupTime(), func() {
 		if d.found = d.m.find(d.p, d.blob, wave.EnoughHolders); len(d.found) > 0 {
 			d.searches++
-			d.seek()
+			d.findSource()
 		}
 	})
 }
 
-func (d *download) loseUpstream(silently bool) {
-	wait := d.m.requestTime()
-	if silently {
+func (d *download) loseUpstream(timesOut bool) {
+	wait := d.m.world.requestTime()
+	if timesOut {
 		wait = upstreamTimeout
 	}
 	d.after(wait, func() {
-		if d.m.upstreamFor(d.p.node) == scenario.Up { // the client resumes
+		if d.m.world.upstreamFor(d.p.node) == scenario.Up { // the client resumes
 			d.disconnect()
 			d.lead()
 		} else {
@@ -203,15 +203,15 @@ func (d *download) loseUpstream(silently bool) {
 
 // upstreamFailed lets a download that inherited the lease go back into the chain.
 func (d *download) upstreamFailed(o outcome) {
-	if d.disconnect(); d.passing || !d.fed {
+	if d.disconnect(); d.passThrough || !d.fed {
 		d.lastResort(o)
 		return
 	}
-	d.unable, d.ticket = o, wave.Ticket{}
-	d.seek()
+	d.unable, d.sequence = o, wave.Ticket{}
+	d.findSource()
 }
 
-// lastResort searches the whole mesh before upstream's failure may fail the download.
+// lastResort searches the entire mesh before upstream's failure may fail the download.
 func (d *download) lastResort(o outcome) {
 	if d.searches >= pacing.MaxSearches {
 		d.fail(o)
@@ -220,7 +220,7 @@ func (d *download) lastResort(o outcome) {
 	d.searches++
 	d.after(d.m.lookupTime(), func() {
 		if d.found = d.m.find(d.p, d.blob, wave.EnoughHolders); len(d.found) > 0 {
-			d.seek()
+			d.findSource()
 		} else {
 			d.fail(o)
 		}

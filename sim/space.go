@@ -20,18 +20,21 @@ func (m *mesh) roomElsewhere(p *peer, size int64) bool {
 	return slices.ContainsFunc(m.viewOf(p.seen.side).live, func(other *peer) bool { return other != p && m.room(other) >= size })
 }
 
-// committedBytes is the space that wanted copies take. As in a peer, one that is nearly empty does not count.
+// committedBytes returns the size of the peer's wanted replicas.
+// As in a real peer, a nearly empty cache skips the calculation and counts all its bytes.
 func (p *peer) committedBytes() int64 {
 	if p.used <= p.pool.Disk/8 {
 		return p.used
 	}
 	if p.recount {
-		p.recount, p.committed = false, 0
+		p.recount = false
+		p.committed = 0
 		seen := map[*blob]bool{}
 		for _, r := range p.replicas {
 			for _, b := range r.blobs {
 				if r.class >= eviction.Wanted && p.blobs[b] && !seen[b] {
-					seen[b], p.committed = true, p.committed+b.size
+					seen[b] = true
+					p.committed += b.size
 				}
 			}
 		}
@@ -40,23 +43,25 @@ func (p *peer) committedBytes() int64 {
 }
 
 func (m *mesh) spaceChanged(p *peer) {
-	if p.recount = true; p.used > p.pool.Disk/8 || slices.ContainsFunc(p.replicas, func(r *replica) bool { return r.leaving }) {
-		p.spaceCheck.By(&m.clock, m.now()+spaceCheckAfter, func() { m.shed(p) })
+	p.recount = true
+	if p.used > p.pool.Disk/8 || slices.ContainsFunc(p.replicas, func(r *replica) bool { return r.leaving }) {
+		p.spaceCheck.By(&m.world.clock, m.world.now()+spaceCheckAfter, func() { m.shed(p) })
 	}
 }
 
-// shed has an overfull peer ask for some of its wanted copies to be made elsewhere, and one with room take that back.
+// shed marks some wanted replicas of an overfull peer as leaving, and clears those marks once the peer has room.
 func (m *mesh) shed(p *peer) {
 	leave := func(r *replica, leaving bool) {
 		if r.leaving != leaving {
-			r.leaving, r.claimedAt = leaving, m.now()
+			r.leaving = leaving
+			r.replicasChangedAt = m.world.now()
 			m.reviewSoon(r.record)
 		}
 	}
 	switch excess := p.limit().Excess(p.committedBytes()); {
 	case !p.running:
 	case excess > 0 && m.roomElsewhere(p, 1):
-		wanted := slices.DeleteFunc(m.copiesOn(p, nil), func(c eviction.Copy[*replica]) bool { return c.ID.class < eviction.Wanted })
+		wanted := slices.DeleteFunc(m.replicasOn(p, nil), func(c eviction.Copy[*replica]) bool { return c.ID.class < eviction.Wanted })
 		for _, r := range eviction.Shed(wanted, excess) {
 			leave(r, true)
 		}
@@ -67,17 +72,18 @@ func (m *mesh) shed(p *peer) {
 	}
 }
 
-// standingFor is an image's last review on the peer's side.
-func (m *mesh) standingFor(p *peer, r *record) *standing {
-	if s := r.standings[p.seen.side]; s != nil {
+// stateFor returns the result of an image's last review in the peer's partition.
+func (m *mesh) stateFor(p *peer, r *record) *replicaState {
+	if s := r.states[p.seen.side]; s != nil {
 		return s
 	}
 	return m.assess(r, p.seen.side)
 }
 
 func (m *mesh) worthOf(p *peer, r *record) eviction.Worth {
-	plan := m.standingFor(p, r).plan
-	return eviction.Worth{Pinned: r.image.Pinned, LastUsed: m.clock.Time().Add(r.lastUsed - m.now()), Copies: plan.Copies, Goal: plan.Goal}
+	plan := m.stateFor(p, r).plan
+	lastUsed := m.world.clock.Time().Add(r.lastUsed - m.world.now())
+	return eviction.Worth{Pinned: r.image.Pinned, LastUsed: lastUsed, Copies: plan.Copies, Goal: plan.Goal}
 }
 
 func (m *mesh) worth(r *replica) eviction.Worth {
@@ -86,21 +92,21 @@ func (m *mesh) worth(r *replica) eviction.Worth {
 	return worth
 }
 
-func (m *mesh) copiesOn(p *peer, corrected map[*replica]eviction.Class) []eviction.Copy[*replica] {
-	copies := make([]eviction.Copy[*replica], len(p.replicas))
+func (m *mesh) replicasOn(p *peer, corrected map[*replica]eviction.Class) []eviction.Copy[*replica] {
+	replicas := make([]eviction.Copy[*replica], len(p.replicas))
 	for i, r := range p.replicas {
 		worth := m.worth(r)
-		copies[i] = eviction.Copy[*replica]{ID: r, Class: max(worth.Class(), corrected[r]), LastUsed: worth.LastUsed}
-		if r.inUse > 0 || m.now() < r.promisedUntil {
-			copies[i].Class = eviction.Protected
+		replicas[i] = eviction.Copy[*replica]{ID: r, Class: max(worth.Class(), corrected[r]), LastUsed: worth.LastUsed}
+		if r.inUse > 0 || m.world.now() < r.promisedUntil {
+			replicas[i].Class = eviction.Protected
 		}
 		for _, b := range r.blobs {
 			if p.blobs[b] {
-				copies[i].Blobs = append(copies[i].Blobs, eviction.Blob{Digest: b.digest, Size: b.size})
+				replicas[i].Blobs = append(replicas[i].Blobs, eviction.Blob{Digest: b.digest, Size: b.size})
 			}
 		}
 	}
-	return copies
+	return replicas
 }
 
 func (m *mesh) request(p *peer, bytes int64) eviction.Request {
@@ -111,33 +117,38 @@ func (m *mesh) request(p *peer, bytes int64) eviction.Request {
 	return eviction.Request{Bytes: p.used + bytes - p.pool.Disk, Reading: func(digest string) bool { return reading[digest] }}
 }
 
-// accepts reports whether a peer can take so many more bytes of an image.
+// accepts reports whether a peer has room for bytes more of an image, or may evict others for them.
 func (m *mesh) accepts(p *peer, r *record, bytes int64, displace bool) bool {
 	if bytes <= m.room(p) {
 		return true
-	} else if !displace || r.size > p.pool.Disk {
+	}
+	if !displace || r.size > p.pool.Disk {
 		return false
 	}
 	request := m.request(p, bytes)
-	request.DisplaceBefore = m.worthOf(p, r).DisplaceBefore(m.clock.Time(), true, nil)
-	_, _, fits := eviction.Choose(m.copiesOn(p, nil), request)
+	request.DisplaceBefore = m.worthOf(p, r).DisplaceBefore(m.world.clock.Time(), true, nil)
+	_, _, fits := eviction.Choose(m.replicasOn(p, nil), request)
 	return request.Bytes <= 0 || fits
 }
 
-// makeRoom reports whether a blob fits, once what may go has gone.
+// makeRoom evicts what the rules allow to make room for a blob, and reports whether the blob fits.
 func (m *mesh) makeRoom(p *peer, w want) bool {
 	if p.used+w.size <= p.pool.Disk {
 		return true
-	} else if w.size > p.pool.Disk {
+	}
+	if w.size > p.pool.Disk {
 		return false
 	}
-	request, r := m.request(p, w.size), w.replica
-	if request.Spare = p.limit().Spare(); r.size <= p.pool.Disk {
-		request.DisplaceBefore = m.worth(r).DisplaceBefore(m.clock.Time(), w.displace, func() bool { return m.roomElsewhere(p, r.size) })
+	request := m.request(p, w.size)
+	r := w.replica
+	request.Spare = p.limit().Spare()
+	if r.size <= p.pool.Disk {
+		roomElsewhere := func() bool { return m.roomElsewhere(p, r.size) }
+		request.DisplaceBefore = m.worth(r).DisplaceBefore(m.world.clock.Time(), w.displace, roomElsewhere)
 	}
 	corrected := map[*replica]eviction.Class{}
 	for range maxChoices {
-		victims, _, _ := eviction.Choose(m.copiesOn(p, corrected), request)
+		victims, _, _ := eviction.Choose(m.replicasOn(p, corrected), request)
 		if len(victims) == 0 {
 			return false
 		}
@@ -158,11 +169,11 @@ func (m *mesh) makeRoom(p *peer, w want) bool {
 	return false
 }
 
-// confirm counts the wanted holders that vouch for their copies, which they then may not release for a while.
+// confirm counts the wanted holders that confirm their replicas. Each of them may then not evict its own for a while.
 func (m *mesh) confirm(r *replica) (confirmations int) {
-	for _, name := range m.standingFor(r.peer, r.record).plan.Keep {
+	for _, name := range m.stateFor(r.peer, r.record).plan.Keep {
 		if holder := m.named(name); r.peer.reaches(holder.node) && r.heldBy(holder) {
-			r.on(holder).promisedUntil = m.now() + eviction.PromiseFor
+			r.on(holder).promisedUntil = m.world.now() + eviction.PromiseFor
 			confirmations++
 		}
 	}

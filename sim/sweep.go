@@ -24,7 +24,7 @@ type Sweep struct {
 	Progress func(done float64)
 }
 
-// SweepResult is that of kuik-sim sweep --json.
+// SweepResult is the result of a Sweep. kuik-sim sweep --json prints it.
 type SweepResult struct {
 	Title      string  `json:"title,omitempty"`
 	Target     float64 `json:"target"`
@@ -35,7 +35,7 @@ type SweepResult struct {
 	Recommendations []Recommendation `json:"recommendations"`
 }
 
-// SweepRow sums up the runs of one setting. A run survives if no pull fails and no image is ever without a copy.
+// SweepRow sums up the runs of one setting. A run survives if no pull fails and no image is ever without a replica.
 type SweepRow struct {
 	Nodes    int `json:"nodes"`
 	Replicas int `json:"replicas"`
@@ -55,7 +55,7 @@ type SweepRow struct {
 type Recommendation struct {
 	Nodes    int `json:"nodes"`
 	Replicas int `json:"replicas"`
-	// Confidence is that with which it meets the target, which may be more than was asked.
+	// Confidence is the confidence with which the factor meets the target, which may be higher than requested.
 	Confidence float64 `json:"confidence"`
 }
 
@@ -90,7 +90,8 @@ func (s Sweep) Run(ctx context.Context, base *scenario.Scenario) (*SweepResult, 
 			runs[i] = sweepRun{r.Pulls.Failed == 0 && r.ImagesEverWithoutCopy == 0, r.Pulls.P99Seconds, r.UpstreamBytes, r.CrossZoneBytes}
 			mu.Lock()
 			defer mu.Unlock()
-			if done++; s.Progress != nil {
+			done++
+			if s.Progress != nil {
 				s.Progress(float64(done) / float64(len(runs)))
 			}
 			return nil
@@ -98,7 +99,8 @@ func (s Sweep) Run(ctx context.Context, base *scenario.Scenario) (*SweepResult, 
 	}
 	if err := group.Wait(); err != nil {
 		return nil, err
-	} else if ctx.Err() != nil {
+	}
+	if ctx.Err() != nil {
 		return nil, context.Cause(ctx)
 	}
 	result := &SweepResult{Title: base.Title, Target: s.Target, Confidence: s.Confidence, SeedsNeeded: SeedsNeeded(s.Target, s.Confidence)}
@@ -109,7 +111,8 @@ func (s Sweep) Run(ctx context.Context, base *scenario.Scenario) (*SweepResult, 
 }
 
 func (s Sweep) settings(base *scenario.Scenario) (all []*scenario.Scenario, _ error) {
-	vary := func(from []*scenario.Scenario, values []int, with func(*scenario.Scenario, int) (*scenario.Scenario, error)) (varied []*scenario.Scenario, _ error) {
+	type variation func(*scenario.Scenario, int) (*scenario.Scenario, error)
+	vary := func(from []*scenario.Scenario, values []int, with variation) (varied []*scenario.Scenario, _ error) {
 		if len(values) == 0 {
 			return from, nil
 		}
@@ -136,7 +139,9 @@ func (s Sweep) row(setting *scenario.Scenario, runs []sweepRun) SweepRow {
 	var p99s []float64
 	var upstream, crossZone []int64
 	for i, run := range runs {
-		p99s, upstream, crossZone = append(p99s, run.p99), append(upstream, run.upstream), append(crossZone, run.crossZone)
+		p99s = append(p99s, run.p99)
+		upstream = append(upstream, run.upstream)
+		crossZone = append(crossZone, run.crossZone)
 		if run.survived {
 			row.Survived++
 		} else if row.FailingSeed == nil {
@@ -144,7 +149,9 @@ func (s Sweep) row(setting *scenario.Scenario, runs []sweepRun) SweepRow {
 		}
 	}
 	row.SurvivalAtLeast = lowerBound(row.Survived, row.Runs, s.Confidence)
-	row.P99Seconds, row.UpstreamBytes, row.CrossZoneBytes = median(p99s), median(upstream), median(crossZone)
+	row.P99Seconds = median(p99s)
+	row.UpstreamBytes = median(upstream)
+	row.CrossZoneBytes = median(crossZone)
 	return row
 }
 
@@ -154,7 +161,8 @@ func (r *SweepResult) add(row SweepRow) {
 	}
 	r.Rows = append(r.Rows, row)
 	if best := &r.Recommendations[len(r.Recommendations)-1]; best.Replicas == 0 && row.SurvivalAtLeast >= r.Target {
-		best.Replicas, best.Confidence = row.Replicas, 1-chanceOfAtLeast(row.Survived, row.Runs, r.Target)
+		best.Replicas = row.Replicas
+		best.Confidence = 1 - chanceOfAtLeast(row.Survived, row.Runs, r.Target)
 	}
 }
 
@@ -163,7 +171,7 @@ func median[T float64 | int64](values []T) T {
 	return values[len(values)/2]
 }
 
-// lowerBound is the one-sided Clopper-Pearson bound on a chance that came up so often in so many tries.
+// lowerBound returns the one-sided Clopper-Pearson lower bound on the probability of success.
 func lowerBound(successes, tries int, confidence float64) float64 {
 	if successes == 0 {
 		return 0
@@ -186,7 +194,8 @@ func chanceOfAtLeast(successes, tries int, chance float64) (sum float64) {
 		return value
 	}
 	for k := successes; k <= tries; k++ {
-		sum += math.Exp(logFactorial(tries) - logFactorial(k) - logFactorial(tries-k) + float64(k)*math.Log(chance) + float64(tries-k)*math.Log1p(-chance))
+		sum += math.Exp(logFactorial(tries) - logFactorial(k) - logFactorial(tries-k) +
+			float64(k)*math.Log(chance) + float64(tries-k)*math.Log1p(-chance))
 	}
 	return sum
 }

@@ -10,13 +10,13 @@ const (
 	firstSampleGap = 20 * time.Millisecond
 	maxSamples     = 2000
 	maxFrames      = 120
-	// offersWithin is how long after a pull its copies have begun.
+	// offersWithin is how long after a pull the replication of its image has started.
 	offersWithin = 200 * time.Millisecond
-	// Of a larger mesh, every so many nodes are drawn.
+	// A mesh of more than maxDrawn nodes is sampled at a fixed stride.
 	maxDrawn = 1500
 )
 
-// Trace is the course of a run.
+// Trace is what a run records over time, for the charts of a report.
 type Trace struct {
 	Traffic []Traffic
 	// Spread is nil if nothing was pulled.
@@ -32,7 +32,7 @@ type Traffic struct {
 // Spread follows one image through the largest rollout.
 type Spread struct {
 	Image string
-	// Nodes are sorted by zone, and then by when they joined the wave. They are one in Stride of all.
+	// Nodes are sorted by zone, and then by when they joined the distribution tree. One in every Stride nodes is included.
 	Nodes  []SpreadNode
 	Stride int
 	Frames []Frame
@@ -65,14 +65,14 @@ type tracer struct {
 	sampleGap time.Duration
 
 	// The spread is that of the rollout whose nodes lacked the most bytes of one image.
-	lacked   int64
-	rollout  *rollout
-	image    *image
-	pulls    []*pull
-	filming  bool
-	drawn    []*peer
-	order    []int64
-	frameGap time.Duration
+	lacked    int64
+	rollout   *rollout
+	image     *image
+	pulls     []*pull
+	recording bool
+	drawn     []*peer
+	order     []int64
+	frameGap  time.Duration
 }
 
 func newTracer(m *mesh) *tracer { return &tracer{m: m, sampleGap: firstSampleGap} }
@@ -86,17 +86,19 @@ func (t *tracer) wake() {
 }
 
 func (t *tracer) traffic() Traffic {
-	m := t.m
-	return Traffic{At: m.now(), Upstream: m.network.Read(&m.fromUpstream), CrossZone: m.network.Read(&m.crossZone)}
+	w := t.m.world
+	return Traffic{At: w.now(), Upstream: w.network.Read(&w.fromUpstream), CrossZone: w.network.Read(&w.crossZone)}
 }
 
 func (t *tracer) sample() {
 	if len(t.Traffic) >= maxSamples {
-		t.Traffic, t.sampleGap = thin(t.Traffic), 2*t.sampleGap
+		t.Traffic = thin(t.Traffic)
+		t.sampleGap = 2 * t.sampleGap
 	}
 	t.Traffic = append(t.Traffic, t.traffic())
-	if t.sampling = t.m.open > 0; t.sampling {
-		t.m.clock.After(t.sampleGap, t.sample)
+	t.sampling = t.m.world.open > 0
+	if t.sampling {
+		t.m.world.clock.After(t.sampleGap, t.sample)
 	}
 }
 
@@ -108,7 +110,7 @@ func thin[T any](all []T) (kept []T) {
 	return kept
 }
 
-// consider starts the spread afresh if a rollout is the largest so far.
+// consider restarts the spread with this rollout if it is the largest so far.
 func (t *tracer) consider(r *rollout, i *image, nodes []*node) {
 	if t == nil {
 		return
@@ -124,38 +126,45 @@ func (t *tracer) consider(r *rollout, i *image, nodes []*node) {
 	if lacked <= t.lacked {
 		return
 	}
-	t.lacked, t.rollout, t.image, t.pulls, t.drawn, t.frameGap = lacked, r, i, nil, nil, firstSampleGap
+	t.lacked = lacked
+	t.rollout = r
+	t.image = i
+	t.pulls = nil
+	t.drawn = nil
+	t.frameGap = firstSampleGap
 	t.Spread = &Spread{Image: i.Name, Stride: (len(t.m.peers) + maxDrawn - 1) / maxDrawn}
 	for at := 0; at < len(t.m.peers); at += t.Spread.Stride {
 		t.drawn = append(t.drawn, t.m.peers[at])
 	}
 	t.order = make([]int64, len(t.drawn))
-	t.film(t.Spread)
+	t.recordFrames(t.Spread)
 }
 
 func (t *tracer) pullStarted(p *pull) {
 	if t == nil || p.rollout != t.rollout || p.image != t.image {
 		return
 	}
-	if t.pulls = append(t.pulls, p); !t.filming {
-		t.film(t.Spread)
+	t.pulls = append(t.pulls, p)
+	if !t.recording {
+		t.recordFrames(t.Spread)
 	}
 }
 
-// film takes frames while the rollout's pulls, or the copies that follow them, are under way.
-func (t *tracer) film(spread *Spread) {
+// recordFrames records frames while the rollout's pulls, or the replication that follows them, are under way.
+func (t *tracer) recordFrames(spread *Spread) {
 	if spread != t.Spread {
 		return
 	}
 	if len(t.Spread.Frames) >= maxFrames {
-		t.Spread.Frames, t.frameGap = thin(t.Spread.Frames), 2*t.frameGap
+		t.Spread.Frames = thin(t.Spread.Frames)
+		t.frameGap = 2 * t.frameGap
 	}
-	frame := Frame{At: t.m.now()}
+	frame := Frame{At: t.m.world.now()}
 	for i, p := range t.drawn {
 		percent, d := t.share(p)
 		source := FromNowhere
 		if d != nil && t.order[i] == 0 && d.size == slices.MaxFunc(d.replica.blobs, bySize).size {
-			t.order[i] = d.ticket.Start
+			t.order[i] = d.sequence.Start
 		}
 		switch {
 		case d == nil:
@@ -164,20 +173,22 @@ func (t *tracer) film(spread *Spread) {
 		case t.Spread.Stride == 1 && d.parent.index < len(t.drawn):
 			source = d.parent.index
 		}
-		frame.Percent, frame.Source = append(frame.Percent, percent), append(frame.Source, int16(source))
+		frame.Percent = append(frame.Percent, percent)
+		frame.Source = append(frame.Source, int16(source))
 	}
 	t.Spread.Frames = append(t.Spread.Frames, frame)
-	t.pulls = slices.DeleteFunc(t.pulls, func(p *pull) bool { return p.outcome != unfinished && t.m.now() > p.to+offersWithin })
+	t.pulls = slices.DeleteFunc(t.pulls, func(p *pull) bool { return p.outcome != unfinished && t.m.world.now() > p.to+offersWithin })
 	r := t.m.recordOf[t.image.current()]
 	copying := r != nil && slices.ContainsFunc(r.replicas, func(r *replica) bool { return r.job != nil })
-	if t.filming = len(t.pulls) > 0 || copying; t.filming {
-		t.m.clock.After(t.frameGap, func() { t.film(spread) })
+	t.recording = len(t.pulls) > 0 || copying
+	if t.recording {
+		t.m.world.clock.After(t.frameGap, func() { t.recordFrames(spread) })
 	}
 }
 
 func bySize(a, b *blob) int { return cmp.Compare(a.size, b.size) }
 
-// share is how much a node has of the newest version of the image that it has claimed, and its largest download of that.
+// share returns how much a node has of the newest version of the image that it has started on, and its largest download for it.
 func (t *tracer) share(p *peer) (percent int8, largest *download) {
 	if !p.running {
 		return Dead, nil
@@ -194,7 +205,8 @@ func (t *tracer) share(p *peer) (percent int8, largest *download) {
 			have += b.size
 		} else if at := slices.IndexFunc(p.downloads, func(d *download) bool { return d.blob == b }); at >= 0 {
 			d := p.downloads[at]
-			if have += d.offset(); d.transfer != nil && (largest == nil || d.size > largest.size) {
+			have += d.offset()
+			if d.transfer != nil && (largest == nil || d.size > largest.size) {
 				largest = d
 			}
 		}
@@ -210,7 +222,8 @@ func (t *tracer) finish() *Trace {
 	if t.Spread == nil {
 		return &t.Trace
 	}
-	sorted, place := make([]int, len(t.drawn)), make([]int16, len(t.drawn))
+	sorted := make([]int, len(t.drawn))
+	place := make([]int16, len(t.drawn))
 	for i := range sorted {
 		sorted[i] = i
 	}
@@ -228,7 +241,8 @@ func (t *tracer) finish() *Trace {
 			if source >= 0 {
 				source = place[source]
 			}
-			frame.Percent, frame.Source = append(frame.Percent, old.Percent[from]), append(frame.Source, source)
+			frame.Percent = append(frame.Percent, old.Percent[from])
+			frame.Source = append(frame.Source, source)
 		}
 		t.Spread.Frames[i] = frame
 	}

@@ -8,7 +8,7 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/sim/scenario"
 )
 
-// A peer passes a blob on in pieces. On a slow link it passes on what it has, a TLS record at least, after a pause.
+// A peer forwards a blob in pieces. On a slow link it forwards what it has after a pause, but at least one TLS record.
 const (
 	pieceSize  = 64 << 10
 	recordSize = 16 << 10
@@ -22,7 +22,7 @@ type upstream struct {
 	// troubleAt is when it last came back, or refused a manifest.
 	troubleAt time.Duration
 	manifests int
-	// The rate limit has counted so many manifests since its window opened.
+	// counted is how many manifests the rate limit has counted since its window opened at windowAt.
 	counted  int
 	windowAt time.Duration
 }
@@ -34,22 +34,25 @@ func (w *world) upstreamFor(n *node) scenario.UpstreamState {
 	return w.upstream.state
 }
 
-// requestTime is that of one request to upstream: a token or a redirect, and the request itself.
-func (w *world) requestTime() time.Duration { return 4 * w.Upstream.Latency }
+// requestTime returns how long one request to upstream takes: a round trip for a token or a redirect, and one for the request.
+func (w *world) requestTime() time.Duration { return 4 * w.scenario.Upstream.Latency }
 
 // grantManifest applies the rate limit. It returns 0, or how long to wait.
 func (w *world) grantManifest() (retryAfter time.Duration) {
-	u, limit := &w.upstream, w.Upstream.Limit
+	u := &w.upstream
+	limit := w.scenario.Upstream.Limit
 	if limit.Count > 0 {
 		if u.counted == 0 || w.now() >= u.windowAt+limit.Per {
-			u.counted, u.windowAt = 0, w.now()
+			u.counted = 0
+			u.windowAt = w.now()
 		}
 		if float64(u.counted+1) > limit.Count {
 			u.troubleAt = w.now()
 			return u.windowAt + limit.Per - w.now()
 		}
 	}
-	u.counted, u.manifests = u.counted+1, u.manifests+1
+	u.counted++
+	u.manifests++
 	return 0
 }
 
@@ -58,9 +61,9 @@ type transfer struct {
 	flow.Flow
 	// from is nil for upstream, and the same as to for a read of the node's own disk.
 	from, to *node
-	// broken is told when the source is lost, and whether that shows only as silence.
-	broken func(silently bool)
-	// closed, if set, is told when it ends in any way.
+	// broken is called when the source is lost. timesOut means that the connection hangs instead of being reset.
+	broken func(timesOut bool)
+	// closed, if set, is called when the transfer ends in any way.
 	closed func()
 	open   bool
 }
@@ -75,12 +78,14 @@ func (w *world) begin(t *transfer) {
 		t.Links = append(t.Links, w.upstream.link, to.zone.in, to.down)
 		t.Meters = []*flow.Meter{&w.moved, &w.fromUpstream}
 	default:
-		t.Links, t.Meters = append(t.Links, from.up, to.down), []*flow.Meter{&w.moved}
+		t.Links = append(t.Links, from.up, to.down)
+		t.Meters = []*flow.Meter{&w.moved}
 		if t.From == nil { // bytes that are just arriving come from memory
 			t.Links = append(t.Links, from.disk)
 		}
 		if from.zone != to.zone {
-			t.Links, t.Meters = append(t.Links, from.zone.out, to.zone.in), append(t.Meters, &w.crossZone)
+			t.Links = append(t.Links, from.zone.out, to.zone.in)
+			t.Meters = append(t.Meters, &w.crossZone)
 		}
 		t.Delay = w.hop(from, to)
 	}
@@ -92,17 +97,19 @@ func (w *world) begin(t *transfer) {
 	if len(w.transfers) > 2*w.open+64 {
 		w.transfers = slices.DeleteFunc(w.transfers, func(t *transfer) bool { return !t.open })
 	}
-	t.open, w.open, w.transfers = true, w.open+1, append(w.transfers, t)
+	t.open = true
+	w.open++
+	w.transfers = append(w.transfers, t)
 	w.network.Open(&t.Flow)
 	w.trace.wake()
 }
 
-// hop is how far a child stays behind a parent that is still downloading.
+// hop returns how far a child lags behind a parent that is still downloading.
 func (w *world) hop(from, to *node) time.Duration {
 	send := func(bytes float64) time.Duration {
 		return time.Duration(bytes / min(from.up.Rate, to.down.Rate) * float64(time.Second))
 	}
-	return w.latency(from, to) + w.Model.Relay + min(send(pieceSize), send(recordSize)+piecePause)
+	return w.latency(from, to) + w.scenario.Model.Relay + min(send(pieceSize), send(recordSize)+piecePause)
 }
 
 // close ends a transfer, which may be nil or closed.
@@ -110,13 +117,16 @@ func (w *world) close(t *transfer) {
 	if t == nil || !t.open {
 		return
 	}
-	t.open, w.open, w.activeAt = false, w.open-1, w.now()
-	if w.network.Close(&t.Flow); t.closed != nil {
+	t.open = false
+	w.open--
+	w.activeAt = w.now()
+	w.network.Close(&t.Flow)
+	if t.closed != nil {
 		t.closed()
 	}
 }
 
-// breakTransfers ends those whose two ends can no longer reach each other.
+// breakTransfers ends the transfers whose two ends can no longer reach each other.
 func (w *world) breakTransfers() {
 	for _, t := range slices.Clone(w.transfers) {
 		switch {
@@ -136,7 +146,7 @@ func (w *world) breakTransfers() {
 // refuses reports whether a call to a node fails at once.
 func refuses(callee, caller *node) bool { return callee.refusing && callee.side == caller.side }
 
-// readDisk is a runtime's read of a blob that its node has.
+// readDisk simulates a runtime reading a blob that its node already stores.
 func (w *world) readDisk(n *node, b *blob, done func()) {
 	if n.disk == nil || b.manifest {
 		w.after(n, 0, done)

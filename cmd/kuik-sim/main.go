@@ -59,7 +59,8 @@ func rootCommand() *cobra.Command {
 		Short: "Try a kuik-mesh topology before building it",
 		Long: "Try a kuik-mesh topology before building it. The peers' own rules run on a simulated network.\n\n" +
 			"The exit code is 0 even if simulated pulls fail, 1 for a bad scenario, and 2 for a wrong command line.",
-		Example:                    "  kuik-sim run zone-outage --report outage.html\n  kuik-sim examples zone-outage > mine.yaml\n  kuik-sim sweep mine.yaml",
+		Example: "  kuik-sim run zone-outage --report outage.html\n" +
+			"  kuik-sim examples zone-outage > mine.yaml\n  kuik-sim sweep mine.yaml",
 		Version:                    cmp.Or(version, "devel"),
 		SilenceUsage:               true,
 		SilenceErrors:              true,
@@ -67,7 +68,8 @@ func rootCommand() *cobra.Command {
 		Args: func(cmd *cobra.Command, args []string) error {
 			if len(args) == 0 {
 				return nil
-			} else if similar := cmd.SuggestionsFor(args[0]); len(similar) > 0 {
+			}
+			if similar := cmd.SuggestionsFor(args[0]); len(similar) > 0 {
 				return misuse(cmd, "there is no command %q, but there is %q", args[0], similar[0])
 			}
 			return misuse(cmd, "there is no command %q", args[0])
@@ -101,7 +103,7 @@ func oneScenario(cmd *cobra.Command, args []string) error {
 	return atMost(1)(cmd, args)
 }
 
-// load reads a file, standard input for "-", or else the example of that name.
+// load parses the named file, or standard input for "-". If no such file exists, it parses the example of that name.
 func load(cmd *cobra.Command, name string) (*scenario.Scenario, error) {
 	if name == "-" {
 		return scenario.Parse("stdin", cmd.InOrStdin())
@@ -112,7 +114,8 @@ func load(cmd *cobra.Command, name string) (*scenario.Scenario, error) {
 			return parseExample(name)
 		}
 		return nil, fmt.Errorf("there is no file %q; give a scenario's file, or one of %s", name, strings.Join(scenario.Examples(), ", "))
-	} else if err != nil {
+	}
+	if err != nil {
 		return nil, err
 	}
 	defer file.Close()

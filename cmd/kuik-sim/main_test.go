@@ -52,7 +52,9 @@ func save(t *testing.T, name string, content []byte) string {
 
 func TestTheDefaultsAreAPeers(t *testing.T) {
 	cfg := node.DefaultConfig()
-	want := scenario.Peer{Replicas: cfg.Replicas, RepairDelay: cfg.RepairDelay, Timeout: cfg.Patience, BackgroundRate: scenario.Rate(cfg.BackgroundRate)}
+	want := scenario.Peer{
+		Replicas: cfg.Replicas, RepairDelay: cfg.RepairDelay, Timeout: cfg.Patience, BackgroundRate: scenario.Rate(cfg.BackgroundRate),
+	}
 	assert.Equal(t, want, scenario.Default().Peer)
 }
 
@@ -61,7 +63,9 @@ func TestFailedPullsAreAResult(t *testing.T) {
 	assert.Contains(t, succeed(t, text, "run", "-"), "2 of 2 pulls failed")
 	assert.Equal(t, 5, simulate(t, text, "--nodes", "5").Pulls.Failed)
 	out := succeed(t, text, "run", "-", "--json")
-	for _, key := range []string{"pulls", "ok", "failed", "p50Seconds", "p99Seconds", "maxSeconds", "upstreamBytes", "crossZoneBytes", "imagesLost"} {
+	for _, key := range []string{
+		"pulls", "ok", "failed", "p50Seconds", "p99Seconds", "maxSeconds", "upstreamBytes", "crossZoneBytes", "imagesLost",
+	} {
 		assert.Contains(t, out, `"`+key+`":`)
 	}
 	assert.Contains(t, succeed(t, text, "sweep", "-", "--replicas", "1-2"), "no factor tried is shown to survive 95% of runs")
@@ -70,7 +74,8 @@ func TestFailedPullsAreAResult(t *testing.T) {
 func TestAReportKeepsNamesAsTextAndNeedsNothingElse(t *testing.T) {
 	for _, events := range []string{"[]", "[{at: 0s, pull: all}]", "[{at: 0s, kill: all}, {at: 1s, pull: all}]"} {
 		page := filepath.Join(t.TempDir(), "report.html")
-		succeed(t, "title: <u>x\nzones: [{name: </script><u>, nodes: 2}]\nimages: [{name: <u>, layers: [1MB]}]\nevents: "+events, "run", "-", "--report", page)
+		succeed(t, "title: <u>x\nzones: [{name: </script><u>, nodes: 2}]\nimages: [{name: <u>, layers: [1MB]}]\nevents: "+events,
+			"run", "-", "--report", page)
 		html, err := os.ReadFile(page)
 		require.NoError(t, err)
 		assert.Contains(t, string(html), "<h1>&lt;u&gt;x</h1>")
@@ -93,7 +98,7 @@ func TestMistakesOnTheCommandLine(t *testing.T) {
 		{"run nothing.yaml", "there is no file", false},
 		{"examples krakn", `did you mean "kraken"?`, false},
 		{"run FILE --report FILE", "would overwrite a scenario", true},
-		{"run FILE --report FILE.d/a.html", "there is no folder", false},
+		{"run FILE --report FILE.d/a.html", "there is no directory", false},
 		{"run FILE --report --json", "needs a file's name", true},
 		{"run FILE --replicas 0", "from 1", true},
 		{"sweep FILE --target 100%", "under 100%", true},
@@ -155,7 +160,8 @@ func TestASnapshotKeepsZonesSizesFactorsAndHolders(t *testing.T) {
 		{Name: "r/db:v1", Digest: "2", Size: 2048, Wanted: 2, Pinned: true, Holders: []string{"n2", "no"}},
 	}})
 	require.NoError(t, err)
-	text := succeed(t, "", "snapshot", "--link", "1 Gbps", "--status", save(t, "s", append([]byte("\ufeff"), status...)), "--images", save(t, "i", images))
+	text := succeed(t, "", "snapshot", "--link", "1 Gbps", "--status",
+		save(t, "s", append([]byte("\ufeff"), status...)), "--images", save(t, "i", images))
 	s, err := scenario.Parse("", strings.NewReader(text))
 	require.NoError(t, err)
 	assert.Equal(t, scenario.Pool{Zone: "a", Nodes: 1, Names: []string{"n2"}, Link: 125e6, Disk: 2 << 30}, s.Pools[1])

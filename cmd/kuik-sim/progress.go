@@ -10,13 +10,13 @@ import (
 )
 
 const (
-	// showAfter keeps the bar away from short runs.
+	// showAfter delays the bar, so that short runs show none.
 	showAfter   = 500 * time.Millisecond
 	redrawEvery = 100 * time.Millisecond
 	barSteps    = 1000
 )
 
-// progress is one line on a terminal, and nothing elsewhere.
+// progress draws a one-line progress bar on a terminal, and nothing on other outputs.
 type progress struct {
 	out    io.Writer
 	showAt time.Time
@@ -37,12 +37,13 @@ func (p *progress) set(stage string, done float64) {
 	}
 	if p.bar == nil || stage != p.stage {
 		p.erase()
-		p.stage, p.bar = stage, progressbar.NewOptions(barSteps,
+		p.stage = stage
+		p.bar = progressbar.NewOptions(barSteps,
 			progressbar.OptionSetWriter(p.out), progressbar.OptionSetDescription(stage), progressbar.OptionSetWidth(24),
 			progressbar.OptionSetPredictTime(false), progressbar.OptionThrottle(redrawEvery),
 		)
 	}
-	// It is an estimate, so it stops short of the end. Errors of the bar are those of the terminal.
+	// done is an estimate, so the bar never reaches 100%. A failure to draw it does not matter to the run.
 	_ = p.bar.Set(int(min(done, 0.99) * barSteps))
 }
 

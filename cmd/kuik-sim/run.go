@@ -38,13 +38,15 @@ func runCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			if options.Trace = page != ""; !cmd.Flags().Changed("compare") {
+			options.Trace = page != ""
+			if !cmd.Flags().Changed("compare") {
 				options.Compare = options.Trace
 			}
 			bar := newProgress(cmd.ErrOrStderr())
 			options.Progress = bar.set
 			result, err := sim.Run(cmd.Context(), s, options)
-			if bar.erase(); err != nil {
+			bar.erase()
+			if err != nil {
 				return err
 			}
 			if asJSON {
@@ -69,20 +71,21 @@ func runCommand() *cobra.Command {
 }
 
 func override(cmd *cobra.Command, s *scenario.Scenario, nodes, replicas int) (_ *scenario.Scenario, err error) {
-	scale, refactor := cmd.Flags().Changed("nodes"), cmd.Flags().Changed("replicas")
-	if scale && (nodes < 1 || nodes >= scenario.All) || refactor && (replicas < 1 || replicas >= scenario.All) {
+	scale := cmd.Flags().Changed("nodes")
+	replicate := cmd.Flags().Changed("replicas")
+	if scale && (nodes < 1 || nodes >= scenario.All) || replicate && (replicas < 1 || replicas >= scenario.All) {
 		return nil, misuse(cmd, "--nodes and --replicas take a whole number from 1")
 	}
 	if scale {
 		s, err = s.WithNodes(nodes)
 	}
-	if refactor && err == nil {
+	if replicate && err == nil {
 		s, err = s.WithReplicas(replicas)
 	}
 	return s, err
 }
 
-// checkPage refuses, before a long run, a path that the report cannot or must not go to.
+// checkPage rejects, before a long run starts, a report path that cannot be written or would overwrite a scenario.
 func checkPage(cmd *cobra.Command, page, source string) error {
 	target, err := os.Stat(page)
 	input, inputErr := os.Stat(source)
@@ -90,12 +93,12 @@ func checkPage(cmd *cobra.Command, page, source string) error {
 	case page == "" || strings.HasPrefix(page, "-"):
 		return misuse(cmd, "--report needs a file's name, such as report.html")
 	case err == nil && target.IsDir():
-		return misuse(cmd, "--report %q is a folder; give a file's name, such as report.html", page)
+		return misuse(cmd, "--report %q is a directory; give a file's name, such as report.html", page)
 	case err == nil && (extension == ".yaml" || extension == ".yml" || inputErr == nil && os.SameFile(target, input)):
 		return misuse(cmd, "--report %q would overwrite a scenario; give another name, such as report.html", page)
 	case errors.Is(err, fs.ErrNotExist):
 		if _, err := os.Stat(filepath.Dir(page)); err != nil {
-			return fmt.Errorf("--report: there is no folder %q; create it first", filepath.Dir(page))
+			return fmt.Errorf("--report: there is no directory %q; create it first", filepath.Dir(page))
 		}
 	case err != nil:
 		return fmt.Errorf("--report: %w", err)

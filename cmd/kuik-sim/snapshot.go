@@ -27,7 +27,7 @@ const (
 	unzoned       = "default"
 )
 
-// snapshot is a live mesh, and what its status does not tell.
+// snapshot is the status of a live mesh, plus the link rates that the status does not include.
 type snapshot struct {
 	status         api.Status
 	images         api.Images
@@ -42,8 +42,9 @@ func snapshotCommand() *cobra.Command {
 		Short: "Print a scenario that starts from a live mesh",
 		Long: "Print a scenario with a live mesh's peers, zones, caches, images and holders, and an outage to edit.\n" +
 			"It asks a peer, or reads what 'kuik-peer status -o json' and 'kuik-peer images -o json' printed.",
-		Example: "  kuik-sim snapshot --link 25Gbit > mine.yaml\n  kuik-sim snapshot --status status.json --images images.json | kuik-sim run -",
-		Args:    atMost(0),
+		Example: "  kuik-sim snapshot --link 25Gbit > mine.yaml\n" +
+			"  kuik-sim snapshot --status status.json --images images.json | kuik-sim run -",
+		Args: atMost(0),
 		RunE: func(cmd *cobra.Command, _ []string) (err error) {
 			for _, flag := range []string{"link", "upstream"} {
 				if _, err := scenario.ParseRate(cmd.Flag(flag).Value.String()); err != nil {
@@ -65,8 +66,9 @@ func snapshotCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			// It is printed even so, as cutting it down is the cure for most of what can be wrong.
-			if _, err = io.WriteString(cmd.OutOrStdout(), text); err == nil {
+			// Print the scenario even if it is invalid, because the user can usually fix it by removing parts.
+			_, err = io.WriteString(cmd.OutOrStdout(), text)
+			if err == nil {
 				_, err = scenario.Parse("the snapshot", strings.NewReader(text))
 			}
 			return err
@@ -85,18 +87,20 @@ func snapshotCommand() *cobra.Command {
 func (s *snapshot) ask(ctx context.Context, addr, secretFile string) (err error) {
 	var ring secret.Ring
 	if secretFile != "" {
-		if ring, err = secret.Load(secretFile); err != nil {
+		ring, err = secret.Load(secretFile)
+		if err != nil {
 			return err
 		}
 	}
 	client := api.NewClient(strings.TrimSuffix(strings.TrimPrefix(addr, "http://"), "/"), ring)
-	if s.status, err = client.Status(ctx); err == nil {
+	s.status, err = client.Status(ctx)
+	if err == nil {
 		s.images, err = client.Images(ctx)
 	}
 	return err
 }
 
-// readJSON reads what a command of kuik-peer printed, which has the given key.
+// readJSON decodes the saved output of a kuik-peer command. The presence of key shows that it is from the right command.
 func readJSON[T any](path, command, key string, into *T) error {
 	file, err := os.Open(path)
 	if err != nil {
@@ -106,7 +110,8 @@ func readJSON[T any](path, command, key string, into *T) error {
 	// PowerShell saves what it redirects as UTF-16.
 	text, err := io.ReadAll(transform.NewReader(io.LimitReader(file, maxStatusSize), unicode.BOMOverride(transform.Nop)))
 	var keys map[string]json.RawMessage
-	if err = cmp.Or(err, json.Unmarshal(text, &keys), json.Unmarshal(text, into)); err == nil && keys[key] == nil {
+	err = cmp.Or(err, json.Unmarshal(text, &keys), json.Unmarshal(text, into))
+	if err == nil && keys[key] == nil {
 		err = fmt.Errorf("it has no %q", key)
 	}
 	if err != nil {
@@ -141,7 +146,7 @@ func (s *snapshot) scenario() (string, error) {
 	b.WriteString("# A mesh's status has no link rates and no layers. Check the rates. Each image is one layer\n" +
 		"# here, so layers that images share are counted for each of them.\n")
 	if len(s.images.Silent) > 0 {
-		fmt.Fprintf(&b, "# These peers did not answer, so their copies are missing: %s.\n", quoted(s.images.Silent))
+		fmt.Fprintf(&b, "# These peers did not answer, so their replicas are missing: %s.\n", quoted(s.images.Silent))
 	}
 	fmt.Fprintf(&b, "title: %q\n", "An outage in the mesh of "+cmp.Or(s.status.Name, peers[0].Name))
 	inZone := s.writeZones(&b, peers)
@@ -162,14 +167,16 @@ func (s *snapshot) writeZones(b *strings.Builder, peers []api.Peer) (inZone map[
 		zone     string
 		capacity int64
 	}
-	pools, inZone := map[pool][]string{}, map[string]int{}
+	pools := map[pool][]string{}
+	inZone = map[string]int{}
 	for _, peer := range peers {
 		key := pool{cmp.Or(peer.Zone, unzoned), peer.Capacity}
 		pools[key] = append(pools[key], peer.Name)
 		inZone[key.zone]++
 	}
 	b.WriteString("zones:\n")
-	for _, key := range slices.SortedFunc(maps.Keys(pools), func(a, b pool) int { return cmp.Or(cmp.Compare(a.zone, b.zone), cmp.Compare(a.capacity, b.capacity)) }) {
+	byZoneAndCapacity := func(a, b pool) int { return cmp.Or(cmp.Compare(a.zone, b.zone), cmp.Compare(a.capacity, b.capacity)) }
+	for _, key := range slices.SortedFunc(maps.Keys(pools), byZoneAndCapacity) {
 		fmt.Fprintf(b, "  - {name: %q, link: %s, ", key.zone, s.link)
 		if key.capacity > 0 {
 			fmt.Fprintf(b, "disk: %s, ", exactSize(key.capacity))
@@ -179,7 +186,7 @@ func (s *snapshot) writeZones(b *strings.Builder, peers []api.Peer) (inZone map[
 	return inZone
 }
 
-// exactSize does not round, as a peer's capacity weighs in placement.
+// exactSize formats a size without rounding, because a peer's exact capacity affects placement.
 func exactSize(bytes int64) string {
 	units := []string{"B", "KiB", "MiB", "GiB", "TiB"}
 	for ; bytes%1024 == 0 && len(units) > 1; units = units[1:] {
@@ -189,7 +196,8 @@ func exactSize(bytes int64) string {
 }
 
 func (s *snapshot) writeImages(b *strings.Builder, peers []api.Peer) {
-	live, factors := map[string]bool{}, map[int]int{}
+	live := map[string]bool{}
+	factors := map[int]int{}
 	for _, peer := range peers {
 		live[peer.Name] = true
 	}

@@ -26,10 +26,11 @@ func sweepCommand() *cobra.Command {
 		Use:   "sweep FILE",
 		Short: "Find the smallest replication factor that survives a scenario",
 		Long: "Run a scenario over many seeds for each replication factor and node count, and recommend the smallest factor\n" +
-			"that meets the target. A run survives if no pull fails and no image is ever without a copy on a running node.\n" +
+			"that meets the target. A run survives if no pull fails and no image is ever without a replica on a running node.\n" +
 			"With --nodes alone, the factor stays the file's. Images with a factor of their own keep it.",
-		Example: "  kuik-sim sweep spot-churn\n  kuik-sim sweep mine.yaml --replicas 2-4 --target 99%\n  kuik-sim sweep mine.yaml --nodes 50,200,1000 --seeds 10",
-		Args:    oneScenario,
+		Example: "  kuik-sim sweep spot-churn\n  kuik-sim sweep mine.yaml --replicas 2-4 --target 99%\n" +
+			"  kuik-sim sweep mine.yaml --nodes 50,200,1000 --seeds 10",
+		Args: oneScenario,
 		RunE: func(cmd *cobra.Command, args []string) error {
 			changed := cmd.Flags().Changed
 			if changed("nodes") && !changed("replicas") {
@@ -41,8 +42,10 @@ func sweepCommand() *cobra.Command {
 			settings := max(len(sweep.Replicas), 1) * max(len(sweep.Nodes), 1)
 			if sweep.Seeds < 1 {
 				return misuse(cmd, "--seeds takes a whole number from 1")
-			} else if sweep.Seeds > maxSweepRuns/settings {
-				return misuse(cmd, "%d seeds for each of %d settings pass the limit of %d runs; lower --target or --seeds", sweep.Seeds, settings, maxSweepRuns)
+			}
+			if sweep.Seeds > maxSweepRuns/settings {
+				return misuse(cmd, "%d seeds for each of %d settings pass the limit of %d runs; lower --target or --seeds",
+					sweep.Seeds, settings, maxSweepRuns)
 			}
 			s, err := load(cmd, args[0])
 			if err != nil {
@@ -51,9 +54,11 @@ func sweepCommand() *cobra.Command {
 			bar := newProgress(cmd.ErrOrStderr())
 			sweep.Progress = func(done float64) { bar.set(fmt.Sprint(settings*sweep.Seeds, " runs"), done) }
 			result, err := sweep.Run(cmd.Context(), s)
-			if bar.erase(); err != nil {
+			bar.erase()
+			if err != nil {
 				return err
-			} else if asJSON {
+			}
+			if asJSON {
 				return printJSON(cmd.OutOrStdout(), result)
 			}
 			return report.Sweep(cmd.OutOrStdout(), result)
@@ -70,7 +75,7 @@ func sweepCommand() *cobra.Command {
 	return cmd
 }
 
-// numbersValue is numbers and ranges, apart by commas.
+// numbersValue is a flag that takes comma-separated numbers and ranges.
 type numbersValue struct{ numbers *[]int }
 
 func (v numbersValue) Type() string { return "list" }
@@ -83,7 +88,8 @@ func (v numbersValue) Set(text string) error {
 	var all []int
 	for item := range strings.SplitSeq(text, ",") {
 		first, last, isRange := strings.Cut(strings.Replace(item, "..", "-", 1), "-")
-		if first = strings.TrimSpace(first); !isRange {
+		first = strings.TrimSpace(first)
+		if !isRange {
 			last = first
 		}
 		from, fromErr := strconv.Atoi(first)
@@ -103,7 +109,7 @@ func (v numbersValue) Set(text string) error {
 	return nil
 }
 
-// shareValue is 99%, 0.99 or 99.
+// shareValue is a flag that takes a fraction, written as 99%, 0.99 or 99.
 type shareValue struct{ share *float64 }
 
 func (v shareValue) Type() string   { return "share" }

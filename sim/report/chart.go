@@ -13,11 +13,11 @@ const (
 	// A plot is this many units wide and high, and is stretched to its box.
 	plotUnits = 1000
 	maxTicks  = 5
-	// Events nearer than this share of the axis have one mark.
+	// Events that are closer together than this fraction of the axis share one mark.
 	markGap = 0.035
 )
 
-// chart is lines on two axes. Its text is placed by percentages, so that it keeps its size at any width.
+// chart is a line chart. Its labels are positioned by percentages, so that they keep their font size at any width.
 type chart struct {
 	Title, Note string
 	X, Y, Marks []tick
@@ -47,7 +47,7 @@ func newAxis(place func(float64) float64, values []float64, label func(float64) 
 	return a
 }
 
-// linear reaches from 0 to the first multiple of one of the steps that covers most.
+// linear returns an axis from 0 to at least most, with the smallest of steps that needs no more than maxTicks intervals.
 func linear(most float64, steps []float64, label func(float64) string) axis {
 	step := steps[len(steps)-1]
 	if at := slices.IndexFunc(steps, func(step float64) bool { return most <= step*maxTicks }); at >= 0 {
@@ -76,7 +76,7 @@ func timeAxis(most float64) axis {
 	}, sim.Span)
 }
 
-// logTimeAxis is for times that are far apart.
+// logTimeAxis returns a logarithmic axis, for times that differ by orders of magnitude.
 func logTimeAxis(least, most float64) axis {
 	values := []float64{0.01, 0.1, 1, 10, 60, 600, 3600, 36000, 360000, 3600000}
 	for len(values) > 2 && values[1] <= least {
@@ -89,7 +89,7 @@ func logTimeAxis(least, most float64) axis {
 	return newAxis(func(value float64) float64 { return math.Log(max(value, low)/low) / math.Log(high/low) }, values, sim.Span)
 }
 
-// countAxis turns logarithmic for many, so that the difference between 0, 1 and 3 stays visible.
+// countAxis is logarithmic for large counts, so that the difference between 0, 1 and 3 stays visible.
 func countAxis(most int) axis {
 	label := func(value float64) string { return count(int(value)) }
 	if most <= 20 {
@@ -102,7 +102,7 @@ func countAxis(most int) axis {
 	return newAxis(func(value float64) float64 { return math.Log1p(value) / math.Log1p(values[len(values)-1]) }, values, label)
 }
 
-// path joins points, leaving out those that would not show.
+// path returns SVG path data that joins points. It leaves out a point that rounds to the same position as the one before.
 func path(x, y axis, points []point) string {
 	var b strings.Builder
 	last := point{-1, -1}
@@ -116,7 +116,7 @@ func path(x, y axis, points []point) string {
 	return strings.Replace(b.String(), "L", "M", 1)
 }
 
-// stepped holds each value until the next, and the last until end.
+// stepped turns points into a step function, which holds each value until the next point, and the last until end.
 func stepped(points []point, end float64) (steps []point) {
 	for i, p := range points {
 		until := end
@@ -128,7 +128,7 @@ func stepped(points []point, end float64) (steps []point) {
 	return steps
 }
 
-// marks numbers the events as the list of them does.
+// marks returns a label on the time axis for each event, numbered as in the page's list of events.
 func marks(r *sim.Result, x axis) (all []tick) {
 	if len(r.Events) > maxEvents {
 		return nil
@@ -138,16 +138,19 @@ func marks(r *sim.Result, x axis) (all []tick) {
 		if at := x.place(event.AtSeconds); i > 0 && at-x.place(r.Events[first].AtSeconds) < markGap {
 			all[len(all)-1].Label = fmt.Sprintf("%d–%d", first+1, i+1)
 		} else {
-			first, all = i, append(all, tick{math.Round(at*1e4) / 100, fmt.Sprint(i + 1)})
+			first = i
+			all = append(all, tick{math.Round(at*1e4) / 100, fmt.Sprint(i + 1)})
 		}
 	}
 	return all
 }
 
 func pullTimes(r *sim.Result) chart {
-	names, all := []string{meshName}, []sim.Pulls{r.Pulls}
+	names := []string{meshName}
+	all := []sim.Pulls{r.Pulls}
 	for _, a := range r.Alternatives {
-		names, all = append(names, modelName(a)), append(all, a.Pulls)
+		names = append(names, modelName(a))
+		all = append(all, a.Pulls)
 	}
 	least, most := math.Inf(1), 0.0
 	for _, p := range all {
@@ -155,9 +158,14 @@ func pullTimes(r *sim.Result) chart {
 			least, most = min(least, p.Seconds[0]), max(most, p.MaxSeconds)
 		}
 	}
-	c, x := chart{Title: "Pull times", Note: "The share of pulls that had succeeded after so long. A line that ends under 100% has failures."}, timeAxis(most)
+	c := chart{
+		Title: "Pull times",
+		Note:  "The share of pulls that had succeeded after so long. A line that ends under 100% has failures.",
+	}
+	x := timeAxis(most)
 	if most > 20*least {
-		x, c.Note = logTimeAxis(least, most), c.Note+" The scale is logarithmic."
+		x = logTimeAxis(least, most)
+		c.Note += " The scale is logarithmic."
 	}
 	y := linear(100, []float64{25}, func(value float64) string { return fmt.Sprint(value, "%") })
 	for i, p := range all {
@@ -177,19 +185,22 @@ func traffic(r *sim.Result) chart {
 	upstream, crossZone := []point{{}}, []point{{}}
 	for _, sample := range r.Trace.Traffic {
 		at := min(sample.At.Seconds(), r.Seconds)
-		upstream, crossZone = append(upstream, point{at, float64(sample.Upstream)}), append(crossZone, point{at, float64(sample.CrossZone)})
+		upstream = append(upstream, point{at, float64(sample.Upstream)})
+		crossZone = append(crossZone, point{at, float64(sample.CrossZone)})
 	}
 	c := chart{Title: "Traffic", Note: "The bytes that the mesh had moved by each time.", X: x.ticks, Y: y.ticks, Marks: marks(r, x)}
-	if c.Lines = []line{{"from upstream", path(x, y, upstream)}}; r.Zones > 1 {
+	c.Lines = []line{{"from upstream", path(x, y, upstream)}}
+	if r.Zones > 1 {
 		c.Lines = append(c.Lines, line{"across zones", path(x, y, crossZone)})
 	}
 	return c
 }
 
-func copies(r *sim.Result) chart {
+func replicaCounts(r *sim.Result) chart {
 	const drawn = 4
-	images, most := scarcest(r), 1
-	c := chart{Title: "Copies", Note: "Whole copies on running nodes, counting those beyond the wanted number."}
+	images := scarcest(r)
+	most := 1
+	c := chart{Title: "Replicas", Note: "Complete replicas on running nodes, counting those beyond the wanted number."}
 	if len(images) > drawn {
 		c.Note += fmt.Sprintf(" These are the %d of %s that came nearest to being lost.", drawn, counted(len(images), "image"))
 		images = images[:drawn]
@@ -207,6 +218,8 @@ func copies(r *sim.Result) chart {
 		}
 		c.Lines = append(c.Lines, line{image.Name, path(x, y, stepped(points, r.Seconds))})
 	}
-	c.X, c.Y, c.Marks = x.ticks, y.ticks, marks(r, x)
+	c.X = x.ticks
+	c.Y = y.ticks
+	c.Marks = marks(r, x)
 	return c
 }

@@ -17,11 +17,11 @@ const maxEvents = 40
 var files embed.FS
 
 type page struct {
-	Title, Setting, Verdict      string
+	Title, Setting, Summary      string
 	Good                         bool
 	Remarks, Upkeep              []string
 	Figures                      []figure
-	PullTimes, Traffic, Copies   chart
+	PullTimes, Traffic, Replicas chart
 	Comparison, Rollouts, Images table
 	Bars                         []bars
 	Events                       []figure
@@ -59,23 +59,27 @@ type frame struct {
 	Source  []int16 `json:"source"`
 }
 
-// HTML is a page that needs no other file and no network. The result must have a trace.
+// HTML renders a page that needs no other file and no network. The result must have a trace.
 func HTML(r *sim.Result) ([]byte, error) {
 	style, styleErr := files.ReadFile("page.css")
 	script, scriptErr := files.ReadFile("spread.js")
 	layout, err := template.ParseFS(files, "page.html")
-	if err = errors.Join(err, styleErr, scriptErr); err != nil {
+	err = errors.Join(err, styleErr, scriptErr)
+	if err != nil {
 		return nil, err
 	}
 	p50, p99 := times(r.Pulls)[0], times(r.Pulls)[1]
 	p := page{
 		Title: cmp.Or(r.Title, "A simulated mesh"), Setting: setting(r), Remarks: remarks(r), Upkeep: upkeep(r),
-		Figures:   []figure{{"Median pull", p50}, {"99th percentile", p99}, {"From upstream", size(r.UpstreamBytes)}, {"Across zones", size(r.CrossZoneBytes)}},
-		PullTimes: pullTimes(r), Traffic: traffic(r), Copies: copies(r),
+		Figures: []figure{
+			{"Median pull", p50}, {"99th percentile", p99},
+			{"From upstream", size(r.UpstreamBytes)}, {"Across zones", size(r.CrossZoneBytes)},
+		},
+		PullTimes: pullTimes(r), Traffic: traffic(r), Replicas: replicaCounts(r),
 		Comparison: comparison(r), Rollouts: rollouts(r), Images: images(r), Spread: newSpread(r.Trace.Spread),
 		Style: template.CSS(style), Script: template.JS(script),
 	}
-	p.Verdict, p.Good = verdict(r)
+	p.Summary, p.Good = summary(r)
 	for _, event := range r.Events[:min(len(r.Events), maxEvents)] {
 		p.Events = append(p.Events, figure{sim.Span(event.AtSeconds), event.What})
 	}
@@ -114,7 +118,8 @@ func newSpread(from *sim.Spread) *spread {
 	}
 	s := &spread{Image: from.Image, Stride: from.Stride}
 	for _, n := range from.Nodes {
-		s.Names, s.Zones = append(s.Names, n.Name), append(s.Zones, n.Zone)
+		s.Names = append(s.Names, n.Name)
+		s.Zones = append(s.Zones, n.Zone)
 	}
 	for _, f := range from.Frames {
 		s.Frames = append(s.Frames, frame{sim.Span((f.At - from.Frames[0].At).Seconds()), f.Percent, f.Source})

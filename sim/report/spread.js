@@ -38,19 +38,19 @@
 
   function draw() {
     const { time, percent, source } = frames[slider.value];
-    let path = '', whole = 0, partial = 0;
+    let path = '', complete = 0, partial = 0;
     cells.forEach((node, i) => {
       const dead = percent[i] === DEAD, leading = source[i] === FROM_UPSTREAM;
-      node.className = dead ? 'dead' : percent[i] === 100 ? 'whole' : leading ? 'leading' : '';
+      node.className = dead ? 'dead' : percent[i] === 100 ? 'complete' : leading ? 'leading' : '';
       node.style.setProperty('--share', `${percent[i]}%`);
       const from = leading ? 'upstream' : names[source[i]];
       node.title = `${names[i]}: ${dead ? 'dead' : `${percent[i]}%`}${from ? `, from ${from}` : ''}`;
-      if (percent[i] === 100) whole++;
+      if (percent[i] === 100) complete++;
       else if (percent[i] > 0 || from) partial++;
       if (linked && source[i] >= 0) path += `M${centres[source[i]]}L${centres[i]}`;
     });
     links.setAttribute('d', path);
-    caption.textContent = `After ${time}: ${partial.toLocaleString('en')} downloading, ${whole.toLocaleString('en')} with all of it`;
+    caption.textContent = `After ${time}: ${partial.toLocaleString('en')} downloading, ${complete.toLocaleString('en')} with all of it`;
     slider.setAttribute('aria-valuetext', caption.textContent);
   }
 

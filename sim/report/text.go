@@ -43,8 +43,8 @@ func percent(share float64) string {
 	return humanize.FtoaWithDigits(math.Floor(share*1e5+1e-6)/1e3, 3) + "%"
 }
 
-// verdict is the result in one sentence, and whether that is good news.
-func verdict(r *sim.Result) (text string, good bool) {
+// summary sums up the result in one sentence, and reports whether no pull failed and no image was lost.
+func summary(r *sim.Result) (text string, good bool) {
 	p := r.Pulls
 	switch total := p.OK + p.Failed; {
 	case p.Failed > 0:
@@ -68,10 +68,11 @@ func verdict(r *sim.Result) (text string, good bool) {
 }
 
 func setting(r *sim.Result) string {
-	return fmt.Sprintf("Simulated: %s in %s, %s, %s, seed %d.", counted(r.Nodes, "node"), counted(r.Zones, "zone"), counted(len(r.Images), "image"), sim.Span(r.Seconds), r.Seed)
+	return fmt.Sprintf("Simulated: %s in %s, %s, %s, seed %d.", counted(r.Nodes, "node"), counted(r.Zones, "zone"),
+		counted(len(r.Images), "image"), sim.Span(r.Seconds), r.Seed)
 }
 
-// remarks are what the verdict leaves out.
+// remarks lists the notable results that the headline leaves out.
 func remarks(r *sim.Result) (all []string) {
 	add := func(n int, noun, text string) {
 		if n > 0 {
@@ -80,11 +81,11 @@ func remarks(r *sim.Result) (all []string) {
 	}
 	p := r.Pulls
 	add(p.RateLimited, "pull", "failed on upstream's rate limit.")
-	add(p.Failed-p.RateLimited, "pull", "failed with upstream unavailable and no whole copy in reach.")
+	add(p.Failed-p.RateLimited, "pull", "failed with upstream unavailable and no complete replica in reach.")
 	add(p.Stale, "pull", "got an older digest, as upstream could not give the newest.")
 	add(p.Interrupted, "pull", "ended with the death of the node.")
 	add(p.Unfinished, "pull", "had not finished at the end.")
-	add(r.ImagesEverWithoutCopy-r.ImagesLost, "image", "had no copy on a running node for a time.")
+	add(r.ImagesEverWithoutCopy-r.ImagesLost, "image", "had no replica on a running node for a time.")
 	add(r.LayersStreamed, "layer", "did not fit in a cache, and only streamed through.")
 	add(r.BusiestCoordinator.LateReports, "report", "waited too long for a busy coordinator, and went to the next.")
 	if !r.Settled {
@@ -102,7 +103,8 @@ func times(p sim.Pulls) []string {
 
 func comparison(r *sim.Result) table {
 	row := func(name string, o sim.Outcome) []string {
-		return slices.Concat([]string{name, count(o.Pulls.OK), count(o.Pulls.Failed)}, times(o.Pulls), []string{size(o.UpstreamBytes), size(o.CrossZoneBytes)})
+		return slices.Concat([]string{name, count(o.Pulls.OK), count(o.Pulls.Failed)}, times(o.Pulls),
+			[]string{size(o.UpstreamBytes), size(o.CrossZoneBytes)})
 	}
 	t := table{{"Cache", "OK", "Failed", "p50", "p99", "Slowest", "From upstream", "Across zones"}, row(meshName, r.Outcome)}
 	for _, a := range r.Alternatives {
@@ -116,7 +118,8 @@ func modelName(a sim.Alternative) string { return a.Model + " (model)" }
 func rollouts(r *sim.Result) table {
 	t := table{{"Rollout", "At", "OK", "Failed", "p50", "p99", "Slowest", "Took"}}
 	for _, one := range r.Rollouts {
-		t = append(t, slices.Concat([]string{one.Images, sim.Span(one.AtSeconds), count(one.Pulls.OK), count(one.Pulls.Failed)}, times(one.Pulls), []string{sim.Span(one.Seconds)}))
+		t = append(t, slices.Concat([]string{one.Images, sim.Span(one.AtSeconds), count(one.Pulls.OK), count(one.Pulls.Failed)},
+			times(one.Pulls), []string{sim.Span(one.Seconds)}))
 	}
 	return t.shortened()
 }
@@ -131,7 +134,7 @@ func scarcest(r *sim.Result) []sim.Image {
 }
 
 func images(r *sim.Result) table {
-	t := table{{"Image", "Size", "Copies wanted", "Fewest", "At the end"}}
+	t := table{{"Image", "Size", "Replicas wanted", "Fewest", "At the end"}}
 	for _, i := range scarcest(r) {
 		t = append(t, []string{i.Name, size(i.Size), count(i.Wanted), count(i.FewestCopies), count(i.Copies)})
 	}
@@ -146,8 +149,7 @@ func (t table) shortened() table {
 }
 
 func upkeep(r *sim.Result) []string {
-	copies := func(n int) string { return strings.Replace(counted(n, "copy"), "copys", "copies", 1) }
-	lines := []string{fmt.Sprintf("Repair made %s, and full caches gave up %s.", copies(r.CopiesMade), count(r.CopiesEvicted))}
+	lines := []string{fmt.Sprintf("Repair made %s, and full caches evicted %s.", counted(r.CopiesMade, "replica"), count(r.CopiesEvicted))}
 	if c := r.BusiestCoordinator; c.Reports > 0 {
 		lines = append(lines, fmt.Sprintf("The busiest coordinator, %s, took %s: at most %s in a second, which kept it %s%% busy.",
 			c.Name, counted(c.Reports, "report"), count(c.PeakReportsPerSecond), humanize.Ftoa(c.PeakBusyPercent)))
@@ -179,7 +181,7 @@ func writeLines(b *strings.Builder, lines ...string) {
 // Text writes a run's summary.
 func Text(w io.Writer, r *sim.Result) error {
 	var b strings.Builder
-	headline, _ := verdict(r)
+	headline, _ := summary(r)
 	writeLines(&b, r.Title, setting(r))
 	b.WriteString("\n")
 	writeLines(&b, append([]string{headline}, remarks(r)...)...)
@@ -195,7 +197,7 @@ func Text(w io.Writer, r *sim.Result) error {
 // Sweep writes a sweep's table and its recommendations.
 func Sweep(w io.Writer, r *sim.SweepResult) error {
 	var b strings.Builder
-	writeLines(&b, r.Title, "Simulated. A run survives if no pull fails and no image is ever without a copy on a running node.")
+	writeLines(&b, r.Title, "Simulated. A run survives if no pull fails and no image is ever without a replica on a running node.")
 	t := table{{"Nodes", "Replicas", "Survived", "At least", "p99", "From upstream", "Across zones", "Failing seed"}}
 	for _, row := range r.Rows {
 		seed := "-"
@@ -203,7 +205,8 @@ func Sweep(w io.Writer, r *sim.SweepResult) error {
 			seed = fmt.Sprint(*row.FailingSeed)
 		}
 		t = append(t, []string{
-			count(row.Nodes), count(row.Replicas), count(row.Survived) + " of " + count(row.Runs), percent(math.Floor(row.SurvivalAtLeast*1e4) / 1e4),
+			count(row.Nodes), count(row.Replicas), count(row.Survived) + " of " + count(row.Runs),
+			percent(math.Floor(row.SurvivalAtLeast*1e4) / 1e4),
 			sim.Span(row.P99Seconds), size(row.UpstreamBytes), size(row.CrossZoneBytes), seed,
 		})
 	}
@@ -225,6 +228,7 @@ func advice(r *sim.SweepResult, best sim.Recommendation) string {
 	case r.Rows[0].Runs < r.SeedsNeeded:
 		return fmt.Sprintf("these runs are too few to show that any factor would %s; give --seeds %d or more.", target, r.SeedsNeeded)
 	default:
-		return fmt.Sprintf("no factor tried is shown to %s with %s confidence. Try larger ones or more --seeds, or run a failing seed to see why.", target, percent(r.Confidence))
+		return fmt.Sprintf("no factor tried is shown to %s with %s confidence. "+
+			"Try larger ones or more --seeds, or run a failing seed to see why.", target, percent(r.Confidence))
 	}
 }

@@ -30,7 +30,8 @@ func (p *parser) events(key string, n *yaml.Node) {
 }
 
 func (p *parser) event(n *yaml.Node, joins map[*yaml.Node]Join) {
-	r, before := &p.reader, len(p.problems)
+	r := &p.reader
+	before := len(p.problems)
 	var event Event
 	var push Push
 	var state UpstreamState
@@ -74,7 +75,8 @@ func (p *parser) event(n *yaml.Node, joins map[*yaml.Node]Join) {
 		value(r, "again", &pull.Again, parseBool),
 		value(r, "nodes", &pull.Nodes, parseCountOrAll),
 	}, p.places(&pull.Selector)...)...)
-	if p.require(n, "an event", before, given, "at"); len(p.problems) > before {
+	p.require(n, "an event", before, given, "at")
+	if len(p.problems) > before {
 		return
 	}
 	actions := slices.DeleteFunc(slices.Clone(given), func(key string) bool { return !slices.Contains(actionKeys, key) })
@@ -107,16 +109,19 @@ func (p *parser) imageList(key string, into *[]int) field {
 	})
 	return field{key, func(key string, n *yaml.Node) {
 		before := len(p.problems)
-		if list.read(key, n); len(*into) == 0 && len(p.problems) == before {
+		list.read(key, n)
+		if len(*into) == 0 && len(p.problems) == before {
 			p.failf(n, "%s needs the name of an image", key)
 		}
 	}}
 }
 
 func (p *parser) imagesNamed(name string) (indexes []int, _ error) {
-	if indexes = p.images[name]; indexes != nil {
+	indexes = p.images[name]
+	if indexes != nil {
 		return indexes, nil
-	} else if name != "all" {
+	}
+	if name != "all" {
 		return nil, fmt.Errorf("unknown image; %s", suggest(name, p.imageNames))
 	}
 	for i := range p.Images {
@@ -127,12 +132,17 @@ func (p *parser) imagesNamed(name string) (indexes []int, _ error) {
 
 func (p *parser) places(s *Selector) []field {
 	r := &p.reader
-	return []field{value(r, "zone", &s.Zone, oneOf("zone", p.zones)), value(r, "pool", &s.Pool, oneOf("pool", p.pools)), value(r, "node", &s.Node, p.node)}
+	return []field{
+		value(r, "zone", &s.Zone, oneOf("zone", p.zones)),
+		value(r, "pool", &s.Pool, oneOf("pool", p.pools)),
+		value(r, "node", &s.Node, p.node),
+	}
 }
 
-// selection reads a selector, for which "all" or a number may stand.
+// selection reads a selector. "all" or a number is short for {nodes: ...}.
 func (p *parser) selection(n *yaml.Node, what string, s *Selector, option field) {
-	r, before := &p.reader, len(p.problems)
+	r := &p.reader
+	before := len(p.problems)
 	count := value(r, "nodes", &s.Nodes, parseCountOrAll)
 	if _, err := parseCountOrAll(n.Value); err == nil {
 		count.read(what, n)
@@ -155,7 +165,8 @@ func (p *parser) selection(n *yaml.Node, what string, s *Selector, option field)
 }
 
 func (p *parser) churn(n *yaml.Node) Action {
-	r, before := &p.reader, len(p.problems)
+	r := &p.reader
+	before := len(p.problems)
 	churn := Churn{Selector: Selector{Nodes: 1}, Downtime: defaultDowntime}
 	given := p.mapping(n, "churn", append(p.places(&churn.Selector),
 		value(r, "rate", &churn.Rate, parseFrequency),

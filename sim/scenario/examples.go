@@ -11,7 +11,7 @@ var examples embed.FS
 
 // Examples names the ready-made scenarios.
 func Examples() []string {
-	files, _ := examples.ReadDir("examples") // it is built in
+	files, _ := examples.ReadDir("examples") // reading an embedded directory cannot fail
 	names := make([]string, len(files))
 	for i, file := range files {
 		names[i] = strings.TrimSuffix(file.Name(), ".yaml")
@@ -19,7 +19,7 @@ func Examples() []string {
 	return names
 }
 
-// Example returns the text of one.
+// Example returns the text of the named scenario.
 func Example(name string) (string, error) {
 	text, err := examples.ReadFile("examples/" + name + ".yaml")
 	if err != nil {

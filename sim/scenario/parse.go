@@ -25,7 +25,7 @@ type parser struct {
 	inZone                          map[string]int
 	named                           map[string]bool // of nodes
 	layers                          map[string]int64
-	// images has each image's index under its name, and those of a counted image under their common one.
+	// images maps each image's name to its index, and the name of an entry with a count to the indexes of all its images.
 	images map[string][]int
 }
 
@@ -54,7 +54,8 @@ func decode(file string, source io.Reader) (root *yaml.Node, _ error) {
 	text, err := io.ReadAll(io.LimitReader(source, maxFileSize+1))
 	if err != nil {
 		return nil, err
-	} else if len(text) > maxFileSize {
+	}
+	if len(text) > maxFileSize {
 		return nil, fmt.Errorf("%s is larger than the limit of %d MiB; check that it is a scenario", file, maxFileSize>>20)
 	}
 	for decoder := yaml.NewDecoder(bytes.NewReader(text)); ; {
@@ -78,7 +79,8 @@ func decode(file string, source io.Reader) (root *yaml.Node, _ error) {
 func syntaxError(file string, text []byte, err error) error {
 	cause, cure := err.Error(), "check the indentation, brackets and quotes there and on the line before"
 	if parts := syntaxErrorPattern.FindStringSubmatch(cause); parts != nil {
-		if cause = cause[len(parts[0]):]; parts[1] != "" {
+		cause = cause[len(parts[0]):]
+		if parts[1] != "" {
 			file += ":" + parts[1]
 		}
 	}
@@ -128,17 +130,22 @@ func between(least, most time.Duration) func(string) (time.Duration, error) {
 	}
 }
 
-// pool reads an entry of zones, or a join, which takes what it leaves out from its zone's first entry.
+// pool reads an entry of zones, or a join. A join inherits the settings that it omits from its zone's first entry.
 func (p *parser) pool(n *yaml.Node, what, zoneKey string) Pool {
-	r, before, pool := &p.reader, len(p.problems), defaultPool()
+	r := &p.reader
+	before := len(p.problems)
+	pool := defaultPool()
 	var uplink Rate
 	zone := value(r, zoneKey, &pool.Zone, parseName)
 	given := p.mapping(n, what,
 		field{zoneKey, func(key string, n *yaml.Node) {
 			zone.read(key, n)
-			if first := slices.IndexFunc(p.Pools, func(other Pool) bool { return other.Zone == pool.Zone }); first >= 0 && zoneKey == "zone" {
+			first := slices.IndexFunc(p.Pools, func(other Pool) bool { return other.Zone == pool.Zone })
+			if first >= 0 && zoneKey == "zone" {
 				pool = p.Pools[first]
-				pool.Nodes, pool.Name, pool.Names = 0, "", nil
+				pool.Nodes = 0
+				pool.Name = ""
+				pool.Names = nil
 			}
 		}},
 		value(r, "nodes", &pool.Nodes, parseCount),
@@ -153,7 +160,8 @@ func (p *parser) pool(n *yaml.Node, what, zoneKey string) Pool {
 			pool.Names = append(pool.Names, name)
 		}),
 	)
-	if pool.Nodes = cmp.Or(pool.Nodes, len(pool.Names)); len(pool.Names) > pool.Nodes {
+	pool.Nodes = cmp.Or(pool.Nodes, len(pool.Names))
+	if len(pool.Names) > pool.Nodes {
 		p.failf(n, "%s has %d names for %d nodes; leave nodes out", what, len(pool.Names), pool.Nodes)
 	} else if pool.Nodes == 0 {
 		p.require(n, what, before, given, "nodes")
@@ -193,12 +201,14 @@ func (p *parser) register(n *yaml.Node, pool Pool) {
 		if p.named[name] && name != "" {
 			p.failf(n, "two nodes are named %q; rename one", name)
 		}
-		p.named[name], p.nodes = true, append(p.nodes, name)
+		p.named[name] = true
+		p.nodes = append(p.nodes, name)
 	}
 }
 
 func (p *parser) upstream(_ string, n *yaml.Node) {
-	r, u := &p.reader, &p.Upstream
+	r := &p.reader
+	u := &p.Upstream
 	p.mapping(n, "upstream",
 		value(r, "link", &u.Link, ParseRate),
 		value(r, "latency", &u.Latency, between(0, 10*time.Second)),
@@ -213,7 +223,9 @@ func (p *parser) upstream(_ string, n *yaml.Node) {
 }
 
 func (p *parser) model(_ string, n *yaml.Node) {
-	r, m, brief := &p.reader, &p.Model, between(0, time.Second)
+	r := &p.reader
+	m := &p.Model
+	brief := between(0, time.Second)
 	p.mapping(n, "model",
 		value(r, "latency", &m.Latency, brief),
 		value(r, "zoneLatency", &m.ZoneLatency, brief),
@@ -240,20 +252,24 @@ func (p *parser) layer(text string) (Layer, error) {
 		return Layer{Name: text, Size: size}, nil
 	}
 	if strings.IndexAny(text, "0123456789.-") != 0 {
-		return Layer{}, fmt.Errorf("it is no size, and no name under layers; %s", suggestAmong(text, slices.Sorted(maps.Keys(p.layers)), "give a size such as 600MB"))
+		return Layer{}, fmt.Errorf("it is no size, and no name under layers; %s",
+			suggestAmong(text, slices.Sorted(maps.Keys(p.layers)), "give a size such as 600MB"))
 	}
 	size, err := parseSize(text)
 	return Layer{Size: size}, err
 }
 
 func (p *parser) image(n *yaml.Node) {
-	r, before, count := &p.reader, len(p.problems), 0
+	r := &p.reader
+	before := len(p.problems)
+	count := 0
 	var image Image
 	given := p.mapping(n, "an image",
 		value(r, "name", &image.Name, parseName),
 		p.list("layers", maxLayers, func(n *yaml.Node) {
 			var layer Layer
-			if value(r, "layers", &layer, p.layer).read("layers", n); layer.Name == "" || !slices.Contains(image.Layers, layer) {
+			value(r, "layers", &layer, p.layer).read("layers", n)
+			if layer.Name == "" || !slices.Contains(image.Layers, layer) {
 				image.Layers = append(image.Layers, layer)
 			}
 		}),
@@ -267,11 +283,13 @@ func (p *parser) image(n *yaml.Node) {
 			image.Holders = append(image.Holders, holder)
 		}),
 	)
-	if p.require(n, "an image", before, given, "name", "layers"); len(p.problems) == before && len(image.Layers) == 0 {
+	p.require(n, "an image", before, given, "name", "layers")
+	if len(p.problems) == before && len(image.Layers) == 0 {
 		p.failf(n, "image %q needs at least one layer", image.Name)
 	}
-	// A peer gives an image its own number of copies only through a pin.
-	image.Pinned, image.Cached = image.Pinned || image.Replicas > 0, image.Cached || len(image.Holders) > 0
+	// In a real mesh, only a pin can give an image its own number of replicas.
+	image.Pinned = image.Pinned || image.Replicas > 0
+	image.Cached = image.Cached || len(image.Holders) > 0
 	if len(p.Images)+max(count, 1) > maxImages {
 		p.failf(n, "this makes %d images, and the limit is %d; use fewer", len(p.Images)+max(count, 1), maxImages)
 		return
@@ -301,7 +319,8 @@ func (p *parser) nameImages(n *yaml.Node, name string, indexes []int) {
 	if p.images[name] != nil && name != "" {
 		p.failf(n, "two images are named %q; rename one", name)
 	}
-	p.images[name], p.imageNames = indexes, append(p.imageNames, name)
+	p.images[name] = indexes
+	p.imageNames = append(p.imageNames, name)
 }
 
 func (p *parser) node(name string) (string, error) {

@@ -13,7 +13,7 @@ import (
 const (
 	maxProblems   = 10
 	maxNameLength = 400
-	// maxVisits bounds what aliases can make of a small file.
+	// maxVisits bounds the work that YAML aliases can cause, since they can expand a small file exponentially.
 	maxVisits = 4_000_000
 	maxMerges = 8
 )
@@ -51,7 +51,8 @@ func (r *reader) err() error {
 }
 
 func (r *reader) follow(n *yaml.Node) *yaml.Node {
-	if r.visits++; n.Kind == yaml.AliasNode {
+	r.visits++
+	if n.Kind == yaml.AliasNode {
 		return n.Alias
 	}
 	return n
@@ -97,16 +98,19 @@ type entry struct{ key, value *yaml.Node }
 
 // entries lists a mapping's keys, those merged in with << first.
 func (r *reader) entries(n *yaml.Node, what string, depth int) []entry {
-	if n = r.follow(n); r.spent() || isNull(n) {
+	n = r.follow(n)
+	if r.spent() || isNull(n) {
 		return nil
-	} else if n.Kind != yaml.MappingNode || depth > maxMerges {
+	}
+	if n.Kind != yaml.MappingNode || depth > maxMerges {
 		r.failf(n, "%s must be keys with values, like {key: value}", what)
 		return nil
 	}
 	var merged, own []entry
 	lines := map[string]int{}
 	for pair := range slices.Chunk(n.Content, 2) {
-		key, value := r.follow(pair[0]), r.follow(pair[1])
+		key := r.follow(pair[0])
+		value := r.follow(pair[1])
 		switch line, repeated := lines[key.Value]; {
 		case key.Tag == "!!merge" && value.Kind == yaml.SequenceNode:
 			for _, source := range slices.Backward(value.Content) {
@@ -117,13 +121,15 @@ func (r *reader) entries(n *yaml.Node, what string, depth int) []entry {
 		case repeated:
 			r.failf(key, "%q is also on line %d; give it once", clip(key.Value), line)
 		default:
-			lines[key.Value], own = key.Line, append(own, entry{key, value})
+			lines[key.Value] = key.Line
+			own = append(own, entry{key, value})
 		}
 	}
 	return append(merged, own...)
 }
 
-// require complains of missing keys, unless a problem since the given count may explain them.
+// require reports missing keys. It reports none if the number of problems has grown past problemsBefore,
+// because the new problem, such as a misspelt key, may be the cause.
 func (r *reader) require(n *yaml.Node, what string, problemsBefore int, given []string, keys ...string) {
 	for _, key := range keys {
 		if len(r.problems) == problemsBefore && !slices.Contains(given, key) {
@@ -138,7 +144,8 @@ func (r *reader) list(key string, limit int, read func(n *yaml.Node)) field {
 		items := n.Content
 		if isNull(n) {
 			return
-		} else if n.Kind != yaml.SequenceNode {
+		}
+		if n.Kind != yaml.SequenceNode {
 			items = []*yaml.Node{n}
 		}
 		if len(items) > limit {
@@ -146,7 +153,8 @@ func (r *reader) list(key string, limit int, read func(n *yaml.Node)) field {
 			return
 		}
 		for _, item := range items {
-			if item = r.follow(item); !r.spent() {
+			item = r.follow(item)
+			if !r.spent() {
 				read(item)
 			}
 		}
@@ -174,7 +182,7 @@ func parseName(text string) (string, error) {
 	return text, nil
 }
 
-// oneOf parses the name of something that the file has.
+// oneOf returns a parser that accepts only the known names.
 func oneOf(kind string, known []string) func(string) (string, error) {
 	return func(text string) (string, error) {
 		if !slices.Contains(known, text) {
@@ -192,7 +200,7 @@ func clip(text string) string {
 	return text
 }
 
-// suggest names the nearest choice if there is a near one, and else the choices.
+// suggest returns a hint for an unknown name: the closest choice if one is close, and otherwise the list of choices.
 func suggest(text string, choices []string) string {
 	const shown = 16
 	switch {
@@ -207,10 +215,12 @@ func suggest(text string, choices []string) string {
 
 func suggestAmong(text string, choices []string, otherwise string) string {
 	typed := []rune(strings.ToLower(clip(text)))
-	best, least := "", min(len(typed), len(typed)/3+2)
+	best := ""
+	least := min(len(typed), len(typed)/3+2)
 	for _, choice := range choices {
 		if d := distance(typed, []rune(strings.ToLower(clip(choice)))); d < least {
-			best, least = choice, d
+			best = choice
+			least = d
 		}
 	}
 	if best == "" {
@@ -232,7 +242,8 @@ func distance(a, b []rune) int {
 			if a[i] != b[j] {
 				change++
 			}
-			if row[j+1] = min(change, last[j+1]+1, row[j]+1); i > 0 && j > 0 && a[i] == b[j-1] && a[i-1] == b[j] {
+			row[j+1] = min(change, last[j+1]+1, row[j]+1)
+			if i > 0 && j > 0 && a[i] == b[j-1] && a[i-1] == b[j] {
 				row[j+1] = min(row[j+1], older[j-1]+1)
 			}
 		}

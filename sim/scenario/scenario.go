@@ -11,7 +11,7 @@ import (
 	"time"
 )
 
-// All as a number of nodes or copies means every one.
+// All as a number of nodes or replicas means every one.
 const All = math.MaxInt32
 
 // Rate is bytes a second. Zero is unlimited.
@@ -51,7 +51,7 @@ type Upstream struct {
 	Limit   Frequency
 }
 
-// Frequency is so many in so long. The zero value is none.
+// Frequency is Count occurrences in each period Per. The zero value means none.
 type Frequency struct {
 	Count float64
 	Per   time.Duration
@@ -70,13 +70,14 @@ type Peer struct {
 type Model struct {
 	// Latency is one way within a zone, and ZoneLatency between zones.
 	Latency, ZoneLatency time.Duration
-	// Relay is the work of passing a piece of a blob on.
+	// Relay is the time that a peer takes to forward one piece of a blob.
 	Relay time.Duration
-	// Call is a coordinator's work for one report, before what it spends on each peer of the roster.
+	// Call is the fixed time that a coordinator spends on one report. The simulator adds a cost for each member.
 	Call time.Duration
 	// Start is what a runtime spends on a pull besides moving bytes.
 	Start time.Duration
-	// Detection is how long gossip takes to find a peer dead, and Lookup the DHT to answer. With zero they grow with the mesh.
+	// Detection is how long gossip takes to declare a peer dead, and Lookup how long the DHT takes to answer.
+	// If zero, they are derived from the size of the mesh.
 	Detection, Lookup time.Duration
 	// Efficiency is the share of a link's rate that carries content.
 	Efficiency float64
@@ -91,7 +92,7 @@ type Image struct {
 	// Replicas is 0 for the mesh's default.
 	Replicas int
 	Pinned   bool
-	// Cached starts the run with its copies in place: on Holders, or else where the mesh would put them.
+	// Cached starts the run with its replicas in place: on Holders, or else where the mesh would put them.
 	Cached  bool
 	Holders []string
 }
@@ -156,13 +157,13 @@ type UpstreamState string
 const (
 	Up     UpstreamState = "up"
 	Down   UpstreamState = "down"   // it fails at once
-	Silent UpstreamState = "silent" // it does not answer
+	Silent UpstreamState = "silent" // requests time out
 )
 
 // Kill stops nodes.
 type Kill struct {
 	Selector
-	// Process stops only the peer, so that its connections are reset and do not fall silent.
+	// Process stops only the peer and not its machine, so that its connections are reset instead of timing out.
 	Process bool
 }
 
@@ -206,7 +207,7 @@ func (Partition) action()     {}
 func (Heal) action()          {}
 func (Churn) action()         {}
 
-// PerSecond is the frequency among so many nodes.
+// PerSecond returns the occurrences per second in a cluster of the given size.
 func (f Frequency) PerSecond(nodes int) float64 {
 	if f.Percent {
 		return f.Count / 100 * float64(nodes) / f.Per.Seconds()
@@ -240,7 +241,7 @@ func (s *Scenario) Nodes() (total int) {
 // NodeName is the name of a zone's nth node, counting from 1, unless its pool names it.
 func NodeName(zone string, n int) string { return zone + "-" + strconv.Itoa(n) }
 
-// WithReplicas is the same scenario with another default number of copies. Cached images start with that many.
+// WithReplicas is the same scenario with another default number of replicas. Cached images start with that many.
 func (s *Scenario) WithReplicas(replicas int) (*Scenario, error) {
 	changed := s.unplaced()
 	changed.Peer.Replicas = replicas
@@ -252,10 +253,13 @@ func (s *Scenario) WithNodes(nodes int) (*Scenario, error) {
 	if nodes < len(s.Pools) {
 		return nil, fmt.Errorf("%d nodes are too few for %d entries under zones; give at least one for each", nodes, len(s.Pools))
 	}
-	changed, left, weight := s.unplaced(), nodes, s.Nodes()
+	changed := s.unplaced()
+	left := nodes
+	weight := s.Nodes()
 	changed.Pools = slices.Clone(s.Pools)
 	for i := range changed.Pools {
-		pool, later := &changed.Pools[i], len(s.Pools)-i-1
+		pool := &changed.Pools[i]
+		later := len(s.Pools) - i - 1
 		share := int(math.Round(float64(left) * float64(pool.Nodes) / float64(weight)))
 		weight -= pool.Nodes
 		pool.Nodes = min(max(share, 1), left-later)

@@ -40,18 +40,33 @@ func testUnits[T any](t *testing.T, parse func(string) (T, error), good map[stri
 
 func TestUnitsAsPeopleTypeThem(t *testing.T) {
 	testUnits(t, ParseRate,
-		map[string]Rate{"10Gbit": 1.25e9, "10 Gbps": 1.25e9, "10gbit": 1.25e9, "10 Gb/s": 1.25e9, "10GbE": 1.25e9, "2.4 Gbit/s": 3e8, "300MB/s": 3e8, "300 MBps": 3e8, "1 MiB/s": 1 << 20},
-		map[string]string{"10G": "write 10Gbit or 10GB/s", "10GB": "bits or bytes", "10gb/s": "bits or bytes", "10GBPS": "bits or bytes", "10": "no unit", "10Gbti": `"Gbit"`, "0Gbit": "from 1kB/s", "-1Gbit": "a number"})
+		map[string]Rate{
+			"10Gbit": 1.25e9, "10 Gbps": 1.25e9, "10gbit": 1.25e9, "10 Gb/s": 1.25e9, "10GbE": 1.25e9,
+			"2.4 Gbit/s": 3e8, "300MB/s": 3e8, "300 MBps": 3e8, "1 MiB/s": 1 << 20,
+		},
+		map[string]string{
+			"10G": "write 10Gbit or 10GB/s", "10GB": "bits or bytes", "10gb/s": "bits or bytes", "10GBPS": "bits or bytes",
+			"10": "no unit", "10Gbti": `"Gbit"`, "0Gbit": "from 1kB/s", "-1Gbit": "a number",
+		})
 	testUnits(t, parseSize,
 		map[string]int64{"3GB": 3e9, "3 gb": 3e9, "100Gi": 100 << 30, "1.5 GiB": 3 << 29, "20G": 20e9, "512 bytes": 512, ".5kB": 500},
-		map[string]string{"3Gb": "write 3GB", "100m": "write 100MB or 100MiB", "1,5GB": "comma", "600": "no unit", "3Gbit": "unknown unit", "3GBi": "did you mean", "9999999PB": "to 1PiB"})
+		map[string]string{
+			"3Gb": "write 3GB", "100m": "write 100MB or 100MiB", "1,5GB": "comma", "600": "no unit",
+			"3Gbit": "unknown unit", "3GBi": "did you mean", "9999999PB": "to 1PiB",
+		})
 	testUnits(t, parseDuration,
-		map[string]time.Duration{"0": 0, "90 s": 90 * time.Second, "5min": 5 * time.Minute, "1h 30m": 90 * time.Minute, "1.5 Hours": 90 * time.Minute, "2d": 48 * time.Hour},
-		map[string]string{"5": "with a unit", "5M": "months", "5mni": `"min"`, "31d": "30 days", "1:30": "with a unit", "-5s": "with a unit"})
+		map[string]time.Duration{
+			"0": 0, "90 s": 90 * time.Second, "5min": 5 * time.Minute, "1h 30m": 90 * time.Minute,
+			"1.5 Hours": 90 * time.Minute, "2d": 48 * time.Hour,
+		},
+		map[string]string{
+			"5": "with a unit", "5M": "months", "5mni": `"min"`, "31d": "30 days", "1:30": "with a unit", "-5s": "with a unit",
+		})
 	testUnits(t, parseFrequency,
 		map[string]Frequency{"100/6h": {100, 6 * time.Hour, false}, "5% per hour": {5, time.Hour, true}},
 		map[string]string{"10": "such as 10/h", "1/0s": "zero", "NaN/h": "such as"})
-	testUnits(t, parseCount, map[string]int{"5,000": 5000, "5_000": 5000, "010": 10}, map[string]string{"2.600": "whole number", "0": "from 1", "99999999999999999999": "limits"})
+	testUnits(t, parseCount, map[string]int{"5,000": 5000, "5_000": 5000, "010": 10},
+		map[string]string{"2.600": "whole number", "0": "from 1", "99999999999999999999": "limits"})
 }
 
 func TestAScenarioIsReadWithItsDefaultsAndItsEventsInOrder(t *testing.T) {
@@ -73,7 +88,10 @@ func TestFilesAsPeopleSaveThem(t *testing.T) {
 	wide, err := unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String(sample)
 	require.NoError(t, err)
 	merged := strings.NewReplacer("- {name: east", "- &east {name: east", "{name: west", "{<<: *east, name: west").Replace(sample)
-	for _, text := range []string{"\ufeff" + sample, strings.ReplaceAll(sample, "\n", "  \r\n"), wide, "---\n" + sample + "---\n", merged, strings.Replace(sample, "10Gbit", "10\u00a0Gbit", 1)} {
+	for _, text := range []string{
+		"\ufeff" + sample, strings.ReplaceAll(sample, "\n", "  \r\n"), wide, "---\n" + sample + "---\n",
+		merged, strings.Replace(sample, "10Gbit", "10\u00a0Gbit", 1),
+	} {
 		got, err := parse(text)
 		require.NoError(t, err, text)
 		assert.Equal(t, want, got)

@@ -63,7 +63,7 @@ func parseQuantity(text, example string) (quantity, error) {
 	return q, nil
 }
 
-// spelled is the quantity with its prefix in the usual case, and another base.
+// spelled formats the quantity for a hint, with its prefix in the usual case and the given base unit.
 func (q quantity) spelled(base string) string {
 	return q.digits + strings.Replace(strings.ToUpper(q.prefix), "I", "i", 1) + base
 }
@@ -127,14 +127,18 @@ func parseDuration(text string) (time.Duration, error) {
 		unit, known := timeUnits[strings.ToLower(parts[2])]
 		if parts[2] == "M" {
 			return 0, fmt.Errorf("a capital M could mean minutes or months; write %sm for minutes", parts[1])
-		} else if !known {
-			return 0, fmt.Errorf("unknown unit %q; %s", parts[2], suggestAmong(parts[2], slices.Sorted(maps.Keys(timeUnits)), "use ms, s, m, h or d"))
+		}
+		if !known {
+			return 0, fmt.Errorf("unknown unit %q; %s", parts[2],
+				suggestAmong(parts[2], slices.Sorted(maps.Keys(timeUnits)), "use ms, s, m, h or d"))
 		}
 		value, _ := strconv.ParseFloat(parts[1], 64) // too large a number is infinite
-		if total += value * float64(unit); total > float64(maxTime) {
+		total += value * float64(unit)
+		if total > float64(maxTime) {
 			return 0, errors.New("the limit is 30 days")
 		}
-		if rest = rest[len(parts[0]):]; rest == "" {
+		rest = rest[len(parts[0]):]
+		if rest == "" {
 			return time.Duration(math.Round(total)), nil
 		}
 	}
@@ -144,13 +148,16 @@ func parseDuration(text string) (time.Duration, error) {
 func parseFrequency(text string) (f Frequency, err error) {
 	count, per, found := strings.Cut(strings.Replace(text, " per ", "/", 1), "/")
 	count, f.Percent = strings.CutSuffix(strings.TrimSpace(count), "%")
-	if f.Count, err = strconv.ParseFloat(strings.TrimSpace(count), 64); err != nil || !found || !(f.Count > 0 && f.Count < 1e9) {
+	f.Count, err = strconv.ParseFloat(strings.TrimSpace(count), 64)
+	if err != nil || !found || !(f.Count > 0 && f.Count < 1e9) {
 		return Frequency{}, errors.New("give a number in a time, such as 10/h or 100/6h")
 	}
-	if per = strings.TrimSpace(per); !strings.ContainsAny(per, "0123456789") {
+	per = strings.TrimSpace(per)
+	if !strings.ContainsAny(per, "0123456789") {
 		per = "1" + per
 	}
-	if f.Per, err = parseDuration(per); err == nil && f.Per == 0 {
+	f.Per, err = parseDuration(per)
+	if err == nil && f.Per == 0 {
 		err = errors.New("its time cannot be zero")
 	}
 	return f, err
@@ -172,7 +179,8 @@ func parseCount(text string) (int, error) {
 	n, err := strconv.ParseInt(text, 10, 64)
 	if errors.Is(err, strconv.ErrRange) && n > 0 || n >= All {
 		return 0, errors.New("that is far past the simulator's limits")
-	} else if err != nil || n < 1 {
+	}
+	if err != nil || n < 1 {
 		return 0, errors.New("give a whole number from 1")
 	}
 	return int(n), nil

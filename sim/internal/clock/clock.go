@@ -1,4 +1,4 @@
-// Package clock is simulated time: a queue of things to do, in a repeatable order.
+// Package clock simulates time with a queue of events, which run in a repeatable order.
 package clock
 
 import (
@@ -32,26 +32,27 @@ func (q queue) Less(i, j int) bool {
 func (q *queue) Pop() any {
 	last := len(*q) - 1
 	e := (*q)[last]
-	(*q)[last], *q = nil, (*q)[:last]
+	(*q)[last] = nil
+	*q = (*q)[:last]
 	return e
 }
 
 // Now is the time since the start.
 func (c *Clock) Now() time.Duration { return c.now }
 
-// Time is Now as a date, for the rules.
+// Time returns Now as a date, which is what the rule packages take.
 func (c *Clock) Time() time.Time { return time.Unix(1e9, 0).Add(c.now) }
 
-// At does something at a time, or next if that has passed. Things at one time keep their order.
+// At schedules do for a time, or for now if that time has passed. Events at the same time run in the order they were scheduled.
 func (c *Clock) At(at time.Duration, do func()) {
 	c.serial++
 	heap.Push(&c.queue, &event{max(at, c.now), c.serial, do})
 }
 
-// After is At, counting from now.
+// After schedules do for delay from now.
 func (c *Clock) After(delay time.Duration, do func()) { c.At(c.now+delay, do) }
 
-// Step does the next thing, unless there is none by the limit.
+// Step advances to the next event and runs it. It returns false if no event is due by limit.
 func (c *Clock) Step(limit time.Duration) bool {
 	if len(c.queue) == 0 || c.queue[0].at > limit {
 		return false
@@ -62,18 +63,20 @@ func (c *Clock) Step(limit time.Duration) bool {
 	return true
 }
 
-// Alarm does one thing at the earliest of the times asked for.
+// Alarm merges many requests to wake up into one event, at the earliest time requested.
 type Alarm struct {
 	at  time.Duration
 	set bool
 }
 
-// By makes sure that the alarm rings no later than at.
+// By schedules ring for at, unless the alarm is already set for that time or an earlier one.
 func (a *Alarm) By(c *Clock, at time.Duration, ring func()) {
-	if at = max(at, c.now); a.set && a.at <= at {
+	at = max(at, c.now)
+	if a.set && a.at <= at {
 		return
 	}
-	a.at, a.set = at, true
+	a.at = at
+	a.set = true
 	c.At(at, func() {
 		if a.set && a.at == at {
 			a.set = false

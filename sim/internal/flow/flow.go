@@ -1,8 +1,8 @@
-// Package flow moves bytes as a fluid. Flows share links max-min fairly, and one
-// that reads a growing buffer gets no further than that had come a delay earlier.
+// Package flow simulates transfers as continuous flows of bytes. Flows share links with max-min
+// fairness. A flow that reads a buffer which is still filling stays a fixed delay behind it.
 //
-// Rates are planned for a short time ahead and planned again after any change, so
-// a change takes effect within a quantum: a millisecond, or more with thousands of flows.
+// Rates are planned for a short time ahead (the horizon) and planned again after any change. A change
+// takes effect within one quantum: a millisecond, or more when there are thousands of flows.
 package flow
 
 import (
@@ -18,7 +18,7 @@ const (
 	quantumPerFlow = time.Microsecond
 	// Among many flows, the quantum may grow to one part in agePerQuantum of their mean age.
 	agePerQuantum = 500
-	// A chain's members are compared by their reports, so its plans are short.
+	// Coordinators compare the offsets that a chain's members report, so with chains the horizon stays short.
 	maxChainedHorizon = 200 * time.Millisecond
 	maxHorizon        = time.Hour
 )
@@ -34,7 +34,7 @@ type Link struct {
 	flows   []*Flow
 }
 
-// NewLink returns nil, which flows pass freely, for a rate of 0.
+// NewLink returns a link of the given rate. For a rate of 0 it returns nil, which is an unlimited link.
 func NewLink(rate float64) *Link {
 	if rate == 0 {
 		return nil
@@ -75,7 +75,7 @@ type Flow struct {
 	readers, sibling *Flow // the first flow that reads Into, and the next that reads From
 }
 
-// Network is not safe for concurrent use.
+// Network runs flows on a simulated clock. It is not safe for concurrent use.
 type Network struct {
 	clock *clock.Clock
 	// Cycles counts the plans in which flows read from each other in a ring.
@@ -98,7 +98,10 @@ func (n *Network) now() float64 { return n.clock.Now().Seconds() }
 // Open starts a flow, at the offset that its buffer has reached.
 func (n *Network) Open(f *Flow) {
 	f.Links = slices.DeleteFunc(f.Links, func(l *Link) bool { return l == nil })
-	f.open, f.opened, f.since, f.Into.filler = true, n.now(), n.now(), f
+	f.open = true
+	f.opened = n.now()
+	f.since = n.now()
+	f.Into.filler = f
 	n.flows = append(n.flows, f)
 	n.Changed()
 }
@@ -107,7 +110,8 @@ func (n *Network) Open(f *Flow) {
 func (n *Network) Close(f *Flow) {
 	if f != nil && f.open {
 		f.advance(n.now())
-		f.open, f.Into.filler = false, nil
+		f.open = false
+		f.Into.filler = nil
 		n.Changed()
 	}
 }
@@ -131,7 +135,7 @@ func (n *Network) Read(m *Meter) int64 {
 	return int64(math.Round(bytes))
 }
 
-// Changed has the rates planned again.
+// Changed schedules a new plan of the rates.
 func (n *Network) Changed() {
 	n.changed = true
 	n.alarm.By(n.clock, n.planned+n.quantum, n.replan)
@@ -143,7 +147,8 @@ func (f *Flow) advance(now float64) { f.move(f.pending(now), now) }
 
 func (f *Flow) move(bytes, now float64) {
 	if bytes > 0 && bytes >= f.remaining() {
-		f.Into.offset, f.Into.fullAt = float64(f.Into.Size), now
+		f.Into.offset = float64(f.Into.Size)
+		f.Into.fullAt = now
 	} else {
 		f.Into.offset += bytes
 	}
@@ -165,23 +170,29 @@ func (f *Flow) parent() *Flow {
 func (n *Network) replan() {
 	now := n.now()
 	n.flows = slices.DeleteFunc(n.flows, func(f *Flow) bool { return !f.open })
-	n.plan, n.planned = n.plan+1, n.clock.Now()
+	n.plan++
+	n.planned = n.clock.Now()
 	var ages float64
 	limit := maxHorizon
 	for _, f := range n.flows {
 		f.advance(now)
-		f.readers, f.settled, ages = nil, false, ages+now-f.opened
+		f.readers = nil
+		f.settled = false
+		ages = ages + now - f.opened
 		if f.From != nil && !f.From.full() {
 			limit = maxChainedHorizon
 		}
 	}
-	if n.quantum = 0; len(n.flows) == 0 {
+	n.quantum = 0
+	if len(n.flows) == 0 {
 		return
 	}
-	age, crowd := ages/float64(len(n.flows)), time.Duration(len(n.flows))*quantumPerFlow
+	age := ages / float64(len(n.flows))
+	crowd := time.Duration(len(n.flows)) * quantumPerFlow
 	n.quantum = max(minQuantum, crowd, min(time.Duration(age*float64(crowd)), time.Duration(age*float64(time.Second)/agePerQuantum)))
 	if n.changed {
-		n.horizon, n.changed = n.quantum, false
+		n.horizon = n.quantum
+		n.changed = false
 	}
 	n.horizon = max(n.quantum, min(2*n.horizon, limit))
 	if !n.share(n.flows, n.plan, now, n.horizon.Seconds()) {
@@ -189,7 +200,7 @@ func (n *Network) replan() {
 	}
 	plan := n.plan
 	for _, f := range n.flows {
-		if takes := f.takes(); takes <= n.horizon.Seconds() {
+		if takes := f.secondsLeft(); takes <= n.horizon.Seconds() {
 			n.clock.After(time.Duration(takes*float64(time.Second)), func() {
 				if f.open && n.plan == plan {
 					n.finish(f)
@@ -200,8 +211,8 @@ func (n *Network) replan() {
 	n.alarm.By(n.clock, n.planned+n.horizon, n.replan)
 }
 
-// takes is how many seconds the flow needs at its present rate.
-func (f *Flow) takes() float64 {
+// secondsLeft returns how long the flow needs to finish at its present rate.
+func (f *Flow) secondsLeft() float64 {
 	switch {
 	case f.Into.full():
 		return 0

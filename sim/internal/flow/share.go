@@ -10,19 +10,25 @@ type sharing struct {
 	stack        []*Flow
 }
 
-// share sets every flow's rate by progressive filling: all rates rise together, and each
-// stops when a link of its is full or its source has no more. It reports false if flows form a ring.
+// share sets every flow's rate by progressive filling: all rates rise together, and each stops rising when
+// one of its links is full or its source cannot supply more. It returns false if flows read from each other in a cycle.
 func (s *sharing) share(flows []*Flow, plan uint64, now, horizon float64) bool {
-	s.now, s.horizon, s.links, s.limits = now, horizon, s.links[:0], s.limits[:0]
+	s.now = now
+	s.horizon = horizon
+	s.links = s.links[:0]
+	s.limits = s.limits[:0]
 	for _, f := range flows {
 		if parent := f.parent(); parent != nil {
-			f.sibling, parent.readers = parent.readers, f
+			f.sibling = parent.readers
+			parent.readers = f
 		} else if supply := s.supply(f); !math.IsInf(supply, 1) {
 			s.limits.push(limit{rate: supply, flow: f})
 		}
 		for _, l := range f.Links {
 			if l.plan != plan {
-				l.plan, l.left, l.flows = plan, l.Rate, l.flows[:0]
+				l.plan = plan
+				l.left = l.Rate
+				l.flows = l.flows[:0]
 				s.links = append(s.links, l)
 			}
 			l.flows = append(l.flows, f)
@@ -38,7 +44,7 @@ func (s *sharing) share(flows []*Flow, plan uint64, now, horizon float64) bool {
 			unsettled -= s.settle(next.flow, next.rate)
 		case next.link.waiting == 0:
 		case next.link.fairShare() > next.rate*(1+1e-9):
-			// Flows that stopped elsewhere have left it more for the rest.
+			// Flows that are limited elsewhere have left more of this link for the others.
 			s.limits.push(limit{rate: next.link.fairShare(), link: next.link})
 		default:
 			for _, f := range next.link.flows {
@@ -46,28 +52,31 @@ func (s *sharing) share(flows []*Flow, plan uint64, now, horizon float64) bool {
 			}
 		}
 	}
-	return s.follow(flows) == len(flows)
+	return s.limitBySource(flows) == len(flows)
 }
 
 func (l *Link) fairShare() float64 { return max(l.left, 0) / float64(l.waiting) }
 
-// settle fixes a flow's rate, and those of its readers that this holds back. It returns how many it fixed.
+// settle fixes a flow's rate, and the rates of the readers that it limits. It returns how many it fixed.
 func (s *sharing) settle(first *Flow, level float64) (settled int) {
 	if first.settled {
 		return 0
 	}
-	first.settled, first.rate = true, level
+	first.settled = true
+	first.rate = level
 	for s.stack = append(s.stack, first); len(s.stack) > 0; settled++ {
 		f := s.pop()
 		for _, l := range f.Links {
-			l.left, l.waiting = l.left-f.rate, l.waiting-1
+			l.left -= f.rate
+			l.waiting--
 		}
 		for reader := f.readers; reader != nil; reader = reader.sibling {
 			if reader.settled {
 				continue
 			}
 			if supply := s.supply(reader); supply <= level {
-				reader.settled, reader.rate = true, supply
+				reader.settled = true
+				reader.rate = supply
 				s.stack = append(s.stack, reader)
 			} else {
 				s.limits.push(limit{rate: supply, flow: reader})
@@ -77,8 +86,9 @@ func (s *sharing) settle(first *Flow, level float64) (settled int) {
 	return settled
 }
 
-// follow goes down each chain and holds back the flows that were settled before their source. It returns how many it reached.
-func (s *sharing) follow(flows []*Flow) (reached int) {
+// limitBySource walks down each chain and slows the flows that were settled before their source.
+// It returns how many flows it reached, which excludes those in a cycle.
+func (s *sharing) limitBySource(flows []*Flow) (reached int) {
 	for _, root := range flows {
 		if root.parent() != nil {
 			continue
@@ -105,12 +115,14 @@ func (s *sharing) supply(f *Flow) float64 {
 	if f.From == nil {
 		return math.Inf(1)
 	}
-	delay, ahead := f.Delay.Seconds(), f.From.offset-f.Into.offset
+	delay := f.Delay.Seconds()
+	ahead := f.From.offset - f.Into.offset
 	fullIn := math.Inf(1)
 	if f.From.full() {
 		fullIn = f.From.fullAt - s.now
 	} else if parent := f.parent(); parent != nil {
-		fullIn, ahead = parent.takes(), ahead+parent.rate*s.horizon
+		fullIn = parent.secondsLeft()
+		ahead += parent.rate * s.horizon
 	}
 	switch {
 	case fullIn+delay <= 0:
@@ -140,9 +152,11 @@ func (h *limits) push(l limit) {
 }
 
 func (h *limits) pop() limit {
-	all, last := *h, len(*h)-1
+	all := *h
+	last := len(*h) - 1
 	lowest := all[0]
-	all[0], *h = all[last], all[:last]
+	all[0] = all[last]
+	*h = all[:last]
 	for i := 0; 2*i+1 < last; {
 		child := 2*i + 1
 		if child+1 < last && all[child+1].rate < all[child].rate {
@@ -151,7 +165,8 @@ func (h *limits) pop() limit {
 		if all[i].rate <= all[child].rate {
 			break
 		}
-		all[i], all[child], i = all[child], all[i], child
+		all[i], all[child] = all[child], all[i]
+		i = child
 	}
 	return lowest
 }
