@@ -31,8 +31,8 @@ func TestTheSimulatorsReport(t *testing.T) {
 			defer server.Close()
 
 			b := open(t, server.URL)
-			b.await("#verdict", "pulls succeeded, and no image was lost")
-			b.await("h2", "Pull times", "Traffic", "Copies", "spreads", "Against the alternatives")
+			b.await("#summary", "pulls succeeded, and no image was lost")
+			b.await("h2", "Pull times", "Traffic", "Replicas", "spreads", "Against the alternatives")
 			assert.Equal(t, nodes, eval[int](b, `document.querySelectorAll('.nodes i').length`))
 			b.inspect("simulator-" + example)
 
