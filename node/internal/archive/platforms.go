@@ -52,7 +52,9 @@ func (a Archiver) CanComplete(entry layout.Image) bool {
 	}
 	view := a.Inventory.Mesh.View()
 	for _, platform := range a.Inventory.KeptPlatforms() {
-		held := func(claim record.Claim) bool { return claim.Covers([]string{platform}) && view.Member(claim.Peer).Live() }
+		held := func(claim record.Claim) bool {
+			return claim.Covers([]string{platform}) && view.Member(claim.Peer).Live()
+		}
 		if !slices.ContainsFunc(image.Claims, held) {
 			return false
 		}
