@@ -230,3 +230,23 @@ func TestAHostsRefusalOfAnAnonymousCallerChangesNoRecord(t *testing.T) {
 		assert.False(t, c.listed(image).GoneUpstream)
 	}
 }
+
+func TestAHostsRateLimitPausesQuestionsWhileTheServerHangs(t *testing.T) {
+	c := newCluster(t, 0, replicas(1))
+	f := withHostBefore(c)
+	image := c.push("v1", spec{Seed: 1})
+	f.keep(alice)
+	f.front.Intercept("/", func(_ http.ResponseWriter, r *http.Request) { <-r.Context().Done() })
+	c.up.Fail(http.StatusTooManyRequests)
+	c.await("a pull that does not ask the host", func() bool {
+		c.up.ResetCounts()
+		f.pullAs(alice, image)
+		return c.up.Counts().Requests == 0
+	})
+}
+
+func TestTheDoctorNamesAPageInTheRegistrysPlace(t *testing.T) {
+	f := newCluster(t, 0, replicas(1)).addFronted()
+	f.front.Intercept("/", gatewayPage(200, "text/html", "<p>Sign in</p>"))
+	f.examine(api.FetchRequest{Image: f.front.Address() + "/team/app:v1"}).failOnlyAt(t, api.StepRegistry, "not a registry")
+}

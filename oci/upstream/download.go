@@ -125,8 +125,8 @@ func (d *download) noteBreak(err error) {
 	case via == nil || cappedRange:
 	case errors.Is(err, errSilent) || slices.Contains(d.cut, via):
 		via.note(d.ctx, d.broke, time.Now())
-		others := slices.DeleteFunc(d.request.passedOver, func(m *mirror) bool { return m == via })
-		d.request.passedOver = append(others, via)
+		d.request.passedOver = slices.DeleteFunc(d.request.passedOver, func(m *mirror) bool { return m == via })
+		d.request.passedOver = append(d.request.passedOver, via)
 	default:
 		d.cut = append(d.cut, via)
 	}

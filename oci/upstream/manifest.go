@@ -132,7 +132,8 @@ func (s source) headManifest(ctx context.Context, reference string, pinned diges
 	r.discard()
 	found = Resolved{Digest: namedDigest(r), Size: r.ContentLength, MediaType: r.Header.Get("Content-Type")}
 	// A login page answers 200 too. Only a registry names both the digest and a manifest's type.
-	evident := r.StatusCode == http.StatusOK && found.Digest != "" && cmp.Or(pinned, found.Digest) == found.Digest && manifest.IsMediaType(found.MediaType)
+	namesIt := found.Digest != "" && (pinned == "" || found.Digest == pinned)
+	evident := r.StatusCode == http.StatusOK && namesIt && manifest.IsMediaType(found.MediaType)
 	if !evident || found.Size <= 0 || found.Size > manifest.MaxSize || len(encodingsOf(r.Header)) > 0 {
 		return Resolved{}, false, nil
 	}

@@ -65,13 +65,14 @@ func (s source) getBlob(ctx context.Context, want wantedBlob, offset int64, span
 	got := stretch{from: s, body: r.Body, response: r.Body, skip: offset, size: r.ContentLength, mediaType: r.Header.Get("Content-Type")}
 	got.evident = namedDigest(r) == want.digest && !isHTML(r.Header)
 	encoded := len(encodingsOf(r.Header)) > 0
+	unusableRange := r.StatusCode == http.StatusPartialContent && (encoded || isHTML(r.Header))
 	first, size, ranged := parseContentRange(r.Header.Get("Content-Range"))
 	switch {
 	case r.StatusCode == http.StatusOK:
 		if encoded || isHTML(r.Header) || got.size < 0 && !got.evident {
 			err = s.examine(ctx, r, want, &got)
 		}
-	case span != "" && (r.StatusCode == http.StatusRequestedRangeNotSatisfiable || r.StatusCode == http.StatusPartialContent && (encoded || isHTML(r.Header))):
+	case span != "" && (r.StatusCode == http.StatusRequestedRangeNotSatisfiable || unusableRange):
 		// Servers differ on whether a range counts encoded bytes, and a part of a page cannot be told from a part of a blob.
 		r.Body.Close()
 		return s.getBlob(ctx, want, offset, "")

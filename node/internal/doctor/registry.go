@@ -83,7 +83,8 @@ func judgeWay(way upstream.Way, failure api.Result, now time.Time) (found checks
 		found.add(api.StepRegistry, failure, "Check that it runs and that the node may reach it. Behind a proxy, set HTTPS_PROXY for the peer.", "%s does not answer: %v", host, way.Err)
 	default:
 		if way.Stage == upstream.Answered && way.Err != nil {
-			found.add(api.StepRegistry, failure, "Check the name, and whether a proxy or a login page stands between the node and the registry.", "at %s, %v", host, way.Err)
+			found.add(api.StepRegistry, failure, "Check the name, and whether a proxy or a login page stands between the node and the registry.",
+				"at %s, %v", host, way.Err)
 			return found
 		}
 		found.pass(api.StepRegistry, "%s answers", host)

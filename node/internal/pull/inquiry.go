@@ -143,7 +143,8 @@ func (p *Puller) detach(work func(context.Context)) error {
 		return fetch.ErrStopped
 	}
 	if p.inquiries >= maxInquiries {
-		return oci.Errorf(http.StatusServiceUnavailable, "UNAVAILABLE", "%d questions to registries are waiting, which is this peer's limit; try again", maxInquiries)
+		return oci.Errorf(http.StatusServiceUnavailable, "UNAVAILABLE",
+			"%d questions to registries are waiting, which is this peer's limit; try again", maxInquiries)
 	}
 	p.inquiries++
 	p.workers.Go(func() {

@@ -51,7 +51,9 @@ func (p *Puller) headManifest(ctx context.Context, repo ref.Repository, credenti
 
 // resolveWith answers the inquiry if it succeeds. Otherwise it returns the manifest that upstream has named, if any,
 // and whether a wrong HEAD may be the cause.
-func (p *Puller) resolveWith(ctx context.Context, name ref.Image, q origin.Question, i inquiry[found], look lookUp) (named found, _ origin.Outcome, doubtful bool) {
+func (p *Puller) resolveWith(
+	ctx context.Context, name ref.Image, q origin.Question, i inquiry[found], look lookUp,
+) (named found, _ origin.Outcome, doubtful bool) {
 	repo := name.Repository
 	resolved, updates, outcome := p.askAbout(ctx, name, q, look, i.heard)
 	p.noteRefusals(ctx, name, outcome)
@@ -84,7 +86,9 @@ func (p *Puller) resolveWith(ctx context.Context, name ref.Image, q origin.Quest
 }
 
 // askAbout returns upstream's answer, and for a tag the update that it calls for.
-func (p *Puller) askAbout(ctx context.Context, name ref.Image, q origin.Question, look lookUp, heard func()) (upstream.Resolved, []record.Entry, origin.Outcome) {
+func (p *Puller) askAbout(
+	ctx context.Context, name ref.Image, q origin.Question, look lookUp, heard func(),
+) (upstream.Resolved, []record.Entry, origin.Outcome) {
 	records, repo := p.Inventory.Ledger, name.Repository.String()
 	for asking := 1; ; asking++ {
 		before := records.Tag(repo, name.Tag).Head()
@@ -131,7 +135,9 @@ func (p *Puller) locate(name ref.Image, resolved upstream.Resolved, accepted ori
 }
 
 // learn reads the manifest into f, and returns the image's update.
-func (p *Puller) learn(ctx context.Context, name ref.Image, f *found, body []byte, logins []origin.Login, accepted origin.Login) (_ *record.Image, err error) {
+func (p *Puller) learn(
+	ctx context.Context, name ref.Image, f *found, body []byte, logins []origin.Login, accepted origin.Login,
+) (_ *record.Image, err error) {
 	isRoot := f.item.Digest == f.image.Root.Digest
 	want := p.want(name.Repository, f.image, f.item, logins)
 	want.Public = want.Public || isRoot && accepted.Anonymous()
@@ -142,7 +148,8 @@ func (p *Puller) learn(ctx context.Context, name ref.Image, f *found, body []byt
 	}
 	mediaType, isManifest := manifest.Identify(f.item.MediaType, f.body)
 	if !isManifest && name.Digest == "" {
-		return nil, oci.Errorf(http.StatusBadGateway, "UNAVAILABLE", "%s: what the tag points at is not a manifest; is a login page in the way?", name)
+		return nil, oci.Errorf(http.StatusBadGateway, "UNAVAILABLE",
+			"%s: what the tag points at is not a manifest; is a login page in the way?", name)
 	}
 	f.item.MediaType = mediaType
 	if isRoot && len(f.image.Listings) == 0 {
