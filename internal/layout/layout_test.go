@@ -29,9 +29,9 @@ var (
 
 	// mayImport is what each top-level folder may use besides itself.
 	mayImport = map[string][]string{
-		"oci":        nil,
-		"p2p":        nil,
-		"node":       {"oci", "p2p"},
+		"oci":        {"internal/network"},
+		"p2p":        {"internal/network"},
+		"node":       {"oci", "p2p", "internal/network"},
 		"webhook":    {"oci"},
 		"controller": {"webhook", "node/api", "oci", "p2p"},
 		"sim":        rulePackages,
@@ -118,6 +118,7 @@ func TestImportsFollowTheDesign(t *testing.T) {
 		for _, imported := range file.imports {
 			if ours, ok := strings.CutPrefix(imported, module); ok {
 				assert.True(t, within(ours, allowed...), "%s imports %s, but may use only %v", file.path, ours, allowed)
+				assert.True(t, file.isTest() || ours != "internal/network/memnet", "%s imports %s, which is for tests", file.path, ours)
 			}
 		}
 	}
