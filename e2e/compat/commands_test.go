@@ -78,9 +78,11 @@ func TestCompatSurfaceEnvironment(t *testing.T) {
 			if command.NeedsArgument {
 				arguments = append(arguments, "argument")
 			}
-			// Should a variable be ignored, the command runs. It must then leave the machine's containerd alone.
-			if slices.ContainsFunc(command.Flags, func(flag surface.Flag) bool { return flag.Name == "host-root" }) {
-				arguments = append(arguments, "--host-root", sh.home)
+			// Should a variable be ignored, the command runs. It must then end at once, and leave the machine's containerd alone.
+			for _, flag := range command.Flags {
+				if flag.Name == "secret-file" || flag.Name == "host-root" {
+					arguments = append(arguments, "--"+flag.Name, "absent")
+				}
 			}
 			for _, flag := range command.Flags {
 				if flag.Type == "string" || flag.Type == "list" || flag.Name == "help" {
