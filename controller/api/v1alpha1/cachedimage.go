@@ -1,83 +1,83 @@
 package v1alpha1
 
-import (
-	"slices"
-
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/runtime"
-)
+import metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 // The conditions of a CachedImage.
 const (
 	// ConditionCached is true when a live peer has the whole image.
 	ConditionCached = "Cached"
-	// ConditionReplicated is true when the wanted copies exist, or one on every peer.
+	// ConditionReplicated is true when the image has the wanted number of replicas, or one on every peer.
 	ConditionReplicated = "Replicated"
 	// ConditionGoneUpstream is true when the registry no longer has the image.
 	ConditionGoneUpstream = "GoneUpstream"
 )
 
-// CachedImage reports on one image in the mesh. No pull depends on it.
+// CachedImage reports on one image in the mesh. The controller creates these objects, and no pull depends on them.
+//
+// +kubebuilder:object:generate=false
+// +kubebuilder:resource:scope=Cluster,shortName=cimg
+// +kubebuilder:subresource:status
+// +kubebuilder:printcolumn:name=Image,type=string,JSONPath=`.spec.image`
+// +kubebuilder:printcolumn:name=Copies,type=string,JSONPath=`.status.copies`
+// +kubebuilder:printcolumn:name=Pods,type=integer,JSONPath=`.status.pods`
+// +kubebuilder:printcolumn:name=Size,type=string,JSONPath=`.status.size`
+// +kubebuilder:printcolumn:name=Expires,type=string,JSONPath=`.status.expiresAt`
+// +kubebuilder:printcolumn:name=Retain,type=boolean,JSONPath=`.spec.retain`
+// +kubebuilder:printcolumn:name=Holders,type=string,JSONPath=`.status.holders`,priority=1
+// +kubebuilder:printcolumn:name=Digest,type=string,JSONPath=`.status.digest`,priority=1
 type CachedImage struct {
 	metav1.TypeMeta   `json:",inline"`
 	metav1.ObjectMeta `json:"metadata,omitzero"`
 
+	// +required
 	Spec   CachedImageSpec   `json:"spec"`
 	Status CachedImageStatus `json:"status,omitzero"`
 }
 
 // CachedImageSpec names the image.
 type CachedImageSpec struct {
+	// Image is the image's name at its registry.
+	// +required
+	// +kubebuilder:validation:MinLength=1
+	// +kubebuilder:validation:MaxLength=1024
+	// +kubebuilder:validation:XValidation:rule="self == oldSelf",message="the image cannot be changed; make another CachedImage"
 	Image string `json:"image"`
 	// Retain keeps the image although no workload uses it.
+	// +kubebuilder:default=false
 	Retain bool `json:"retain"`
 }
 
-// CachedImageStatus is what the mesh last said about the image.
+// CachedImageStatus is the state of the image at the controller's last poll of the mesh.
 type CachedImageStatus struct {
-	Digest  string   `json:"digest,omitempty"`
+	// Digest is what the name points at.
+	Digest string `json:"digest,omitempty"`
+	// Holders are the nodes that have a complete replica.
 	Holders []string `json:"holders,omitempty"`
-	Wanted  int      `json:"wanted,omitempty"`
+	// Wanted is the number of replicas asked for.
+	Wanted int `json:"wanted,omitempty"`
 	// Copies is "holders/wanted", for kubectl's table.
 	Copies string `json:"copies,omitempty"`
 	// Pods counts the pods that run the image or wait for it.
-	Pods      int   `json:"pods"`
+	Pods int `json:"pods"`
+	// SizeBytes is the size of one replica.
 	SizeBytes int64 `json:"sizeBytes,omitempty"`
-	// Size is SizeBytes for people.
+	// Size is the same size with a unit, for kubectl's table.
 	Size string `json:"size,omitempty"`
-	// ExpiresAt is absent while the image is pinned.
-	ExpiresAt  *metav1.Time       `json:"expiresAt,omitempty"`
+	// ExpiresAt is when the image is removed unless it is used again. It is absent while the image is pinned.
+	// +nullable
+	ExpiresAt *metav1.Time `json:"expiresAt,omitempty"`
+	// Conditions are Cached, Replicated and GoneUpstream.
+	// +listType=map
+	// +listMapKey=type
 	Conditions []metav1.Condition `json:"conditions,omitempty"`
 }
 
 // CachedImageList is a list of CachedImage.
+//
+// +kubebuilder:object:generate=false
 type CachedImageList struct {
 	metav1.TypeMeta `json:",inline"`
 	metav1.ListMeta `json:"metadata,omitzero"`
 
 	Items []CachedImage `json:"items"`
-}
-
-// DeepCopy returns a copy that shares no memory with c.
-func (c *CachedImage) DeepCopy() *CachedImage {
-	out := *c
-	c.DeepCopyInto(&out.ObjectMeta)
-	out.Status.Holders = slices.Clone(c.Status.Holders)
-	out.Status.ExpiresAt = c.Status.ExpiresAt.DeepCopy()
-	out.Status.Conditions = slices.Clone(c.Status.Conditions)
-	return &out
-}
-
-// DeepCopyObject implements runtime.Object.
-func (c *CachedImage) DeepCopyObject() runtime.Object { return c.DeepCopy() }
-
-// DeepCopyObject implements runtime.Object.
-func (l *CachedImageList) DeepCopyObject() runtime.Object {
-	out := *l
-	l.DeepCopyInto(&out.ListMeta)
-	out.Items = slices.Clone(l.Items)
-	for i := range l.Items {
-		out.Items[i] = *l.Items[i].DeepCopy()
-	}
-	return &out
 }

@@ -1,11 +1,6 @@
 package v1alpha1
 
-import (
-	"slices"
-
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/runtime"
-)
+import metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 // Mode says who writes a member's copies of the hub's sets.
 type Mode string
@@ -17,47 +12,82 @@ const (
 )
 
 // MemberCluster is a cluster that has joined this hub. Placements select it by its labels.
+//
+// +kubebuilder:object:generate=false
+// +kubebuilder:resource:scope=Cluster
+// +kubebuilder:subresource:status
+// +kubebuilder:validation:XValidation:rule="self.metadata.name.matches('^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$')",message="a cluster's name is up to 63 lower-case letters, digits and dashes"
+// +kubebuilder:printcolumn:name=Accepted,type=boolean,JSONPath=`.spec.accepted`
+// +kubebuilder:printcolumn:name=Mode,type=string,JSONPath=`.spec.mode`
+// +kubebuilder:printcolumn:name=Ready,type=string,JSONPath=`.status.conditions[?(@.type=="Ready")].status`
+// +kubebuilder:printcolumn:name=Reason,type=string,JSONPath=`.status.conditions[?(@.type=="Ready")].reason`
+// +kubebuilder:printcolumn:name=Health,type=string,JSONPath=`.status.vitals.health`
+// +kubebuilder:printcolumn:name=Peers,type=integer,JSONPath=`.status.vitals.peers`
+// +kubebuilder:printcolumn:name=Free,type=string,JSONPath=`.status.vitals.free`
+// +kubebuilder:printcolumn:name=Heartbeat,type=date,JSONPath=`.status.lastHeartbeat`
+// +kubebuilder:printcolumn:name=Version,type=string,JSONPath=`.status.vitals.version`,priority=1
+// +kubebuilder:printcolumn:name=Key,type=string,JSONPath=`.spec.key`,priority=1
 type MemberCluster struct {
 	metav1.TypeMeta   `json:",inline"`
 	metav1.ObjectMeta `json:"metadata,omitzero"`
 
+	// +required
 	Spec   MemberClusterSpec   `json:"spec"`
 	Status MemberClusterStatus `json:"status,omitzero"`
 }
 
-// MemberClusterSpec is the hub operator's to change.
+// MemberClusterSpec holds the choices of the hub's operator about one member.
 type MemberClusterSpec struct {
+	// Accepted must be true before the member gets anything from the hub.
+	// +kubebuilder:default=false
 	Accepted bool `json:"accepted"`
-	Mode     Mode `json:"mode,omitempty"`
-	// KubeconfigSecret names a Secret in the hub's own namespace, for ModePush.
+	// Mode says who writes the member's sets: the member (Pull), or the hub (Push).
+	// +kubebuilder:validation:Enum=Pull;Push
+	// +kubebuilder:default=Pull
+	Mode Mode `json:"mode,omitempty"`
+	// KubeconfigSecret, for Push, names a Secret in the hub's own namespace with the key kubeconfig. The default is NAME-kubeconfig.
+	// +kubebuilder:validation:MaxLength=253
+	// +kubebuilder:validation:Pattern=`^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$`
 	KubeconfigSecret string `json:"kubeconfigSecret,omitempty"`
-	// Key is the fingerprint of the member's public key. Joining sets it.
+	// Key is the SHA-256 of the member's public key. Joining sets it.
+	// +kubebuilder:validation:Pattern=`^([0-9a-f]{64})?$`
 	Key string `json:"key,omitempty"`
 }
 
-// MemberClusterStatus is also how a report gets from the replica that heard it to the leader.
-// Each of its writers patches only its own fields.
+// MemberClusterStatus holds the member's last report.
+// ---
+// It is also how a report gets from the controller pod that received it to the leader. Each writer patches only its own fields.
 type MemberClusterStatus struct {
+	// LastHeartbeat is when the member last reported, by the hub's clock.
 	LastHeartbeat *metav1.Time `json:"lastHeartbeat,omitempty"`
 	Vitals        Vitals       `json:"vitals,omitzero"`
-	Sets          []CopyStatus `json:"sets,omitempty"`
+	// Sets has the state of the member's copy of each set that is placed on it.
+	Sets []CopyStatus `json:"sets,omitempty"`
 	// PushError is why the hub cannot use the member's API server.
-	PushError  string             `json:"pushError,omitempty"`
+	PushError string `json:"pushError,omitempty"`
+	// Conditions has Ready, which is true while the member is accepted and reports.
+	// +listType=map
+	// +listMapKey=type
 	Conditions []metav1.Condition `json:"conditions,omitempty"`
 }
 
-// Vitals is a member's own word on itself. No field is left out, so that a merge patch replaces all of it.
+// Vitals is what a member reports about itself.
+// ---
+// No field has omitempty, so that a merge patch replaces every one.
 type Vitals struct {
 	Version string `json:"version"`
 	Mode    Mode   `json:"mode"`
-	// Labels are those that it asks for now. Selectors do not see them.
+	// Labels are those that the member now asks for. Selectors do not see them.
 	Labels string `json:"labels"`
+	// Health is ok, degraded or failing.
 	Health string `json:"health"`
-	// Peers counts the live ones.
-	Peers         int   `json:"peers"`
+	// Peers counts the live peers.
+	Peers int `json:"peers"`
+	// CapacityBytes is the sum of their capacities.
 	CapacityBytes int64 `json:"capacityBytes"`
-	FreeBytes     int64 `json:"freeBytes"`
-	// Free is for kubectl's table.
+	// FreeBytes is what they could store without evicting a wanted replica.
+	FreeBytes int64 `json:"freeBytes"`
+	// Free is the same size with a unit, for kubectl's table.
 	Free     string          `json:"free"`
 	Problems []MemberProblem `json:"problems"`
 }
@@ -68,50 +98,25 @@ type MemberProblem struct {
 	Message string `json:"message"`
 }
 
-// CopyStatus is how a member's copy of one set stands.
+// CopyStatus is the state of a member's copy of one set.
 type CopyStatus struct {
 	// Set is NAMESPACE/NAME.
 	Set string `json:"set"`
-	// Revision names the spec that the rest is about.
+	// Revision identifies the spec that the other fields describe.
 	Revision string `json:"revision"`
-	// State is ConditionReady, or why it is not.
+	// State is Ready, or the reason why the copy is not ready.
 	State   string `json:"state"`
 	Message string `json:"message,omitempty"`
-	// Lacks has the positions of the images that it does not keep. The revision says what they are.
+	// Lacks has the positions, in that revision's list, of the images that the member does not have.
 	Lacks []int `json:"lacks,omitempty"`
 }
 
 // MemberClusterList is a list of MemberCluster.
+//
+// +kubebuilder:object:generate=false
 type MemberClusterList struct {
 	metav1.TypeMeta `json:",inline"`
 	metav1.ListMeta `json:"metadata,omitzero"`
 
 	Items []MemberCluster `json:"items"`
-}
-
-// DeepCopy returns a copy that shares no memory with m.
-func (m *MemberCluster) DeepCopy() *MemberCluster {
-	out := *m
-	m.DeepCopyInto(&out.ObjectMeta)
-	s := &out.Status
-	s.LastHeartbeat, s.Vitals.Problems = s.LastHeartbeat.DeepCopy(), slices.Clone(s.Vitals.Problems)
-	s.Sets, s.Conditions = slices.Clone(s.Sets), slices.Clone(s.Conditions)
-	for i := range s.Sets {
-		s.Sets[i].Lacks = slices.Clone(s.Sets[i].Lacks)
-	}
-	return &out
-}
-
-// DeepCopyObject implements runtime.Object.
-func (m *MemberCluster) DeepCopyObject() runtime.Object { return m.DeepCopy() }
-
-// DeepCopyObject implements runtime.Object.
-func (l *MemberClusterList) DeepCopyObject() runtime.Object {
-	out := *l
-	l.DeepCopyInto(&out.ListMeta)
-	out.Items = slices.Clone(l.Items)
-	for i := range l.Items {
-		out.Items[i] = *l.Items[i].DeepCopy()
-	}
-	return &out
 }

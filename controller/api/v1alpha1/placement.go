@@ -1,9 +1,6 @@
 package v1alpha1
 
 import (
-	"maps"
-	"slices"
-
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/intstr"
 )
@@ -14,75 +11,64 @@ const ConditionPlaced = "Placed"
 const (
 	// PlacedLabel marks a member's copy of a hub's set.
 	PlacedLabel = "kuik-mesh.io/placed"
-	// RevisionAnnotation on that copy names the spec that the hub asked for.
+	// RevisionAnnotation on that copy identifies the spec that the hub assigned.
 	RevisionAnnotation = "kuik-mesh.io/revision"
-	// ClusterLabel holds a member's name for every selector of clusters. It is not stored.
+	// ClusterLabel lets a cluster selector match a member's name. It is not stored on the MemberCluster.
 	ClusterLabel = "kuik-mesh.io/cluster"
 )
 
-// Placement hands a set to members of this hub.
+// Placement assigns a set to members of this hub.
 type Placement struct {
-	// ClusterSelector picks among the accepted members. Without it all are picked.
+	// ClusterSelector selects among the accepted members, by their labels and by kuik-mesh.io/cluster, their name.
+	// The default selects all.
 	ClusterSelector metav1.LabelSelector `json:"clusterSelector,omitzero"`
-	// NumberOfClusters, unless it is 0, picks so many of those.
+	// NumberOfClusters limits the set to so many clusters: those with the most free cache space, which then keep it.
+	// +kubebuilder:validation:Minimum=1
+	// +kubebuilder:validation:Maximum=1000
 	NumberOfClusters int `json:"numberOfClusters,omitempty"`
-	// Overrides apply in order, so the last that sets a field wins.
+	// Overrides change the set for some clusters. They apply in order, so the last that sets a field wins.
+	// +kubebuilder:validation:MaxItems=16
 	Overrides []Override `json:"overrides,omitempty"`
 }
 
 // Override changes a set for some clusters.
+//
+// +kubebuilder:validation:XValidation:rule="!(has(self.prePull) && has(self.noPrePull) && self.noPrePull)",message="give prePull or noPrePull, not both"
 type Override struct {
+	// ClusterSelector selects the clusters that the override applies to. The default selects all.
 	ClusterSelector metav1.LabelSelector `json:"clusterSelector,omitzero"`
-	Replicas        *intstr.IntOrString  `json:"replicas,omitempty"`
-	PrePull         *PrePull             `json:"prePull,omitempty"`
+	// Replicas replaces the set's replicas.
+	// +kubebuilder:validation:Schemaless
+	// +kubebuilder:validation:XIntOrString
+	// +kubebuilder:validation:XValidation:rule="type(self) == string ? self == 'all' : self >= 1 && self <= 100000",message="give a whole number from 1, or all"
+	Replicas *intstr.IntOrString `json:"replicas,omitempty"`
+	// PrePull replaces the set's pre-pull.
+	PrePull *PrePull `json:"prePull,omitempty"`
 	// NoPrePull turns the set's pre-pull off.
 	NoPrePull bool `json:"noPrePull,omitempty"`
-	// Registry replaces that of every image. It may go on with a path.
+	// Registry replaces the registry in every image's name: HOST[:PORT][/PATH].
+	// +kubebuilder:validation:MinLength=1
+	// +kubebuilder:validation:MaxLength=200
 	Registry string `json:"registry,omitempty"`
 }
 
-// ClusterStatus is how a set stands on one member.
+// ClusterStatus is the state of a set on one member.
 type ClusterStatus struct {
-	Name  string `json:"name"`
-	Ready bool   `json:"ready"`
-	// State is one of the constants below, or the reason that the member's copy gives.
+	// +required
+	Name string `json:"name"`
+	// +required
+	Ready bool `json:"ready"`
+	// State is Ready, Pending, Unknown, or the reason that the member's copy gives.
 	State   string `json:"state"`
 	Message string `json:"message,omitempty"`
-	// Digests are those of the set that the member is known to keep.
+	// Digests are those of the set's images that the member is known to have.
 	Digests []string `json:"digests,omitempty"`
 }
 
-// The states of a set on a member that only a hub gives.
+// The states that the hub gives a set on a member, when it has no current report from that member.
 const (
-	// StateUnknown means that the member is silent.
+	// StateUnknown means that the member has stopped reporting.
 	StateUnknown = "Unknown"
-	// StatePending means that the member has not yet reported on the set as it is now.
+	// StatePending means that the member has not yet reported on the current revision of the set.
 	StatePending = "Pending"
 )
-
-// DeepCopy returns a copy that shares no memory with p, which may be nil.
-func (p *Placement) DeepCopy() *Placement {
-	if p == nil {
-		return nil
-	}
-	out := &Placement{ClusterSelector: *p.ClusterSelector.DeepCopy(), NumberOfClusters: p.NumberOfClusters, Overrides: slices.Clone(p.Overrides)}
-	for i := range out.Overrides {
-		o := &out.Overrides[i]
-		if o.ClusterSelector, o.PrePull = *o.ClusterSelector.DeepCopy(), o.PrePull.DeepCopy(); o.Replicas != nil {
-			o.Replicas = new(*o.Replicas)
-		}
-	}
-	return out
-}
-
-// DeepCopy returns a copy that shares no memory with p, which may be nil.
-func (p *PrePull) DeepCopy() *PrePull {
-	if p == nil {
-		return nil
-	}
-	out := &PrePull{NodeSelector: maps.Clone(p.NodeSelector), Tolerations: slices.Clone(p.Tolerations)}
-	for i := range p.Tolerations {
-		p.Tolerations[i].DeepCopyInto(&out.Tolerations[i])
-	}
-	return out
-}

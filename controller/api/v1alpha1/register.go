@@ -1,6 +1,11 @@
 // Package v1alpha1 has the types of the API group kuik-mesh.io.
 //
-// Their schemas are in the chart, and a test keeps the two in step.
+// `make generate` writes the chart's CRDs and zz_generated.deepcopy.go from these types and their markers.
+// The comments on fields become the descriptions that kubectl explain shows, up to a line of three dashes.
+//
+// +groupName=kuik-mesh.io
+// +kubebuilder:object:generate=true
+// +kubebuilder:validation:Optional
 package v1alpha1
 
 import (
@@ -15,7 +20,8 @@ const APIVersion = "kuik-mesh.io/v1alpha1"
 // AddToScheme registers the types of this package.
 func AddToScheme(scheme *runtime.Scheme) error {
 	version := schema.FromAPIVersionAndKind(APIVersion, "").GroupVersion()
-	scheme.AddKnownTypes(version, &CachedImage{}, &CachedImageList{}, &ImageSet{}, &ImageSetList{}, &MemberCluster{}, &MemberClusterList{})
+	scheme.AddKnownTypes(version,
+		&CachedImage{}, &CachedImageList{}, &ImageSet{}, &ImageSetList{}, &MemberCluster{}, &MemberClusterList{})
 	metav1.AddToGroupVersion(scheme, version)
 	return nil
 }

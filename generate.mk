@@ -1,0 +1,27 @@
+# Generated files: the deep copies in controller/api, and the chart's CRDs.
+
+CONTROLLER_GEN_VERSION := v0.23.0
+CONTROLLER_GEN := $(TOOLS)/controller-gen-$(CONTROLLER_GEN_VERSION)/controller-gen
+API_DIR := controller/api/v1alpha1
+TEMPLATE_DIR := charts/kuik-mesh/templates
+
+.PHONY: generate check-generated
+
+# $(call generate-into,API_DIR,TEMPLATE_DIR) may use the temporary directory $$tmp.
+generate-into = tmp=$$(mktemp -d) && trap 'rm -rf "$$tmp"' EXIT && \
+	$(CONTROLLER_GEN) object crd paths=./$(API_DIR) output:object:dir="$(1)" output:crd:dir="$$tmp" && \
+	go run ./charts/crds "$$tmp" "$(2)"
+
+generate: $(CONTROLLER_GEN) ## Write the deep copies and the chart's CRDs from the types in controller/api.
+	$(call generate-into,$(API_DIR),$(TEMPLATE_DIR))
+
+lint: check-generated
+
+check-generated: $(CONTROLLER_GEN)
+	$(call generate-into,$$tmp,$$tmp) && \
+	for file in $(API_DIR)/zz_generated.deepcopy.go $(TEMPLATE_DIR)/crd-*.yaml; do \
+		diff -u "$$file" "$$tmp/$${file##*/}" || { echo "$$file is out of date; run make generate" >&2; exit 1; }; \
+	done
+
+$(CONTROLLER_GEN):
+	GOBIN='$(@D)' go install sigs.k8s.io/controller-tools/cmd/controller-gen@$(CONTROLLER_GEN_VERSION)
