@@ -1,11 +1,12 @@
-// Package controller connects Kubernetes to the mesh.
+// Package controller connects Kubernetes to the mesh. This package has only the configuration and the wiring: wire.go
+// shows how the packages under internal/ are joined, and each of those has one job.
 //
-// Every replica serves the webhook. The elected one also writes pins, keeps
-// companion pull secrets, rescues pods, keeps ImageSets and reports on images. No pull waits
-// for any of it.
+// Every controller pod serves the webhook. The elected leader also writes pins, reconciles derived pull secrets,
+// ImageSets and CachedImages, prefetches images and fails pods over. No pull waits for any of it.
 package controller
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"log/slog"
@@ -26,13 +27,14 @@ import (
 	metrics "sigs.k8s.io/controller-runtime/pkg/metrics/server"
 
 	"github.com/kuik-mesh/kuik-mesh/controller/api/v1alpha1"
-	"github.com/kuik-mesh/kuik-mesh/controller/internal/slim"
+	"github.com/kuik-mesh/kuik-mesh/controller/internal/admission"
+	"github.com/kuik-mesh/kuik-mesh/controller/internal/transform"
 )
 
 // Config says where the controller is installed.
 type Config struct {
 	Namespace string
-	// Name begins the names of the chart's objects.
+	// Name is the prefix of the names of the chart's objects.
 	Name string
 	// ExistingSecret names a Secret with the mesh secret; without it one is generated.
 	ExistingSecret string
@@ -48,13 +50,22 @@ type Config struct {
 	Log *slog.Logger
 }
 
-func (c Config) settingsName() string { return c.Name + "-settings" }
+func (c Config) release() client.ObjectKey {
+	return client.ObjectKey{Namespace: c.Namespace, Name: c.Name}
+}
+
+func (c Config) settingsKey() client.ObjectKey {
+	return client.ObjectKey{Namespace: c.Namespace, Name: c.Name + "-settings"}
+}
 
 // Run serves until ctx ends.
 func Run(ctx context.Context, cluster *rest.Config, config Config) error {
 	peerSelector, err := labels.Parse(config.PeerSelector)
 	if err != nil {
 		return fmt.Errorf("the peer selector %q is not a label selector: %w", config.PeerSelector, err)
+	}
+	if err := cmp.Or(config.Hub.check(), config.Member.check()); err != nil {
+		return err
 	}
 	scheme := runtime.NewScheme()
 	builder := runtime.NewSchemeBuilder(clientscheme.AddToScheme, v1alpha1.AddToScheme)
@@ -74,48 +85,47 @@ func Run(ctx context.Context, cluster *rest.Config, config Config) error {
 	}
 	// Peers' pods have a cache of their own, because the main one drops labels and addresses.
 	peerPods, err := cache.New(cluster, cache.Options{
-		HTTPClient: mgr.GetHTTPClient(), Scheme: scheme, Mapper: mgr.GetRESTMapper(), DefaultTransform: slim.PeerPod,
+		HTTPClient: mgr.GetHTTPClient(), Scheme: scheme, Mapper: mgr.GetRESTMapper(), DefaultTransform: transform.StripPeerPod,
 		DefaultNamespaces: map[string]cache.Config{config.Namespace: {}}, DefaultLabelSelector: peerSelector,
 	})
 	if err != nil {
 		return err
 	}
-	live, err := client.New(cluster, client.Options{HTTPClient: mgr.GetHTTPClient(), Scheme: scheme, Mapper: mgr.GetRESTMapper()})
+	live, err := client.NewWithWatch(cluster, client.Options{HTTPClient: mgr.GetHTTPClient(), Scheme: scheme, Mapper: mgr.GetRESTMapper()})
 	if err != nil {
 		return err
 	}
-	parts := assemble(config, mgr, live)
-	defer parts.pins.Close()
-	defer parts.sets.Close()
-	if err := parts.assembleDetours(); err != nil {
-		return err
-	}
-	defer parts.judge.Wait()
-	if err := parts.assembleFleet(ctx); err != nil {
-		return err
-	}
-	if err := parts.watch(ctx, peerPods); err != nil {
-		return fmt.Errorf("watching the cluster: %w; check that the API server answers and that the chart's CRDs are installed", err)
-	}
-	if err := parts.schedule(peerPods); err != nil {
-		return err
-	}
-	return mgr.Start(ctx)
+	return wireAndRun(ctx, config, mgr, peerPods, live)
 }
 
 func cacheOptions(config Config) cache.Options {
 	named := func(name string) fields.Selector { return fields.OneTermEqualSelector("metadata.name", name) }
-	// A selector cannot ask for either of the two types of pull secret, but can leave out the bulky others.
+	// A field selector cannot match either of the two types of pull secret, but it can leave out the bulky other types.
 	var otherTypes []fields.Selector
-	for _, other := range []corev1.SecretType{corev1.SecretTypeOpaque, corev1.SecretTypeTLS, corev1.SecretTypeServiceAccountToken, "helm.sh/release.v1"} {
+	bulky := []corev1.SecretType{corev1.SecretTypeOpaque, corev1.SecretTypeTLS, corev1.SecretTypeServiceAccountToken, "helm.sh/release.v1"}
+	for _, other := range bulky {
 		otherTypes = append(otherTypes, fields.OneTermNotEqualSelector("type", string(other)))
 	}
+	onlySettings := map[string]cache.Config{config.Namespace: {FieldSelector: named(config.settingsKey().Name)}}
 	return cache.Options{
-		NewInformer: slim.NewInformer, DefaultTransform: slim.Transform, ReaderFailOnMissingInformer: true,
+		NewInformer: transform.NewInformer, DefaultTransform: transform.Strip, ReaderFailOnMissingInformer: true,
 		ByObject: map[client.Object]cache.ByObject{
 			&corev1.Secret{}:                            {Field: fields.AndSelectors(otherTypes...)},
-			&corev1.ConfigMap{}:                         {Namespaces: map[string]cache.Config{config.Namespace: {FieldSelector: named(config.settingsName())}}},
+			&corev1.ConfigMap{}:                         {Namespaces: onlySettings},
 			&admissionv1.MutatingWebhookConfiguration{}: {Field: named(config.Name)},
 		},
 	}
+}
+
+// ErrPolicy means that the webhook works, and leaves pods alone because a policy would refuse them otherwise.
+var ErrPolicy = admission.ErrPolicy
+
+// AwaitRewriting returns once the API server rewrites pods. It asks with dry runs in the controller's namespace, so no pod is created.
+func AwaitRewriting(ctx context.Context, cluster client.Client, namespace string) error {
+	return admission.AwaitRewriting(ctx, cluster, namespace, "")
+}
+
+// AwaitRewritingOf is AwaitRewriting for a cluster that admits only some images.
+func AwaitRewritingOf(ctx context.Context, cluster client.Client, namespace, image string) error {
+	return admission.AwaitRewriting(ctx, cluster, namespace, image)
 }

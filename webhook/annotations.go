@@ -12,13 +12,13 @@ const (
 	OriginalImagesAnnotation = "kuik-mesh.io/original-images"
 	// RescuesAnnotation holds a pod's Rescues as JSON.
 	RescuesAnnotation = "kuik-mesh.io/rescued"
-	// NotRewrittenAnnotation says why images that the mesh is meant to cache have kept their names.
+	// NotRewrittenAnnotation says why a pod has kept image names that the operator's settings would have rewritten.
 	NotRewrittenAnnotation = "kuik-mesh.io/not-rewritten"
 	// ProbeLabel marks the dry-run pod that asks whether rewriting has begun.
 	ProbeLabel = "kuik-mesh.io/probe"
 
 	imageVolumesAnnotation = "kuik-mesh.io/image-volumes"
-	// volumePrefix keeps the names of volumes apart from those of containers.
+	// volumePrefix distinguishes a volume's key in Originals from that of a container with the same name.
 	volumePrefix = "volume/"
 )
 
@@ -30,8 +30,8 @@ func ReadOriginals(annotations map[string]string) Originals {
 	return readMap[string](annotations[OriginalImagesAnnotation])
 }
 
-// Of returns the name that a container had before it became image, a name at
-// endpoint. The annotation only supplies the spelling: anybody can edit it.
+// Of returns the name that a container had before it was rewritten to image, and false if image is not at endpoint.
+// Anybody can edit the annotation, so its spelling is used only if it rewrites to that same image.
 func (o Originals) Of(endpoint, container, image string) (string, bool) {
 	upstream, rewritten := ref.Original(endpoint, image)
 	if !rewritten {
@@ -52,7 +52,7 @@ const (
 	SourceUpstream Source = "upstream"
 )
 
-// Rescue records that the controller changed where a container pulls from.
+// Rescue records a failover: the controller has changed where a container pulls from.
 type Rescue struct {
 	To Source `json:"to"`
 	// Moves counts the changes so far, in both directions.

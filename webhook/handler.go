@@ -15,11 +15,14 @@ import (
 const (
 	// maxReviewSize fits the API server's largest object twice: old and new.
 	maxReviewSize = 8 << 20
-	// workTimeout leaves time to answer before the API server stops waiting.
-	workTimeout = 1500 * time.Millisecond
+	// reviewTimeout leaves time to answer before the API server stops waiting.
+	reviewTimeout = 1500 * time.Millisecond
 )
 
 // NewHandler returns the handler for admission reviews of pods, their bindings, and nodes.
+//
+// It does not use controller-runtime's admission.Webhook, which answers "not allowed" to a review that it cannot read and after
+// a panic. This handler answers the first with an HTTP error, so that the webhook's failurePolicy admits the pod.
 func NewHandler(cluster Cluster, log *slog.Logger) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		var review admissionv1.AdmissionReview
@@ -27,18 +30,19 @@ func NewHandler(cluster Cluster, log *slog.Logger) http.Handler {
 			http.Error(w, fmt.Sprintf("expected an AdmissionReview of at most %d bytes", maxReviewSize), http.StatusBadRequest)
 			return
 		}
-		ctx, cancel := context.WithTimeout(r.Context(), workTimeout)
+		ctx, cancel := context.WithTimeout(r.Context(), reviewTimeout)
 		defer cancel()
 		response, err := admit(ctx, cluster, review.Request)
 		if err != nil {
 			log.Warn("admitting a pod unchanged", "namespace", review.Request.Namespace, "pod", review.Request.Name, "error", err)
 		}
 		w.Header().Set("Content-Type", "application/json")
-		_ = json.NewEncoder(w).Encode(admissionv1.AdmissionReview{TypeMeta: review.TypeMeta, Response: response}) // the caller has gone
+		answer := admissionv1.AdmissionReview{TypeMeta: review.TypeMeta, Response: response}
+		_ = json.NewEncoder(w).Encode(answer) // it fails only if the API server has stopped waiting
 	})
 }
 
-// admit always returns a response that allows the request, with an error too.
+// admit always returns a response that allows the request, even when it also returns an error.
 func admit(ctx context.Context, cluster Cluster, request *admissionv1.AdmissionRequest) (*admissionv1.AdmissionResponse, error) {
 	response := &admissionv1.AdmissionResponse{UID: request.UID, Allowed: true}
 	policy := cluster.Policy()
@@ -49,7 +53,7 @@ func admit(ctx context.Context, cluster Cluster, request *admissionv1.AdmissionR
 		return response, bind(ctx, cluster, request)
 	case kind == "Node" && request.Operation == admissionv1.Create:
 		changes, err := taintNewNode(request)
-		changes.into(response)
+		changes.addTo(response)
 		return response, err
 	case kind != "Pod":
 		return response, nil
@@ -63,22 +67,27 @@ func admit(ctx context.Context, cluster Cluster, request *admissionv1.AdmissionR
 			return response, fmt.Errorf("reading the pod as it was: %w", err)
 		}
 	}
-	work := admission{cluster: cluster, policy: policy, namespace: request.Namespace, pod: &pod, dryRun: request.DryRun != nil && *request.DryRun}
+	a := admission{cluster: cluster, policy: policy, namespace: request.Namespace, pod: &pod, dryRun: isDryRun(request)}
 	switch {
 	case request.Operation == admissionv1.Create && request.SubResource == "":
-		work.create(ctx)
+		a.create(ctx)
 	case request.Operation == admissionv1.Update && request.SubResource == "":
-		work.update(ctx, &old)
+		a.update(ctx, &old)
 	case request.Operation == admissionv1.Update && request.SubResource == "ephemeralcontainers":
-		work.addEphemeral(ctx, &old)
+		a.addEphemeral(ctx, &old)
 	}
-	response.Warnings = work.warnings
-	work.patch.into(response)
+	response.Warnings = a.warnings
+	a.patch.addTo(response)
 	return response, nil
 }
 
-func (p patch) into(response *admissionv1.AdmissionResponse) {
+func isDryRun(request *admissionv1.AdmissionRequest) bool {
+	return request.DryRun != nil && *request.DryRun
+}
+
+func (p patch) addTo(response *admissionv1.AdmissionResponse) {
 	if len(p) > 0 {
-		response.Patch, response.PatchType = p.encode(), new(admissionv1.PatchTypeJSONPatch)
+		response.Patch = p.encode()
+		response.PatchType = new(admissionv1.PatchTypeJSONPatch)
 	}
 }

@@ -14,12 +14,12 @@ const (
 	kuikV1InitPrefix = "original-init-image-"
 )
 
-// IsKuikV1Annotation reports whether an annotation's key is one of those.
+// IsKuikV1Annotation reports whether key is that of an annotation in which kube-image-keeper v1 kept an original name.
 func IsKuikV1Annotation(key string) bool {
 	return strings.HasPrefix(key, kuikV1Prefix) || strings.HasPrefix(key, kuikV1InitPrefix)
 }
 
-// KuikV1Original returns the name that a container had before kube-image-keeper v1 made it image.
+// KuikV1Original returns the name that a container had before kube-image-keeper v1 rewrote it to image.
 func KuikV1Original(annotations map[string]string, container, image string) (string, bool) {
 	if !strings.HasPrefix(image, "localhost:") {
 		return "", false
@@ -38,7 +38,7 @@ func KuikV1Original(annotations map[string]string, container, image string) (str
 // Original returns the name that a pod's container had before it became image, a name at
 // endpoint, whether this webhook or that of kube-image-keeper v1 changed it.
 func Original(annotations map[string]string, endpoint, container, image string) (string, bool) {
-	if original, theirs := KuikV1Original(annotations, container, image); theirs && strings.HasPrefix(image, endpoint+"/") {
+	if original, found := KuikV1Original(annotations, container, image); found && strings.HasPrefix(image, endpoint+"/") {
 		return original, true
 	}
 	return ReadOriginals(annotations).Of(endpoint, container, image)

@@ -20,13 +20,13 @@ type Cluster interface {
 	NamespaceLabels(ctx context.Context, namespace string) map[string]string
 	// PeerReady reports whether a node has a ready peer; for "", whether any has.
 	PeerReady(node string) bool
-	// Companions makes sure that the kubelet can log in to the repositories
-	// under their rewritten names, and returns the pull secrets that the pod
-	// must list for that and does not yet. If it fails, the kubelet cannot.
+	// Companions makes sure that the kubelet has credentials for the repositories under their rewritten names.
+	// It returns the derived pull secrets that the pod must list for that and does not list yet.
+	// After an error the kubelet would have no credentials, so the pod must not be rewritten.
 	Companions(ctx context.Context, need SecretNeed) ([]string, error)
-	// Admits returns nil if a rewritten pod would be admitted, and else why not.
+	// Admits returns nil if a rewritten pod would be admitted, and otherwise the reason why not.
 	Admits(ctx context.Context, trial Trial) error
-	// RepositoryBypass and NodeBypass say why a pull should go straight to its registry, and are empty if it should not.
+	// RepositoryBypass and NodeBypass return why a repository or a node is excluded from the mesh, or "" if it is not.
 	RepositoryBypass(repository ref.Repository, hasSecrets bool) string
 	NodeBypass(node string) string
 	// Restore gives a pod that is on no node yet its original names.
@@ -44,7 +44,7 @@ type SecretNeed struct {
 	DryRun bool
 }
 
-// admission is the work on one request.
+// admission is the state of one admission request for a pod.
 type admission struct {
 	cluster   Cluster
 	policy    *Policy
@@ -54,8 +54,8 @@ type admission struct {
 
 	patch    patch
 	warnings []string
-	// detour is why some image has kept its name against the operator's wishes.
-	detour string
+	// notRewritten is the value for NotRewrittenAnnotation.
+	notRewritten string
 }
 
 // rewriting reports whether new names in this pod go through the mesh.
@@ -70,56 +70,63 @@ func (a *admission) rewriting(ctx context.Context) bool {
 func (a *admission) probing() bool { return a.dryRun && a.pod.Labels[ProbeLabel] == "true" }
 
 func (a *admission) create(ctx context.Context) {
-	if a.dryRun && a.pod.Annotations[trialAnnotation] != "" || !a.rewriting(ctx) {
+	// The controller's own dry runs come through this webhook too, and must be admitted as they are.
+	if a.dryRun && a.pod.Annotations[dryRunAnnotation] != "" || !a.rewriting(ctx) {
 		return
 	}
 	if a.probing() {
-		// The probe must get an answer whatever the patterns say about its image.
+		// The probe pod is rewritten even if ignoredImages or acceptedImages would leave its image out.
 		a.policy = &Policy{settings: Settings{Endpoint: a.policy.Endpoint(), DryRun: a.policy.settings.DryRun}}
 	}
-	slots := containerSlots(&a.pod.Spec)
+	fields := containerFields(&a.pod.Spec)
 	if a.policy.settings.ImageVolumes || a.pod.Annotations[imageVolumesAnnotation] == "true" {
-		slots = append(slots, volumeSlots(&a.pod.Spec)...)
+		fields = append(fields, volumeFields(&a.pod.Spec)...)
 	}
-	// The pod may have been here before, or be a copy of one that has.
-	earlier, originals := ReadOriginals(a.pod.Annotations), Originals{}
-	for i, at := range slots {
-		if original, theirs := KuikV1Original(a.pod.Annotations, at.key, at.image); theirs {
-			// It starts again from its original name, which a later operation of this patch may replace.
-			a.patch.setImage(at, original)
-			slots[i].image = original
-		} else if original, rewritten := earlier.Of(a.policy.Endpoint(), at.key, at.image); rewritten {
-			originals[at.key] = original
+	// Some names may be rewritten already: the API server may call the webhook twice, and a pod may be a copy of another.
+	earlier := ReadOriginals(a.pod.Annotations)
+	originals := Originals{}
+	for i, field := range fields {
+		if original, found := KuikV1Original(a.pod.Annotations, field.key, field.image); found {
+			// Undo that rewrite. A later operation of this patch may then rewrite the original name in our own way.
+			a.patch.setImage(field, original)
+			fields[i].image = original
+		} else if original, rewritten := earlier.Of(a.policy.Endpoint(), field.key, field.image); rewritten {
+			originals[field.key] = original
 		}
 	}
-	a.rewrite(ctx, slots, originals, false)
-	a.patch.annotate(a.pod, map[string]string{OriginalImagesAnnotation: writeMap(originals), RescuesAnnotation: "", NotRewrittenAnnotation: a.detour})
+	a.rewrite(ctx, fields, originals, false)
+	a.patch.annotate(a.pod, map[string]string{
+		OriginalImagesAnnotation: writeMap(originals), RescuesAnnotation: "", NotRewrittenAnnotation: a.notRewritten,
+	})
 }
 
 // update touches only images that the update itself changes, because a changed
 // image restarts its container.
 func (a *admission) update(ctx context.Context, old *corev1.Pod) {
-	var changed []slot
-	oldSlots, originals := containerSlots(&old.Spec), ReadOriginals(old.Annotations)
+	var changed []imageField
+	oldFields := containerFields(&old.Spec)
+	originals := ReadOriginals(old.Annotations)
 	claimed := ReadOriginals(a.pod.Annotations)
-	for _, at := range containerSlots(&a.pod.Spec) {
-		was, found := find(oldSlots, at.key)
-		if !found || was.image == at.image {
+	for _, field := range containerFields(&a.pod.Spec) {
+		was, found := find(oldFields, field.key)
+		if !found || was.image == field.image {
 			continue
 		}
-		if original, rewritten := claimed.Of(a.policy.Endpoint(), at.key, at.image); rewritten {
-			originals[at.key] = original
+		if original, rewritten := claimed.Of(a.policy.Endpoint(), field.key, field.image); rewritten {
+			originals[field.key] = original
 			continue
 		}
-		theirs, _ := KuikV1Original(old.Annotations, at.key, was.image)
-		switch again, err := ref.Rewrite(a.policy.Endpoint(), at.image); {
-		case err != nil || again != was.image && theirs != at.image:
-			delete(originals, at.key)
-			changed = append(changed, at)
-		case a.rescued(old, at.key):
-			originals[at.key] = at.image
+		kuikV1Original, _ := KuikV1Original(old.Annotations, field.key, was.image)
+		switch rewritten, err := ref.Rewrite(a.policy.Endpoint(), field.image); {
+		case err != nil || rewritten != was.image && kuikV1Original != field.image:
+			// The container gets a different image.
+			delete(originals, field.key)
+			changed = append(changed, field)
+		case a.isFailover(old, field.key):
+			originals[field.key] = field.image
 		default:
-			a.patch.setImage(at, was.image)
+			// The update only sets the original name again, as kubectl apply does. Keep the rewritten one, so that nothing restarts.
+			a.patch.setImage(field, was.image)
 		}
 	}
 	if len(changed) > 0 && a.rewriting(ctx) {
@@ -128,38 +135,39 @@ func (a *admission) update(ctx context.Context, old *corev1.Pod) {
 	a.patch.annotate(a.pod, map[string]string{OriginalImagesAnnotation: writeMap(originals)})
 }
 
-// rescued reports whether this very update sends a container to upstream.
-func (a *admission) rescued(old *corev1.Pod, container string) bool {
+// isFailover reports whether this very update is the controller moving a container to its registry.
+func (a *admission) isFailover(old *corev1.Pod, container string) bool {
 	now := ReadRescues(a.pod.Annotations)[container]
 	return now.To == SourceUpstream && now.Moves != ReadRescues(old.Annotations)[container].Moves
 }
 
-// addEphemeral needs a ready peer on the pod's node: an ephemeral container
-// can never be changed, so there would be no rescue.
+// addEphemeral rewrites new ephemeral containers, but only if the pod's node has a ready peer.
+// An ephemeral container can never be changed, so it could not be failed over.
 func (a *admission) addEphemeral(ctx context.Context, old *corev1.Pod) {
 	if node := a.pod.Spec.NodeName; node == "" || !a.cluster.PeerReady(node) || !a.rewriting(ctx) {
 		return
 	}
-	existing := ephemeralSlots(&old.Spec)
-	added := slices.DeleteFunc(ephemeralSlots(&a.pod.Spec), func(at slot) bool {
-		_, found := find(existing, at.key)
+	existing := ephemeralFields(&old.Spec)
+	added := slices.DeleteFunc(ephemeralFields(&a.pod.Spec), func(field imageField) bool {
+		_, found := find(existing, field.key)
 		return found
 	})
 	// This subresource discards changes to annotations, so the originals go unrecorded.
 	a.rewrite(ctx, added, Originals{}, true)
 }
 
-// rewrite sends slots through the mesh, all or none, and notes them in originals.
-func (a *admission) rewrite(ctx context.Context, slots []slot, originals Originals, fixedSecrets bool) {
+// rewrite gives the fields that the policy routes through the mesh their new names, and records the old ones in originals.
+// If the pull secrets cannot be derived or the dry run is refused, it rewrites none. fixedSecrets is SecretNeed.Fixed.
+func (a *admission) rewrite(ctx context.Context, fields []imageField, originals Originals, fixedSecrets bool) {
 	need := SecretNeed{Namespace: a.namespace, Fixed: fixedSecrets, DryRun: a.dryRun}
-	names := make([]string, len(slots))
-	for i, at := range slots {
-		route, routed := a.policy.Route(at.image)
-		if !routed || at.pullPolicy == corev1.PullNever {
+	names := make([]string, len(fields)) // the new name of each field, or "" if it keeps its name
+	for i, field := range fields {
+		route, routed := a.policy.Route(field.image)
+		if !routed || field.pullPolicy == corev1.PullNever {
 			continue
 		}
-		if route.Name != at.image {
-			if a.bypasses(route.Upstream.Repository) {
+		if route.Name != field.image {
+			if a.isExcluded(route.Upstream.Repository) {
 				continue
 			}
 			names[i] = route.Name
@@ -169,38 +177,40 @@ func (a *admission) rewrite(ctx context.Context, slots []slot, originals Origina
 	for _, secret := range a.pod.Spec.ImagePullSecrets {
 		need.Secrets = append(need.Secrets, secret.Name)
 	}
-	var companions []string
+	var derived []string
 	var err error
 	if len(need.Repositories) > 0 && len(need.Secrets) > 0 {
-		companions, err = a.cluster.Companions(ctx, need)
+		derived, err = a.cluster.Companions(ctx, need)
 	}
 	if err == nil && slices.ContainsFunc(names, func(name string) bool { return name != "" }) {
-		err = a.tryOut(ctx, slots, names, companions, originals)
+		err = a.checkDryRun(ctx, fields, names, derived, originals)
 		if err != nil {
-			a.detour = fmt.Sprintf("%.900s", err)
+			a.notRewritten = fmt.Sprintf("%.900s", err)
 		}
 	}
 	if err != nil {
-		a.warnings = append(a.warnings, fmt.Sprintf("kuik-mesh does not cache this pod's images: %s", strings.Join(strings.Fields(err.Error()), " ")))
+		// The API server drops a warning that has more than one line.
+		a.warnings = append(a.warnings, "kuik-mesh does not cache this pod's images: "+strings.Join(strings.Fields(err.Error()), " "))
 		return
 	}
-	for _, name := range companions {
+	for _, name := range derived {
 		a.patch = append(a.patch, operation{"add", "/spec/imagePullSecrets/-", corev1.LocalObjectReference{Name: name}})
 	}
-	for i, at := range slots {
+	for i, field := range fields {
 		if names[i] != "" {
-			a.patch.setImage(at, names[i])
-			originals[at.key] = at.image
+			a.patch.setImage(field, names[i])
+			originals[field.key] = field.image
 		}
 	}
 }
 
-// bypasses reports whether the mesh is known to fail such a pull, and notes why.
-func (a *admission) bypasses(repository ref.Repository) bool {
+// isExcluded reports whether the mesh is known to fail a pull from repository on the pod's node, and records the first such reason.
+func (a *admission) isExcluded(repository ref.Repository) bool {
 	if a.probing() {
 		return false
 	}
-	reason := cmp.Or(a.cluster.NodeBypass(a.pod.Spec.NodeName), a.cluster.RepositoryBypass(repository, len(a.pod.Spec.ImagePullSecrets) > 0))
-	a.detour = cmp.Or(a.detour, reason)
+	hasSecrets := len(a.pod.Spec.ImagePullSecrets) > 0
+	reason := cmp.Or(a.cluster.NodeBypass(a.pod.Spec.NodeName), a.cluster.RepositoryBypass(repository, hasSecrets))
+	a.notRewritten = cmp.Or(a.notRewritten, reason)
 	return reason != ""
 }

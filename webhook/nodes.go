@@ -10,14 +10,14 @@ import (
 	corev1 "k8s.io/api/core/v1"
 )
 
-// StartupTaint is the key that holds pods off a new node until its peer is ready. By its
-// prefix the Cluster Autoscaler knows that such a node is starting, and adds no other.
+// StartupTaint is the key of the taint that keeps pods off a new node until its peer is ready.
+// Its prefix tells the Cluster Autoscaler that the node is still starting, so that it does not add another.
 const StartupTaint = "startup-taint.cluster-autoscaler.kubernetes.io/kuik-mesh"
 
-// IsStartupTaint reports whether a taint is that one.
+// IsStartupTaint reports whether a taint has that key.
 func IsStartupTaint(taint corev1.Taint) bool { return taint.Key == StartupTaint }
 
-// taintNewNode is reached only where the chart has asked for the taint.
+// taintNewNode adds the start-up taint. It checks no setting: the chart registers the webhook for nodes only if the taint is enabled.
 func taintNewNode(request *admissionv1.AdmissionRequest) (patch, error) {
 	var node corev1.Node
 	if err := json.Unmarshal(request.Object.Raw, &node); err != nil {
@@ -33,14 +33,14 @@ func taintNewNode(request *admissionv1.AdmissionRequest) (patch, error) {
 	return patch{{"add", "/spec/taints/-", taint}}, nil
 }
 
-// bind gives a pod its names back just before it is bound to a node that cannot use the others.
+// bind restores a pod's original names just before it is bound to a node that is excluded from the mesh.
 // That is the first moment at which its node is known, and the last at which no container can be running.
 func bind(ctx context.Context, cluster Cluster, request *admissionv1.AdmissionRequest) error {
 	var binding corev1.Binding
 	if err := json.Unmarshal(request.Object.Raw, &binding); err != nil {
 		return fmt.Errorf("reading the binding: %w", err)
 	}
-	if request.DryRun != nil && *request.DryRun || cluster.NodeBypass(binding.Target.Name) == "" {
+	if isDryRun(request) || cluster.NodeBypass(binding.Target.Name) == "" {
 		return nil
 	}
 	return cluster.Restore(ctx, request.Namespace, request.Name)

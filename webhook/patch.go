@@ -21,8 +21,8 @@ type operation struct {
 // which would drop the fields that are newer than our Kubernetes library.
 type patch []operation
 
-func (p *patch) setImage(at slot, image string) {
-	*p = append(*p, operation{"replace", at.path, image})
+func (p *patch) setImage(field imageField, image string) {
+	*p = append(*p, operation{"replace", field.path, image})
 }
 
 // annotate sets annotations on pod, and removes those whose value is empty.
@@ -43,50 +43,52 @@ func (p *patch) annotate(pod *corev1.Pod, values map[string]string) {
 	}
 }
 
-// slot is one place in a pod that names an image.
-type slot struct {
+// imageField is one field of a pod that names an image.
+type imageField struct {
+	// key is the field's key in Originals, and path its JSON pointer.
 	key, path, image string
 	pullPolicy       corev1.PullPolicy
 }
 
-func containerSlots(spec *corev1.PodSpec) []slot {
-	slots := make([]slot, 0, len(spec.InitContainers)+len(spec.Containers))
+func containerFields(spec *corev1.PodSpec) []imageField {
+	fields := make([]imageField, 0, len(spec.InitContainers)+len(spec.Containers))
 	add := func(field string, containers []corev1.Container) {
 		for i := range containers {
 			c := &containers[i]
-			slots = append(slots, slot{c.Name, fmt.Sprintf("/spec/%s/%d/image", field, i), c.Image, c.ImagePullPolicy})
+			fields = append(fields, imageField{c.Name, fmt.Sprintf("/spec/%s/%d/image", field, i), c.Image, c.ImagePullPolicy})
 		}
 	}
 	add("initContainers", spec.InitContainers)
 	add("containers", spec.Containers)
-	return slots
+	return fields
 }
 
-func ephemeralSlots(spec *corev1.PodSpec) []slot {
-	slots := make([]slot, len(spec.EphemeralContainers))
+func ephemeralFields(spec *corev1.PodSpec) []imageField {
+	fields := make([]imageField, len(spec.EphemeralContainers))
 	for i := range spec.EphemeralContainers {
 		c := &spec.EphemeralContainers[i]
-		slots[i] = slot{c.Name, fmt.Sprintf("/spec/ephemeralContainers/%d/image", i), c.Image, c.ImagePullPolicy}
+		fields[i] = imageField{c.Name, fmt.Sprintf("/spec/ephemeralContainers/%d/image", i), c.Image, c.ImagePullPolicy}
 	}
-	return slots
+	return fields
 }
 
-func volumeSlots(spec *corev1.PodSpec) []slot {
-	var slots []slot
+func volumeFields(spec *corev1.PodSpec) []imageField {
+	var fields []imageField
 	for i := range spec.Volumes {
 		if v := &spec.Volumes[i]; v.Image != nil {
-			slots = append(slots, slot{volumePrefix + v.Name, fmt.Sprintf("/spec/volumes/%d/image/reference", i), v.Image.Reference, v.Image.PullPolicy})
+			path := fmt.Sprintf("/spec/volumes/%d/image/reference", i)
+			fields = append(fields, imageField{volumePrefix + v.Name, path, v.Image.Reference, v.Image.PullPolicy})
 		}
 	}
-	return slots
+	return fields
 }
 
-func find(slots []slot, key string) (slot, bool) {
-	i := slices.IndexFunc(slots, func(s slot) bool { return s.key == key })
+func find(fields []imageField, key string) (imageField, bool) {
+	i := slices.IndexFunc(fields, func(s imageField) bool { return s.key == key })
 	if i < 0 {
-		return slot{}, false
+		return imageField{}, false
 	}
-	return slots[i], true
+	return fields[i], true
 }
 
 // Move changes where one container of an existing pod pulls from.
@@ -97,24 +99,25 @@ type Move struct {
 	Original, Rewritten string
 }
 
-// MovePatch returns the JSON patch that makes moves, with the annotation that
-// tells the webhook to let them stand. It applies only to this very version of
-// the pod, so a container that has started since is left alone.
+// MovePatch returns the JSON patch that makes moves. It also updates RescuesAnnotation, which tells the webhook not to undo them.
+// The patch applies only to this resource version of the pod, so a container that has started since is left alone.
 func MovePatch(pod *corev1.Pod, moves []Move, now time.Time) []byte {
 	changes := patch{{"replace", "/metadata/resourceVersion", pod.ResourceVersion}}
-	originals, rescues, slots := ReadOriginals(pod.Annotations), ReadRescues(pod.Annotations), containerSlots(&pod.Spec)
+	originals := ReadOriginals(pod.Annotations)
+	rescues := ReadRescues(pod.Annotations)
+	fields := containerFields(&pod.Spec)
 	for _, move := range moves {
-		at, found := find(slots, move.Container)
+		field, found := find(fields, move.Container)
 		if !found {
 			continue
 		}
 		if move.To == SourceMesh {
-			changes.setImage(at, move.Rewritten)
+			changes.setImage(field, move.Rewritten)
 		} else {
-			changes.setImage(at, move.Original)
+			changes.setImage(field, move.Original)
 		}
-		originals[at.key] = move.Original
-		rescues[at.key] = Rescue{To: move.To, Moves: rescues[at.key].Moves + 1, At: now.UTC().Truncate(time.Second)}
+		originals[field.key] = move.Original
+		rescues[field.key] = Rescue{To: move.To, Moves: rescues[field.key].Moves + 1, At: now.UTC().Truncate(time.Second)}
 	}
 	changes.annotate(pod, map[string]string{OriginalImagesAnnotation: writeMap(originals), RescuesAnnotation: writeMap(rescues)})
 	return changes.encode()

@@ -38,13 +38,13 @@ type Settings struct {
 	AcceptedImages    []string `json:"acceptedImages"`
 	// ImageVolumes rewrites the image volumes of every pod, and not only of those that ask.
 	ImageVolumes bool `json:"imageVolumes"`
-	// DryRun tries a pod with its new names before it gets them.
+	// DryRun creates a pod with its new names as a dry run before it is rewritten.
 	DryRun bool `json:"dryRun"`
 	// KuikV1Names means that peers read names as kube-image-keeper v1 wrote them, too.
 	KuikV1Names bool `json:"kuikV1Names"`
 }
 
-// Policy is Settings made ready for use. It is immutable.
+// Policy is Settings, validated and with its patterns compiled. It is immutable.
 type Policy struct {
 	settings          Settings
 	own               ref.Repository
@@ -73,8 +73,10 @@ func compile(setting string, patterns []string) ([]*regexp.Regexp, error) {
 	compiled := make([]*regexp.Regexp, len(patterns))
 	for i, pattern := range patterns {
 		var err error
-		if compiled[i], err = regexp.Compile(pattern); err != nil {
-			return nil, fmt.Errorf("%s has %q, which is not a regular expression (%w); write .* where a shell would have *", setting, pattern, err)
+		compiled[i], err = regexp.Compile(pattern)
+		if err != nil {
+			const advice = "write .* where a shell would have *"
+			return nil, fmt.Errorf("%s has %q, which is not a regular expression (%w); %s", setting, pattern, err, advice)
 		}
 	}
 	return compiled, nil
@@ -120,9 +122,10 @@ func (p *Policy) Route(image string) (Route, bool) {
 		return Route{Upstream: upstream, Name: image}, true
 	}
 	upstream, err := ref.Parse(image)
-	if err != nil || upstream.Repository == p.own || onNode(upstream.Repository.Registry) {
+	if err != nil || upstream.Repository == p.own || isLoopback(upstream.Repository.Registry) {
 		return Route{}, false
 	}
+	// Peers that read v1's names would take the dash and digits at the end of this registry's name for a port.
 	if p.settings.KuikV1Names && ref.MistakenForKuikV1(upstream.Repository.Registry) {
 		return Route{}, false
 	}
@@ -135,9 +138,9 @@ func (p *Policy) Route(image string) (Route, bool) {
 	return Route{Upstream: upstream, Name: name}, err == nil
 }
 
-// onNode recognises a registry on the node itself. It is a different one on
-// each node, and peers refuse to call loopback addresses.
-func onNode(registry string) bool {
+// isLoopback recognises a registry on the node itself. That is a different registry on each node, and peers refuse to call it.
+
+func isLoopback(registry string) bool {
 	host, _, _ := strings.Cut(registry, ":")
 	return host == "localhost" || host == "127.0.0.1" || strings.HasPrefix(registry, "[::1]")
 }

@@ -35,7 +35,7 @@ type cluster struct {
 	readyNodes []string
 	secretErr  error
 	policy     *Policy
-	detours
+	checks
 }
 
 func newCluster() *cluster {
@@ -49,10 +49,10 @@ func (c *cluster) PeerReady(node string) bool {
 }
 
 func (c *cluster) Companions(_ context.Context, need SecretNeed) ([]string, error) {
-	if need.Fixed || slices.Contains(need.Secrets, "companion") {
+	if need.Fixed || slices.Contains(need.Secrets, "derived") {
 		return nil, c.secretErr
 	}
-	return []string{"companion"}, c.secretErr
+	return []string{"derived"}, c.secretErr
 }
 
 func (c *cluster) handler(t testing.TB) http.Handler {
@@ -69,11 +69,13 @@ func encode[Value any](t testing.TB, value Value) []byte {
 }
 
 func reviewOf(t testing.TB, request admissionv1.AdmissionRequest) []byte {
-	request.UID, request.Kind = "uid", metav1.GroupVersionKind{Version: "v1", Kind: "Pod"}
+	request.UID = "uid"
+	request.Kind = metav1.GroupVersionKind{Version: "v1", Kind: "Pod"}
 	if request.Namespace == "" {
 		request.Namespace = "shop"
 	}
-	return encode(t, admissionv1.AdmissionReview{TypeMeta: metav1.TypeMeta{APIVersion: "admission.k8s.io/v1", Kind: "AdmissionReview"}, Request: &request})
+	kind := metav1.TypeMeta{APIVersion: "admission.k8s.io/v1", Kind: "AdmissionReview"}
+	return encode(t, admissionv1.AdmissionReview{TypeMeta: kind, Request: &request})
 }
 
 // send returns the object as the API server would have it afterwards.
@@ -117,7 +119,9 @@ func (c *cluster) update(t testing.TB, old *corev1.Pod, subresource string, edit
 	pod := old.DeepCopy()
 	edit(pod)
 	request := creation(t, pod)
-	request.Operation, request.SubResource, request.OldObject.Raw = admissionv1.Update, subresource, encode(t, old)
+	request.Operation = admissionv1.Update
+	request.SubResource = subresource
+	request.OldObject.Raw = encode(t, old)
 	text, _ := c.send(t, request)
 	return decode(t, text)
 }
@@ -173,10 +177,12 @@ func TestWhatIsLeftAlone(t *testing.T) {
 		"network plugin":    func(_ *cluster, p *corev1.Pod) { p.Spec.PriorityClassName = nodeCriticalClass },
 		"windows":           func(_ *cluster, p *corev1.Pod) { p.Spec.OS = &corev1.PodOS{Name: corev1.Windows} },
 		"a real probe pod": func(c *cluster, p *corev1.Pod) {
-			c.settings.IgnoredImages, p.Labels = []string{"."}, map[string]string{ProbeLabel: "true"}
+			c.settings.IgnoredImages = []string{"."}
+			p.Labels = map[string]string{ProbeLabel: "true"}
 		},
 	} {
-		c, pod := newCluster(), podOf("nginx")
+		c := newCluster()
+		pod := podOf("nginx")
 		arrange(c, pod)
 		_, response := c.send(t, creation(t, pod))
 		assert.Empty(t, string(response.Patch), name)
@@ -184,8 +190,11 @@ func TestWhatIsLeftAlone(t *testing.T) {
 }
 
 func TestProbeIgnoresPatterns(t *testing.T) {
-	c, pod := newCluster(), podOf("nginx")
-	c.settings.IgnoredImages, c.settings.IgnoredNamespaces, pod.Labels = []string{"."}, []string{"shop"}, map[string]string{ProbeLabel: "true"}
+	c := newCluster()
+	pod := podOf("nginx")
+	c.settings.IgnoredImages = []string{"."}
+	c.settings.IgnoredNamespaces = []string{"shop"}
+	pod.Labels = map[string]string{ProbeLabel: "true"}
 	request := creation(t, pod)
 	request.DryRun = new(true)
 	text, _ := c.send(t, request)
@@ -193,16 +202,19 @@ func TestProbeIgnoresPatterns(t *testing.T) {
 }
 
 func TestUnknownFieldsSurvive(t *testing.T) {
-	const pod = `{"metadata": {"annotations": {"a": "b"%s}}, "spec": {"future": [1], "containers": [{"name": "c", "image": %q, "newer": true}]}}`
-	text, _ := newCluster().send(t, admissionv1.AdmissionRequest{Operation: admissionv1.Create, Object: runtime.RawExtension{Raw: fmt.Appendf(nil, pod, "", "nginx")}})
+	const pod = `{"metadata": {"annotations": {"a": "b"%s}},
+		"spec": {"future": [1], "containers": [{"name": "c", "image": %q, "newer": true}]}}`
+	object := runtime.RawExtension{Raw: fmt.Appendf(nil, pod, "", "nginx")}
+	text, _ := newCluster().send(t, admissionv1.AdmissionRequest{Operation: admissionv1.Create, Object: object})
 	assert.JSONEq(t, fmt.Sprintf(pod, `, "kuik-mesh.io/original-images": "{\"c\":\"nginx\"}"`, nginx), string(text))
 }
 
 func TestSecondCallAddsOnlyTheSidecar(t *testing.T) {
-	c, pod := newCluster(), podOf("nginx")
-	pod.Spec.ImagePullSecrets = []corev1.LocalObjectReference{{Name: "login"}}
+	c := newCluster()
+	pod := podOf("nginx")
+	pod.Spec.ImagePullSecrets = []corev1.LocalObjectReference{{Name: "regcred"}}
 	pod = c.create(t, pod)
-	assert.Equal(t, []corev1.LocalObjectReference{{Name: "login"}, {Name: "companion"}}, pod.Spec.ImagePullSecrets)
+	assert.Equal(t, []corev1.LocalObjectReference{{Name: "regcred"}, {Name: "derived"}}, pod.Spec.ImagePullSecrets)
 	assert.Equal(t, pod, c.create(t, pod))
 
 	pod.Spec.InitContainers = []corev1.Container{{Name: "sidecar", Image: "envoy"}}
@@ -211,9 +223,11 @@ func TestSecondCallAddsOnlyTheSidecar(t *testing.T) {
 	assert.Equal(t, Originals{"c0": "nginx", "sidecar": "envoy"}, ReadOriginals(pod.Annotations))
 }
 
-func TestWithoutACompanionNothingIsRewritten(t *testing.T) {
-	c, pod := newCluster(), podOf("nginx")
-	c.secretErr, pod.Spec.ImagePullSecrets = errors.New("over quota"), []corev1.LocalObjectReference{{Name: "login"}}
+func TestWithoutADerivedSecretNothingIsRewritten(t *testing.T) {
+	c := newCluster()
+	pod := podOf("nginx")
+	c.secretErr = errors.New("over quota")
+	pod.Spec.ImagePullSecrets = []corev1.LocalObjectReference{{Name: "regcred"}}
 	_, response := c.send(t, creation(t, pod))
 	assert.Empty(t, response.Patch)
 	assert.Contains(t, response.Warnings[0], "over quota")
@@ -228,12 +242,15 @@ func TestAnnotationsAreNotTrusted(t *testing.T) {
 }
 
 func TestImageVolumesOnRequest(t *testing.T) {
-	c, pod := newCluster(), podOf("redis")
-	pod.Spec.Volumes = []corev1.Volume{{Name: "tmp"}, {Name: "c0", VolumeSource: corev1.VolumeSource{Image: &corev1.ImageVolumeSource{Reference: "nginx"}}}}
+	c := newCluster()
+	pod := podOf("redis")
+	volume := corev1.VolumeSource{Image: &corev1.ImageVolumeSource{Reference: "nginx"}}
+	pod.Spec.Volumes = []corev1.Volume{{Name: "tmp"}, {Name: "c0", VolumeSource: volume}}
 	assert.Equal(t, "nginx", c.create(t, pod).Spec.Volumes[1].Image.Reference)
 	c.settings.ImageVolumes = true
 	assert.Equal(t, Originals{"c0": "redis", "volume/c0": "nginx"}, ReadOriginals(c.create(t, pod).Annotations))
-	c.settings.ImageVolumes, pod.Annotations = false, map[string]string{imageVolumesAnnotation: "true"}
+	c.settings.ImageVolumes = false
+	pod.Annotations = map[string]string{imageVolumesAnnotation: "true"}
 	assert.Equal(t, nginx, c.create(t, pod).Spec.Volumes[1].Image.Reference)
 }
 
@@ -247,14 +264,18 @@ func TestUpdates(t *testing.T) {
 
 	for _, enabled := range []bool{true, false} {
 		c.settings.Enabled = enabled
-		assert.Equal(t, rewritten, c.update(t, rewritten, "", func(pod *corev1.Pod) { pod.Spec.Containers[0].Image, pod.Annotations = "nginx", nil }))
+		reapplied := c.update(t, rewritten, "", func(pod *corev1.Pod) {
+			pod.Spec.Containers[0].Image = "nginx"
+			pod.Annotations = nil
+		})
+		assert.Equal(t, rewritten, reapplied)
 	}
 	changed := c.update(t, rewritten, "", setImage("redis"))
 	assert.Equal(t, "redis", changed.Spec.Containers[0].Image)
 	assert.Empty(t, changed.Annotations)
 }
 
-func TestRescuesAreObeyedOnce(t *testing.T) {
+func TestFailoversAreObeyedOnce(t *testing.T) {
 	c := newCluster()
 	move := func(pod *corev1.Pod, to Source) *corev1.Pod {
 		patch := MovePatch(pod, []Move{{Container: "c0", To: to, Original: "nginx", Rewritten: nginx}}, time.Now())
@@ -262,13 +283,15 @@ func TestRescuesAreObeyedOnce(t *testing.T) {
 	}
 	out := move(c.create(t, podOf("nginx")), SourceUpstream)
 	assert.Equal(t, "nginx", out.Spec.Containers[0].Image)
-	assert.Equal(t, "nginx", c.update(t, out, "", func(pod *corev1.Pod) { pod.Labels = map[string]string{"a": "b"} }).Spec.Containers[0].Image)
+	labelled := c.update(t, out, "", func(pod *corev1.Pod) { pod.Labels = map[string]string{"a": "b"} })
+	assert.Equal(t, "nginx", labelled.Spec.Containers[0].Image)
 
 	back := move(out, SourceMesh)
 	assert.Equal(t, nginx, back.Spec.Containers[0].Image)
 	assert.Equal(t, 2, ReadRescues(back.Annotations)["c0"].Moves)
 
-	// The old rescue is no licence for a later update.
+	// The annotation of the old failover does not exempt a later update from rewriting.
+
 	again := c.update(t, c.update(t, out, "", setImage("nginx:2")), "", setImage("nginx:2"))
 	assert.Equal(t, nginx+":2", again.Spec.Containers[0].Image)
 
@@ -276,7 +299,8 @@ func TestRescuesAreObeyedOnce(t *testing.T) {
 }
 
 func TestEphemeralContainers(t *testing.T) {
-	c, pod := newCluster(), podOf("redis")
+	c := newCluster()
+	pod := podOf("redis")
 	debug := func(pod *corev1.Pod) {
 		name := fmt.Sprint("debug", len(pod.Spec.EphemeralContainers))
 		pod.Spec.EphemeralContainers = append(pod.Spec.EphemeralContainers, corev1.EphemeralContainer{

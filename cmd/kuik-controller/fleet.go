@@ -23,8 +23,10 @@ func addFleetFlags(flags *pflag.FlagSet, config *controller.Config) {
 	flags.StringVar(&member.Name, "member-name", "", "this cluster's name on the hub")
 	flags.StringToStringVar(&member.Labels, "member-label", nil, "KEY=VALUE that it joins with; repeatable")
 	flags.StringVar(&member.Mode, "member-mode", "Pull", "Pull or Push")
-	flags.StringArrayVar(&member.AllowedImages, "member-allow-image", nil, "regular expression for the repositories that the hub may place; repeatable (default: any)")
-	flags.StringSliceVar(&member.AllowedNamespaces, "member-allow-namespace", nil, "namespace that the hub may place sets in; repeatable (default: any)")
+	flags.StringArrayVar(&member.AllowedImages, "member-allow-image", nil,
+		"regular expression for the repositories that the hub may place; repeatable (default: any)")
+	flags.StringSliceVar(&member.AllowedNamespaces, "member-allow-namespace", nil,
+		"namespace that the hub may place sets in; repeatable (default: any)")
 }
 
 func fleetCommand(target *cluster) *cobra.Command {
@@ -34,7 +36,7 @@ func fleetCommand(target *cluster) *cobra.Command {
 		RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
 	}
 	cmd.PersistentFlags().StringVarP(&release.Namespace, "namespace", "n", defaultNamespace, "namespace of the release")
-	cmd.PersistentFlags().StringVar(&release.Name, "name", "kuik-mesh", "what the names of the release's objects begin with")
+	cmd.PersistentFlags().StringVar(&release.Name, "name", "kuik-mesh", "prefix of the names of the release's objects")
 	cmd.AddCommand(tokenCommand(target, &release), kubeconfigCommand(target, &release))
 	return cmd
 }
@@ -65,7 +67,7 @@ func tokenCommand(target *cluster, release *client.ObjectKey) *cobra.Command {
 func kubeconfigCommand(target *cluster, release *client.ObjectKey) *cobra.Command {
 	return &cobra.Command{
 		Use: "kubeconfig SERVER", Short: "On a member in push mode: print the kubeconfig for its hub", Args: cobra.ExactArgs(1),
-		Long:    "Print a kubeconfig that can only keep the hub's ImageSets. SERVER is this cluster's API server, as the hub reaches it.",
+		Long:    "Print a kubeconfig that allows only writing the hub's ImageSets. SERVER is this cluster's API server, as the hub reaches it.",
 		Example: "  kuik-controller fleet kubeconfig https://berlin.example:6443",
 		RunE: func(cmd *cobra.Command, args []string) error {
 			cluster, err := target.connect()

@@ -20,7 +20,7 @@ type podScope struct{ namespace, endpoint string }
 
 func (s *podScope) addFlags(cmd *cobra.Command) {
 	cmd.Flags().StringVarP(&s.namespace, "namespace", "n", "", "only the pods of this namespace (default: all)")
-	cmd.Flags().StringVar(&s.endpoint, "endpoint", "localhost:7439", "what rewritten names begin with")
+	cmd.Flags().StringVar(&s.endpoint, "endpoint", "localhost:7439", "host and port that rewritten image names begin with")
 }
 
 func (s *podScope) list(cmd *cobra.Command, target *cluster) (client.Client, []leave.Dependent, error) {
@@ -109,7 +109,8 @@ func cleanupCommand(target *cluster) *cobra.Command {
 	var removal leave.Removal
 	var removeData bool
 	cmd := &cobra.Command{
-		Use: "cleanup", Short: "After the uninstall, clear the start-up taint, and delete the generated secrets and, on request, the nodes' data", Args: cobra.NoArgs,
+		Use: "cleanup", Args: cobra.NoArgs,
+		Short:   "After the uninstall, clear the start-up taint, and delete the generated secrets and, on request, the nodes' data",
 		Example: "  kuik-controller cleanup --remove-data --image registry.example/kuik-mesh:v1",
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			if removeData && removal.Image == "" {
@@ -123,26 +124,27 @@ func cleanupCommand(target *cluster) *cobra.Command {
 			fmt.Fprintf(cmd.OutOrStdout(), "Start-up taints cleared: %d\n", cleared)
 			deleted, err := leave.DeleteSecrets(cmd.Context(), cluster, removal.Namespace)
 			fmt.Fprintf(cmd.OutOrStdout(), "Secrets deleted: %d\n", deleted)
-			if err = errors.Join(taintErr, err); err != nil || !removeData {
+			if err := errors.Join(taintErr, err); err != nil || !removeData {
 				return err
 			}
 			started, err := leave.RemoveData(cmd.Context(), cluster, removal)
-			fmt.Fprintf(cmd.OutOrStdout(), "Jobs started: %d. Follow them with: kubectl get jobs -n %s -l %s\n", started, removal.Namespace, leave.RemovalLabel)
+			fmt.Fprintf(cmd.OutOrStdout(), "Jobs started: %d. Follow them with: kubectl get jobs -n %s -l %s\n",
+				started, removal.Namespace, leave.RemovalLabel)
 			return err
 		},
 	}
 	flags := cmd.Flags()
 	flags.StringVarP(&removal.Namespace, "namespace", "n", defaultNamespace, "namespace of the release")
-	flags.BoolVar(&removeData, "remove-data", false, "start a Job on each node that empties the data folder")
+	flags.BoolVar(&removeData, "remove-data", false, "start a Job on each node that empties the data directory")
 	flags.StringVar(&removal.Image, "image", "", "kuik-mesh's image, for those Jobs")
 	flags.StringSliceVar(&removal.PullSecrets, "image-pull-secret", nil, "pull secret for that image")
-	flags.StringVar(&removal.DataPath, "data-path", "/var/lib/kuik-mesh", "the data folder on the nodes")
+	flags.StringVar(&removal.DataPath, "data-path", "/var/lib/kuik-mesh", "the data directory on the nodes")
 	return cmd
 }
 
 func wipeCommand() *cobra.Command {
 	return &cobra.Command{
-		Use: "wipe FOLDER", Short: "Empty a peer's data folder on this machine, once the peer has stopped", Args: cobra.ExactArgs(1),
+		Use: "wipe DIRECTORY", Short: "Empty a peer's data directory on this machine, once the peer has stopped", Args: cobra.ExactArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			ctx, cancel := context.WithTimeout(cmd.Context(), 2*time.Minute)
 			defer cancel()

@@ -1,4 +1,4 @@
-// Command kuik-controller connects Kubernetes to the mesh, and takes it out again.
+// Command kuik-controller runs the webhook and the controller, and has the commands for uninstalling and for fleets.
 package main
 
 import (
@@ -35,10 +35,12 @@ func rootCommand() *cobra.Command {
 		SilenceUsage: true, SilenceErrors: true,
 	}
 	target := &cluster{}
-	root.PersistentFlags().StringVar(&target.kubeconfig, "kubeconfig", "", "kubeconfig file (default: as kubectl, else the pod's service account)")
+	root.PersistentFlags().StringVar(&target.kubeconfig, "kubeconfig", "",
+		"kubeconfig file (default: as kubectl, else the pod's service account)")
 	root.PersistentFlags().StringVar(&target.context, "context", "", "context of the kubeconfig file")
 	root.AddCommand(
-		serveCommand(target), awaitCommand(target), dependentsCommand(target), restoreCommand(target), cleanupCommand(target), wipeCommand(), fleetCommand(target),
+		serveCommand(target), awaitCommand(target), fleetCommand(target),
+		dependentsCommand(target), restoreCommand(target), cleanupCommand(target), wipeCommand(),
 		&cobra.Command{
 			Use: "version", Short: "Print the version", Args: cobra.NoArgs,
 			Run: func(cmd *cobra.Command, _ []string) { fmt.Fprintln(cmd.OutOrStdout(), version) },
@@ -47,17 +49,19 @@ func rootCommand() *cobra.Command {
 	return root
 }
 
-// cluster is the one that the flags point at.
+// cluster is the Kubernetes cluster that the flags select.
 type cluster struct{ kubeconfig, context string }
 
 func (c *cluster) config() (*rest.Config, error) {
 	rules := clientcmd.NewDefaultClientConfigLoadingRules()
 	rules.ExplicitPath = c.kubeconfig
-	config, err := clientcmd.NewNonInteractiveDeferredLoadingClientConfig(rules, &clientcmd.ConfigOverrides{CurrentContext: c.context}).ClientConfig()
+	overrides := &clientcmd.ConfigOverrides{CurrentContext: c.context}
+	config, err := clientcmd.NewNonInteractiveDeferredLoadingClientConfig(rules, overrides).ClientConfig()
 	if err != nil {
 		return nil, fmt.Errorf("finding the cluster: %w; give --kubeconfig or set KUBECONFIG", err)
 	}
-	config.UserAgent, config.QPS, config.Burst = "kuik-controller/"+version, 100, 200
+	config.UserAgent = "kuik-controller/" + version
+	config.QPS, config.Burst = 100, 200
 	return config, nil
 }
 

@@ -28,38 +28,43 @@ func serveCommand(target *cluster) *cobra.Command {
 	cmd := &cobra.Command{
 		Use: "serve", Short: "Run the webhook and the controller", Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) (err error) {
-			if config.Log, err = newLogger(cmd.ErrOrStderr(), level, format); err != nil {
+			config.Log, err = newLogger(cmd.ErrOrStderr(), level, format)
+			if err != nil {
 				return err
 			}
 			runtimelog.SetLogger(logr.FromSlogHandler(config.Log.Handler()))
 			klog.SetSlogLogger(config.Log)
+			// The webhook's server reports each failed TLS handshake, such as a port scan's, to the standard logger.
+			slog.SetDefault(config.Log)
+			slog.SetLogLoggerLevel(slog.LevelDebug)
 			rest, err := target.config()
 			if err != nil {
 				return err
 			}
-			ctx, cancel := outlast(cmd.Context(), linger)
+			ctx, cancel := withLinger(cmd.Context(), linger)
 			defer cancel()
 			return controller.Run(ctx, rest, config)
 		},
 	}
 	flags := cmd.Flags()
 	flags.StringVarP(&config.Namespace, "namespace", "n", defaultNamespace, "namespace of the release")
-	flags.StringVar(&config.Name, "name", "kuik-mesh", "what the names of the release's objects begin with")
+	flags.StringVar(&config.Name, "name", "kuik-mesh", "prefix of the names of the release's objects")
 	flags.StringVar(&config.ExistingSecret, "existing-secret", "", "Secret with the mesh secret (default: one is generated)")
-	flags.StringVar(&config.PeerSelector, "peer-selector", "app.kubernetes.io/name=kuik-mesh,app.kubernetes.io/component=peer", "labels of the peers' pods")
+	flags.StringVar(&config.PeerSelector, "peer-selector", "app.kubernetes.io/name=kuik-mesh,app.kubernetes.io/component=peer",
+		"labels of the peers' pods")
 	flags.IntVar(&config.PeerStatusPort, "peer-status-port", 7438, "status port of the peers")
 	flags.StringVar(&config.WebhookListen, "webhook-listen", ":9443", "address of the webhook")
 	flags.StringVar(&config.HealthListen, "health-listen", ":8081", "address of /healthz and /readyz")
 	flags.StringVar(&config.MetricsListen, "metrics-listen", ":8080", "address of /metrics; 0 turns it off")
-	flags.DurationVar(&linger, "linger", 2*time.Second, "how long to go on after SIGTERM, while the API server stops calling this replica")
+	flags.DurationVar(&linger, "linger", 2*time.Second, "how long to keep serving after SIGTERM, while the API server stops calling this pod")
 	flags.StringVar(&level, "log-level", "info", "debug, info, warn or error")
 	flags.StringVar(&format, "log-format", "text", "text or json")
 	addFleetFlags(flags, &config)
 	return cmd
 }
 
-// outlast returns a context that ends a while after parent.
-func outlast(parent context.Context, by time.Duration) (context.Context, context.CancelFunc) {
+// withLinger returns a context that ends the given time after parent does.
+func withLinger(parent context.Context, by time.Duration) (context.Context, context.CancelFunc) {
 	ctx, cancel := context.WithCancel(context.WithoutCancel(parent))
 	context.AfterFunc(parent, func() { time.AfterFunc(by, cancel) })
 	return ctx, cancel
@@ -105,7 +110,7 @@ func awaitCommand(target *cluster) *cobra.Command {
 		},
 	}
 	cmd.Flags().StringVarP(&namespace, "namespace", "n", defaultNamespace, "namespace of the release")
-	cmd.Flags().StringVar(&image, "image", "", "image for the trial pod, where a policy admits only some; it is not pulled")
+	cmd.Flags().StringVar(&image, "image", "", "image for the probe pod, where a policy admits only some; it is not pulled")
 	cmd.Flags().DurationVar(&timeout, "timeout", 4*time.Minute, "when to give up")
 	return cmd
 }

@@ -1,4 +1,4 @@
-// Package fleet has what an operator does by hand to join a cluster to a hub.
+// Package fleet has the steps that an operator takes to join a cluster to a hub: making a join token, and a kubeconfig for push mode.
 package fleet
 
 import (
@@ -18,10 +18,11 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/fleet/hub"
 )
 
-const longestToken = 7 * 24 * time.Hour
+const maxTokenTTL = 7 * 24 * time.Hour
 
-// Invitation is what a join token is to allow.
+// Invitation is what a join token allows.
 type Invitation struct {
+	// Life is how long the token works.
 	Life time.Duration
 	// Cluster, if set, is the only name that may join with it.
 	Cluster string
@@ -29,15 +30,16 @@ type Invitation struct {
 	Labels map[string]string
 }
 
-// Invite makes a join token on a hub. release has its namespace, and what the names of its objects begin with.
+// Invite makes a join token on a hub. release has the hub's namespace, and the prefix of the names of its objects.
 func Invite(ctx context.Context, cluster client.Client, release client.ObjectKey, invitation Invitation) (string, error) {
-	if invitation.Life <= 0 || invitation.Life > longestToken {
-		return "", fmt.Errorf("a token cannot live for %s; give up to %.0fh", invitation.Life, longestToken.Hours())
+	if invitation.Life <= 0 || invitation.Life > maxTokenTTL {
+		return "", fmt.Errorf("a token cannot live for %s; give up to %.0fh", invitation.Life, maxTokenTTL.Hours())
 	}
 	if err := cmp.Or(link.CheckName(cmp.Or(invitation.Cluster, "any")), link.CheckLabels(invitation.Labels)); err != nil {
 		return "", err
 	}
-	token, err := hub.Issue(ctx, cluster, release, hub.Terms{Expires: time.Now().Add(invitation.Life), Cluster: invitation.Cluster, Labels: invitation.Labels})
+	terms := hub.Terms{Expires: time.Now().Add(invitation.Life), Cluster: invitation.Cluster, Labels: invitation.Labels}
+	token, err := hub.Issue(ctx, cluster, release, terms)
 	if err != nil {
 		return "", err
 	}
@@ -53,17 +55,19 @@ func Kubeconfig(ctx context.Context, cluster client.Reader, release client.Objec
 	var secret corev1.Secret
 	key := client.ObjectKey{Namespace: release.Namespace, Name: release.Name + "-fleet-push"}
 	if err := cluster.Get(ctx, key, &secret); apierrors.IsNotFound(err) {
-		return nil, fmt.Errorf("there is no Secret %s; check the context, --namespace and --name, and that the chart's fleet.member.mode is Push", key)
+		return nil, fmt.Errorf("there is no Secret %s; check the context, --namespace and --name, "+
+			"and that the chart's fleet.member.mode is Push", key)
 	} else if err != nil {
 		return nil, err
 	}
 	if len(secret.Data[corev1.ServiceAccountTokenKey]) == 0 {
 		return nil, fmt.Errorf("the cluster has not put a token into the Secret %s yet; try again", key)
 	}
+	member := &clientapi.Cluster{Server: server, CertificateAuthorityData: secret.Data[corev1.ServiceAccountRootCAKey]}
 	return clientcmd.Write(clientapi.Config{
 		CurrentContext: "member",
 		Contexts:       map[string]*clientapi.Context{"member": {Cluster: "member", AuthInfo: "hub"}},
-		Clusters:       map[string]*clientapi.Cluster{"member": {Server: server, CertificateAuthorityData: secret.Data[corev1.ServiceAccountRootCAKey]}},
+		Clusters:       map[string]*clientapi.Cluster{"member": member},
 		AuthInfos:      map[string]*clientapi.AuthInfo{"hub": {Token: string(secret.Data[corev1.ServiceAccountTokenKey])}},
 	})
 }

@@ -12,7 +12,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/bootstrap"
-	"github.com/kuik-mesh/kuik-mesh/controller/internal/companion"
+	"github.com/kuik-mesh/kuik-mesh/controller/internal/pullsecrets"
 )
 
 const (
@@ -20,17 +20,17 @@ const (
 	RemovalLabel = "kuik-mesh.io/data-removal"
 
 	removalDeadline = 10 * time.Minute
-	// removalKept is how long a finished Job can still be inspected.
-	removalKept = 10 * time.Minute
+	// removalTTL is how long a finished Job can still be inspected.
+	removalTTL = 10 * time.Minute
 )
 
-// DeleteSecrets deletes every companion, and the Secrets that the controller
-// generated in its own namespace. It returns how many there were.
+// DeleteSecrets deletes every derived pull secret, and the Secrets that the controller generated in its own namespace.
+// It returns how many it deleted.
 func DeleteSecrets(ctx context.Context, cluster client.Client, namespace string) (int, error) {
 	var failures []error
 	deleted := 0
 	for _, options := range [][]client.ListOption{
-		{client.MatchingLabels{companion.Label: "true"}},
+		{client.MatchingLabels{pullsecrets.Label: "true"}},
 		{client.MatchingLabels{bootstrap.GeneratedLabel: "true"}, client.InNamespace(namespace)},
 	} {
 		var found corev1.SecretList
@@ -54,7 +54,7 @@ type Removal struct {
 	Namespace   string
 	Image       string
 	PullSecrets []string
-	// DataPath is the peers' folder on the nodes.
+	// DataPath is the peers' directory on the nodes.
 	DataPath string
 }
 
@@ -85,7 +85,7 @@ func (r Removal) job(node string) *batchv1.Job {
 			Name: "wipe", Image: r.Image, ImagePullPolicy: corev1.PullIfNotPresent,
 			Command:      []string{"kuik-controller", "wipe", mountPath},
 			VolumeMounts: []corev1.VolumeMount{{Name: "data", MountPath: mountPath}},
-			// The files are root's, as the peer is.
+			// The peer runs as root, so root owns the files.
 			SecurityContext: &corev1.SecurityContext{
 				RunAsUser: new(int64(0)), ReadOnlyRootFilesystem: new(true), AllowPrivilegeEscalation: new(false),
 				Capabilities: &corev1.Capabilities{Drop: []corev1.Capability{"ALL"}},
@@ -99,7 +99,7 @@ func (r Removal) job(node string) *batchv1.Job {
 		ObjectMeta: metav1.ObjectMeta{Namespace: r.Namespace, GenerateName: "kuik-mesh-wipe-", Labels: map[string]string{RemovalLabel: "true"}},
 		Spec: batchv1.JobSpec{
 			BackoffLimit: new(int32(2)), ActiveDeadlineSeconds: new(int64(removalDeadline.Seconds())),
-			TTLSecondsAfterFinished: new(int32(removalKept.Seconds())), Template: corev1.PodTemplateSpec{Spec: pod},
+			TTLSecondsAfterFinished: new(int32(removalTTL.Seconds())), Template: corev1.PodTemplateSpec{Spec: pod},
 		},
 	}
 }

@@ -14,17 +14,21 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/bootstrap"
-	"github.com/kuik-mesh/kuik-mesh/controller/internal/companion"
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/fixture"
+	"github.com/kuik-mesh/kuik-mesh/controller/internal/pullsecrets"
 	"github.com/kuik-mesh/kuik-mesh/webhook"
 )
 
 func TestRestore(t *testing.T) {
 	const rewritten = fixture.Endpoint + "/docker.io/library/nginx"
-	annotated, bare, done := fixture.Pod("annotated", rewritten, ""), fixture.Pod("bare", rewritten, ""), fixture.Pod("done", rewritten, "")
-	annotated.Annotations, done.Status.Phase = map[string]string{webhook.OriginalImagesAnnotation: `{"app": "nginx"}`}, corev1.PodSucceeded
+	annotated := fixture.Pod("annotated", rewritten, "")
+	annotated.Annotations = map[string]string{webhook.OriginalImagesAnnotation: `{"app": "nginx"}`}
+	bare := fixture.Pod("bare", rewritten, "")
+	done := fixture.Pod("done", rewritten, "")
+	done.Status.Phase = corev1.PodSucceeded
 	mounting := fixture.Pod("mounting", "redis", "")
-	mounting.Spec.Volumes = []corev1.Volume{{Name: "model", VolumeSource: corev1.VolumeSource{Image: &corev1.ImageVolumeSource{Reference: rewritten}}}}
+	volume := corev1.VolumeSource{Image: &corev1.ImageVolumeSource{Reference: rewritten}}
+	mounting.Spec.Volumes = []corev1.Volume{{Name: "model", VolumeSource: volume}}
 	cluster := fixture.Cluster(t, annotated, bare, done, mounting, fixture.Pod("plain", "nginx", ""))
 
 	dependents, err := Dependents(t.Context(), cluster, "", fixture.Endpoint)
@@ -46,7 +50,8 @@ func TestOnlyOurSecretsAreDeleted(t *testing.T) {
 	secret := func(namespace, name, label string) *corev1.Secret {
 		return &corev1.Secret{ObjectMeta: metav1.ObjectMeta{Namespace: namespace, Name: name, Labels: map[string]string{label: "true"}}}
 	}
-	cluster := fixture.Cluster(t, secret("shop", "companion", companion.Label), secret("system", "tls", bootstrap.GeneratedLabel), secret("system", "given", "other"))
+	cluster := fixture.Cluster(t,
+		secret("shop", "derived", pullsecrets.Label), secret("system", "tls", bootstrap.GeneratedLabel), secret("system", "given", "other"))
 	deleted, err := DeleteSecrets(t.Context(), cluster, "system")
 	require.NoError(t, err)
 	assert.Equal(t, 2, deleted)
@@ -57,16 +62,16 @@ func TestWipe(t *testing.T) {
 	dir := t.TempDir()
 	blob := filepath.Join(dir, "blobs", "a")
 	require.NoError(t, os.MkdirAll(blob, 0o700))
-	require.ErrorContains(t, Wipe(t.Context(), dir), "not a peer's data folder")
+	require.ErrorContains(t, Wipe(t.Context(), dir), "not a peer's data directory")
 
 	require.NoError(t, os.WriteFile(filepath.Join(dir, formatFile), nil, 0o600))
 	require.NoError(t, os.WriteFile(filepath.Join(dir, identityFile), nil, 0o600))
 	lock, err := os.Open(dir)
 	require.NoError(t, err)
 	require.NoError(t, syscall.Flock(int(lock.Fd()), syscall.LOCK_EX))
-	impatient, cancel := context.WithCancel(t.Context())
+	cancelled, cancel := context.WithCancel(t.Context())
 	cancel()
-	require.ErrorContains(t, Wipe(impatient, dir), "a peer still uses")
+	require.ErrorContains(t, Wipe(cancelled, dir), "a peer still uses")
 	require.DirExists(t, blob)
 
 	require.NoError(t, lock.Close())

@@ -1,6 +1,5 @@
-// Package leave takes kuik-mesh out of a cluster: it finds the pods that still
-// depend on the mesh, gives them their names back, and removes what Helm does
-// not know of.
+// Package leave uninstalls kuik-mesh from a cluster: it finds the pods that still depend on the mesh, restores their
+// image names, and removes the objects that Helm did not create.
 //
 // It needs only the API server, so it works from a laptop and after the uninstall.
 package leave
@@ -27,16 +26,17 @@ type Dependent struct {
 	Namespace, Name string
 	// Moves would give its containers their original names.
 	Moves []webhook.Move
-	// Volumes are image volumes, which cannot be changed: only a new pod is free of them.
+	// Volumes are its image volumes with rewritten names. A volume cannot be changed, so the pod has to be recreated.
 	Volumes []string
 }
 
 // Describe reports whether and how a pod depends on the mesh at endpoint.
 // Ephemeral containers do not count, since they never start again. Nor do the
-// pods of ImageSets, which go with the uninstall.
+// pre-pull pods of ImageSets, which the uninstall deletes.
 func Describe(pod *corev1.Pod, endpoint string) (Dependent, bool) {
 	dependent := Dependent{Namespace: pod.Namespace, Name: pod.Name}
-	if pod.Status.Phase == corev1.PodSucceeded || pod.Status.Phase == corev1.PodFailed || pod.DeletionTimestamp != nil || pod.Labels[v1alpha1.PrePullLabel] != "" {
+	finished := pod.Status.Phase == corev1.PodSucceeded || pod.Status.Phase == corev1.PodFailed
+	if finished || pod.DeletionTimestamp != nil || pod.Labels[v1alpha1.PrePullLabel] != "" {
 		return dependent, false
 	}
 	originals := webhook.ReadOriginals(pod.Annotations)
@@ -56,7 +56,7 @@ func Describe(pod *corev1.Pod, endpoint string) (Dependent, bool) {
 	return dependent, len(dependent.Moves)+len(dependent.Volumes) > 0
 }
 
-// Dependents lists those of a namespace, or of the whole cluster for "".
+// Dependents lists the dependent pods of a namespace, or of the whole cluster for "".
 func Dependents(ctx context.Context, cluster client.Reader, namespace, endpoint string) ([]Dependent, error) {
 	var dependents []Dependent
 	for next := ""; ; {
@@ -69,7 +69,8 @@ func Dependents(ctx context.Context, cluster client.Reader, namespace, endpoint 
 				dependents = append(dependents, dependent)
 			}
 		}
-		if next = page.Continue; next == "" {
+		next = page.Continue
+		if next == "" {
 			return dependents, nil
 		}
 	}
@@ -80,7 +81,7 @@ func Restore(ctx context.Context, cluster client.Client, dependent Dependent, en
 	return restore(ctx, cluster, client.ObjectKey{Namespace: dependent.Namespace, Name: dependent.Name}, endpoint, true)
 }
 
-// RestoreUnbound does so only for a pod that is on no node yet.
+// RestoreUnbound is Restore for a pod that is on no node yet. It leaves any other pod alone, so it restarts nothing.
 func RestoreUnbound(ctx context.Context, cluster client.Client, pod client.ObjectKey, endpoint string) error {
 	return restore(ctx, cluster, pod, endpoint, false)
 }

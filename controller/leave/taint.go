@@ -20,15 +20,19 @@ func ClearTaints(ctx context.Context, cluster client.Client) (cleared int, _ err
 			return cleared, fmt.Errorf("listing nodes: %w", err)
 		}
 		for i := range page.Items {
-			if node := &page.Items[i]; !startup.Tainted(node) {
+			node := &page.Items[i]
+			if !startup.Tainted(node) {
 				continue
-			} else if freed, err := startup.Untaint(ctx, cluster, node.Name); err != nil {
+			}
+			removed, err := startup.Untaint(ctx, cluster, node.Name)
+			if err != nil {
 				failures = append(failures, fmt.Errorf("node %s: %w", node.Name, err))
-			} else if freed {
+			} else if removed {
 				cleared++
 			}
 		}
-		if next = page.Continue; next == "" {
+		next = page.Continue
+		if next == "" {
 			return cleared, errors.Join(failures...)
 		}
 	}

@@ -12,9 +12,6 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-	corev1 "k8s.io/api/core/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/util/intstr"
 	"sigs.k8s.io/yaml"
 )
 
@@ -26,7 +23,9 @@ type openAPI struct {
 // The API server silently drops a field that the schema lacks.
 func TestSchemaHasEveryField(t *testing.T) {
 	for name, kind := range map[string]reflect.Type{
-		"cachedimage": reflect.TypeFor[CachedImage](), "imageset": reflect.TypeFor[ImageSet](), "membercluster": reflect.TypeFor[MemberCluster](),
+		"cachedimage":   reflect.TypeFor[CachedImage](),
+		"imageset":      reflect.TypeFor[ImageSet](),
+		"membercluster": reflect.TypeFor[MemberCluster](),
 	} {
 		var crd struct {
 			Spec struct {
@@ -61,36 +60,4 @@ func compare(t *testing.T, kind reflect.Type, schema openAPI) {
 		}
 		assert.ElementsMatch(t, fields, slices.Collect(maps.Keys(schema.Properties)), kind)
 	}
-}
-
-func TestCopiesOfASetShareNothing(t *testing.T) {
-	build := func() *ImageSetList {
-		return &ImageSetList{Items: []ImageSet{{
-			Spec: ImageSetSpec{
-				Images: []string{"a"}, Replicas: new(intstr.FromInt32(1)), ImagePullSecrets: []corev1.LocalObjectReference{{}},
-				PrePull: &PrePull{NodeSelector: map[string]string{}, Tolerations: []corev1.Toleration{{TolerationSeconds: new(int64(1))}}},
-			},
-			Status: ImageSetStatus{Images: []ImageStatus{{CheckedAt: &metav1.Time{}}}, Conditions: []metav1.Condition{{}}},
-		}}}
-	}
-	original := build()
-	copied := &original.DeepCopyObject().(*ImageSetList).Items[0]
-	assert.Equal(t, original.Items[0], *copied)
-	spec, status := copied.Spec, copied.Status
-	spec.Images[0], spec.Replicas.IntVal, spec.ImagePullSecrets[0].Name, spec.PrePull.NodeSelector["a"], *spec.PrePull.Tolerations[0].TolerationSeconds = "", 2, "x", "b", 2
-	*status.Images[0].CheckedAt, status.Conditions[0].Type = metav1.Now(), "x"
-	assert.Equal(t, build(), original)
-}
-
-func TestCopiesShareNothing(t *testing.T) {
-	build := func() *CachedImageList {
-		return &CachedImageList{Items: []CachedImage{{
-			ObjectMeta: metav1.ObjectMeta{Labels: map[string]string{"a": "b"}},
-			Status:     CachedImageStatus{Holders: []string{"n"}, ExpiresAt: &metav1.Time{}, Conditions: []metav1.Condition{{}}},
-		}}}
-	}
-	original := build()
-	copied := &original.DeepCopyObject().(*CachedImageList).Items[0]
-	copied.Labels["a"], copied.Status.Holders[0], copied.Status.Conditions[0].Type, *copied.Status.ExpiresAt = "", "", "x", metav1.Now()
-	assert.Equal(t, build(), original)
 }

@@ -18,7 +18,7 @@ const (
 	maxReplySize = 64 << 20
 )
 
-// Client is a member's way to its hub. It follows HTTPS_PROXY.
+// Client is a member's client for its hub. It honours HTTPS_PROXY.
 type Client struct {
 	address   string
 	transport *http.Transport
@@ -41,7 +41,7 @@ func (c *Client) Join(ctx context.Context, application Application) error {
 	return err
 }
 
-// Orders returns when they differ from the last ones, or with those after a heartbeat.
+// Orders is a long poll. It returns as soon as the hub's orders differ from last, or returns last after one heartbeat.
 func (c *Client) Orders(ctx context.Context, last Orders) (Orders, error) {
 	orders, err := call[Orders](ctx, c, OrdersPath, OrdersRequest{After: last.Revision}, last.Heartbeat+callTimeout)
 	if err != nil || orders.Revision == last.Revision {
@@ -57,7 +57,7 @@ func (c *Client) Report(ctx context.Context, report Report) error {
 	return err
 }
 
-// Image asks about one that is placed on this member.
+// Image describes an image that is placed on this member.
 func (c *Client) Image(ctx context.Context, name string) (Image, error) {
 	return call[Image](ctx, c, ImagePath, ImageRequest{Image: name}, callTimeout)
 }
@@ -94,7 +94,8 @@ func open[Request any](ctx context.Context, c *Client, path string, request Requ
 	if err != nil {
 		return nil, fmt.Errorf("%q is not a hub's address; give HOST:PORT", c.address)
 	}
-	post.Header["Idempotency-Key"] = nil // lets it be sent again if an idle connection turns out to be dead
+	// With this header, even empty, net/http sends the POST again if an idle connection turns out to be dead.
+	post.Header["Idempotency-Key"] = nil
 	response, err := c.transport.RoundTrip(post)
 	if err != nil {
 		return nil, fmt.Errorf("cannot reach the hub at %s: %w", c.address, err)
@@ -110,7 +111,7 @@ func open[Request any](ctx context.Context, c *Client, path string, request Requ
 	return nil, refusal
 }
 
-// StatusOf returns that of the hub's Refusal in err, or 0.
+// StatusOf returns the HTTP status of the hub's Refusal in err, or 0 if the hub did not answer with one.
 func StatusOf(err error) int {
 	if refusal, refused := errors.AsType[*Refusal](err); refused {
 		return refusal.Status

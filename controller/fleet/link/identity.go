@@ -30,7 +30,7 @@ func NewKey() []byte {
 	return pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: der})
 }
 
-// NewIdentity reads a key of NewKey's, and puts a name to it.
+// NewIdentity reads a key that NewKey made, and makes a self-signed certificate for it with the given name.
 func NewIdentity(text []byte, name string) (*Identity, error) {
 	var key ed25519.PrivateKey
 	if block, _ := pem.Decode(text); block != nil {
@@ -40,8 +40,9 @@ func NewIdentity(text []byte, name string) (*Identity, error) {
 	if key == nil {
 		return nil, errors.New("it is not an Ed25519 private key in PEM")
 	}
-	// Nobody looks at the dates, so the two clocks need not agree.
-	template := &x509.Certificate{Subject: pkix.Name{CommonName: name}, NotBefore: time.Unix(0, 0), NotAfter: time.Date(9999, 12, 31, 0, 0, 0, 0, time.UTC)}
+	// Neither side checks the dates, so their clocks need not agree.
+	never := time.Date(9999, 12, 31, 0, 0, 0, 0, time.UTC)
+	template := &x509.Certificate{Subject: pkix.Name{CommonName: name}, NotBefore: time.Unix(0, 0), NotAfter: never}
 	der, err := x509.CreateCertificate(rand.Reader, template, template, key.Public(), key)
 	if err != nil {
 		return nil, err
@@ -58,7 +59,7 @@ func fingerprint(certificate *x509.Certificate) string {
 // Fingerprint is the SHA-256 of the public key.
 func (i *Identity) Fingerprint() string { return fingerprint(i.certificate.Leaf) }
 
-// ServerTLS lets in whoever holds the key of its certificate. Each request is then judged by its Caller.
+// ServerTLS accepts any client that has the private key of its certificate. The server must authorize each request by its Caller.
 func (i *Identity) ServerTLS() *tls.Config {
 	return &tls.Config{
 		MinVersion: tls.VersionTLS13, Certificates: []tls.Certificate{i.certificate},
@@ -72,23 +73,24 @@ func (i *Identity) clientTLS(hub string) *tls.Config {
 		InsecureSkipVerify: true, // the key is checked in place of a chain and a name
 		VerifyConnection: func(state tls.ConnectionState) error {
 			if fingerprint(state.PeerCertificates[0]) != hub {
-				return errors.New("what answers does not have the hub's key; a load balancer must pass TLS through, and a hub with a new key needs a new token")
+				return errors.New("what answers does not have the hub's key; " +
+					"a load balancer must pass TLS through, and a hub with a new key needs a new token")
 			}
 			return nil
 		},
 	}
 }
 
-// Caller is who has connected: the name is its own claim, and the key is proven.
+// Caller identifies a client. TLS has proved that it holds Key. Name is only what its certificate says.
 type Caller struct{ Name, Key string }
 
-// CallerOf reads a connection that ServerTLS has let in.
+// CallerOf returns the client of a connection that ServerTLS has accepted.
 func CallerOf(state *tls.ConnectionState) Caller {
 	leaf := state.PeerCertificates[0]
 	return Caller{leaf.Subject.CommonName, fingerprint(leaf)}
 }
 
-// Token lets one cluster ask to join. What else it allows, and for how long, the hub keeps under its ID.
+// Token lets one cluster ask to join. The hub stores its expiry and its other terms under its ID.
 type Token struct {
 	ID string
 	// Hub is the hub's fingerprint.
@@ -98,7 +100,7 @@ type Token struct {
 
 var tokenPattern = regexp.MustCompile(`^kuik1\.([0-9a-f]{16})\.([0-9a-f]{32})\.([0-9a-f]{64})$`)
 
-// NewToken makes one that only this hub will know for its own.
+// NewToken returns a token that is signed with this hub's key.
 func (i *Identity) NewToken() Token {
 	id := make([]byte, 8)
 	_, _ = rand.Read(id) // it never fails
@@ -111,7 +113,7 @@ func (i *Identity) token(id string) Token {
 	return Token{ID: id, Hub: i.Fingerprint(), proof: hex.EncodeToString(mac.Sum(nil)[:16])}
 }
 
-// Issued reports whether this hub made the token. A stranger so costs the API server nothing.
+// Issued reports whether this hub made the token. It checks the signature alone, so a forged token causes no call to the API server.
 func (i *Identity) Issued(token Token) bool {
 	return hmac.Equal([]byte(i.token(token.ID).Text()), []byte(token.Text()))
 }
@@ -119,7 +121,7 @@ func (i *Identity) Issued(token Token) bool {
 // Text is the token as its user sees it, which is a secret.
 func (t Token) Text() string { return strings.Join([]string{"kuik1", t.ID, t.proof, t.Hub}, ".") }
 
-// ParseToken reads a Text, also as an editor saves it.
+// ParseToken reads the Text of a token. It ignores a byte order mark and surrounding white space.
 func ParseToken(text string) (Token, error) {
 	parts := tokenPattern.FindStringSubmatch(strings.TrimSpace(strings.TrimPrefix(text, "\ufeff")))
 	if parts == nil {

@@ -19,7 +19,7 @@ func identity(t testing.TB, name string) *link.Identity {
 	return made
 }
 
-func TestOnlyItsHubKnowsAToken(t *testing.T) {
+func TestOnlyItsHubAcceptsAToken(t *testing.T) {
 	hub := identity(t, "hub")
 	text := hub.NewToken().Text()
 	token, err := link.ParseToken("\ufeff " + text + "\r\n")
@@ -44,7 +44,8 @@ func FuzzParseToken(f *testing.F) {
 }
 
 func TestEachSideKnowsTheOtherByItsKey(t *testing.T) {
-	hub, member, callers := identity(t, "hub"), identity(t, "paris"), make(chan link.Caller, 2)
+	hub, member := identity(t, "hub"), identity(t, "paris")
+	callers := make(chan link.Caller, 2)
 	server := httptest.NewUnstartedServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		callers <- link.CallerOf(r.TLS)
 		http.Error(w, `{"error": "not yet"}`, http.StatusForbidden)

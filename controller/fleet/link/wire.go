@@ -1,4 +1,4 @@
-// Package link is what a member and its hub say to each other, and how each knows the other.
+// Package link is the protocol between a member and its hub: its messages, its client, and how each side authenticates the other.
 //
 // The member always dials. Both sides show a self-signed certificate over TLS 1.3,
 // and are known by its key alone: the member has the hub's fingerprint from its
@@ -37,21 +37,21 @@ type Application struct {
 	Mode   v1alpha1.Mode     `json:"mode"`
 }
 
-// OrdersRequest waits for orders other than the ones named, for one heartbeat at most.
+// OrdersRequest waits, for one heartbeat at most, for orders with another revision than After.
 type OrdersRequest struct {
 	After string `json:"after"`
 }
 
-// Orders is all that the hub wants of one member.
+// Orders is the hub's desired state for one member.
 type Orders struct {
-	// Revision changes with any of the rest. If it is the one asked after, Sets is left out.
+	// Revision changes whenever another field does. If it equals the request's After, Sets is left out.
 	Revision  string        `json:"revision"`
 	Heartbeat time.Duration `json:"heartbeat"`
 	Mode      v1alpha1.Mode `json:"mode"`
 	Sets      []Assignment  `json:"sets,omitempty"`
 }
 
-// Assignment is one set as one member is to have it.
+// Assignment is the spec that one member's copy of one set should have.
 type Assignment struct {
 	Namespace string `json:"namespace"`
 	Name      string `json:"name"`
@@ -78,7 +78,7 @@ type ImageRequest struct {
 	Part api.Part `json:"part,omitzero"`
 }
 
-// Image is the hub's word on one that it has placed.
+// Image is the hub's description of an image that it has placed.
 type Image struct {
 	Root api.Root `json:"root"`
 	Uses []Use    `json:"uses"`

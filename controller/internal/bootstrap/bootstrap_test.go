@@ -18,7 +18,9 @@ import (
 const host = "webhook.system.svc"
 
 func newConfig(t *testing.T, objects ...client.Object) Config {
-	webhooks := &admissionv1.MutatingWebhookConfiguration{ObjectMeta: metav1.ObjectMeta{Name: "hooks"}, Webhooks: []admissionv1.MutatingWebhook{{Name: "a"}, {Name: "b"}}}
+	webhooks := &admissionv1.MutatingWebhookConfiguration{
+		ObjectMeta: metav1.ObjectMeta{Name: "hooks"}, Webhooks: []admissionv1.MutatingWebhook{{Name: "a"}, {Name: "b"}},
+	}
 	return Config{
 		Client: fixture.Cluster(t, append(objects, webhooks)...), Namespace: "system",
 		MeshSecret: "mesh", GenerateMeshSecret: true, TLSSecret: "tls", Host: host, Webhooks: "hooks",
@@ -36,11 +38,11 @@ func requireTrusted(t *testing.T, config Config, leaf *x509.Certificate) {
 	}
 }
 
-func TestReplicasAgreeAndADeletedSecretComesBack(t *testing.T) {
+func TestControllerPodsAgreeAndADeletedSecretComesBack(t *testing.T) {
 	config := newConfig(t)
 	first, second := New(config), New(config)
 	require.NoError(t, first.check(t.Context()))
-	require.NoError(t, config.Client.Delete(t.Context(), first.generated("mesh")))
+	require.NoError(t, config.Client.Delete(t.Context(), Generated("system", "mesh")))
 	ring := first.Secret()
 	require.NoError(t, first.check(t.Context()))
 	require.NoError(t, second.check(t.Context()))
@@ -55,18 +57,18 @@ func TestRenewalKeepsTheOldCertificateTrusted(t *testing.T) {
 	require.NoError(t, err)
 	old, _ := usable(data, host, issued)
 	config := newConfig(t, &corev1.Secret{ObjectMeta: metav1.ObjectMeta{Namespace: "system", Name: "tls"}, Data: data})
-	keeper := New(config)
-	require.NoError(t, keeper.check(t.Context()))
-	assert.Greater(t, time.Until(keeper.certificate.Load().Leaf.NotAfter), renewBefore)
-	requireTrusted(t, config, keeper.certificate.Load().Leaf)
+	reconciler := New(config)
+	require.NoError(t, reconciler.check(t.Context()))
+	assert.Greater(t, time.Until(reconciler.certificate.Load().Leaf.NotAfter), renewBefore)
+	requireTrusted(t, config, reconciler.certificate.Load().Leaf)
 	requireTrusted(t, config, old.Leaf)
 }
 
 func TestAGivenSecretIsNeverMade(t *testing.T) {
 	config := newConfig(t)
 	config.GenerateMeshSecret = false
-	keeper := New(config)
-	require.ErrorContains(t, keeper.check(t.Context()), `key "secret" of the Secret system/mesh`)
-	assert.True(t, keeper.Secret().Empty())
-	assert.NotNil(t, keeper.certificate.Load(), "the webhook does not wait for it")
+	reconciler := New(config)
+	require.ErrorContains(t, reconciler.check(t.Context()), `key "secret" of the Secret system/mesh`)
+	assert.True(t, reconciler.Secret().Empty())
+	assert.NotNil(t, reconciler.certificate.Load(), "the webhook does not wait for it")
 }

@@ -20,7 +20,7 @@ const (
 	bundleKey = "ca.crt"
 )
 
-// usable returns the certificate in data, if it will serve host for a while yet.
+// usable returns the certificate in data, and reports whether it is valid for host until after renewBefore.
 func usable(data map[string][]byte, host string, now time.Time) (*tls.Certificate, bool) {
 	pair, err := tls.X509KeyPair(data[corev1.TLSCertKey], data[corev1.TLSPrivateKeyKey])
 	if err != nil {
@@ -32,8 +32,7 @@ func usable(data map[string][]byte, host string, now time.Time) (*tls.Certificat
 	return &pair, err == nil
 }
 
-// issue makes a self-signed certificate. The bundle keeps the previous one,
-// which another replica may still be serving.
+// issue makes a self-signed certificate. The bundle keeps the previous one, which another controller pod may still be serving.
 func issue(host string, now time.Time, previous []byte) (map[string][]byte, error) {
 	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
 	if err != nil {

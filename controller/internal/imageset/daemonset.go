@@ -17,10 +17,10 @@ import (
 )
 
 const (
-	// revisionAnnotation is a checksum of the pods' template, which the cache does not keep whole.
+	// revisionAnnotation is a checksum of the pod template. The cache strips templates, so they cannot be compared directly.
 	revisionAnnotation = "kuik-mesh.io/revision"
-	pauseFolder        = "/.kuik-mesh"
-	pauseProgram       = pauseFolder + "/kuik-pause"
+	pauseDirectory     = "/.kuik-mesh"
+	pauseProgram       = pauseDirectory + "/kuik-pause"
 	nobody             = 65532
 )
 
@@ -29,28 +29,28 @@ func checksum(text []byte) string {
 	return fmt.Sprintf("%x", sum[:5])
 }
 
-// daemonSetName has the set's UID in it, so that it is nobody else's.
+// daemonSetName ends in a checksum of the set's UID, so that it cannot be the name of a user's DaemonSet.
 func daemonSetName(set *v1alpha1.ImageSet) string {
 	return fmt.Sprintf("prepull-%.38s-%s", strings.ReplaceAll(set.Name, ".", "-"), checksum([]byte(set.UID)))
 }
 
 // containerName changes when a tag moves, which replaces the pods.
 func containerName(e *entry) string {
-	return "image-" + checksum([]byte(e.Image+" "+e.admitted.String()))
+	return "image-" + checksum([]byte(e.Image+" "+e.withinCap.String()))
 }
 
-// daemonSet returns one whose pods idle in each admitted image, or nil if there is none.
+// daemonSet returns a DaemonSet whose pods have an idle container for each image that is within the cap, or nil if there is no such image.
 //
-// Kubernetes then serves new nodes by itself, and the kubelet does not collect
-// an image that is in use. No program of the images is run. They are ordinary
-// containers, because one init container that fails would hold up the next.
+// Kubernetes then serves new nodes by itself, and the kubelet does not collect an image that is in use. The containers run
+// kuik-pause and no program of their images. They are not init containers, because one that failed would hold up the next.
 func daemonSet(set *v1alpha1.ImageSet, entries []entry, operator settings.PrePull) *appsv1.DaemonSet {
 	container := func(name, image string, policy corev1.PullPolicy, writes bool, command ...string) corev1.Container {
 		return corev1.Container{
 			Name: name, Image: image, ImagePullPolicy: policy, Command: command, WorkingDir: "/", Resources: *operator.Resources.DeepCopy(),
-			VolumeMounts: []corev1.VolumeMount{{Name: "pause", MountPath: pauseFolder, ReadOnly: !writes}},
+			VolumeMounts: []corev1.VolumeMount{{Name: "pause", MountPath: pauseDirectory, ReadOnly: !writes}},
 			SecurityContext: &corev1.SecurityContext{
-				AllowPrivilegeEscalation: new(false), ReadOnlyRootFilesystem: new(true), Capabilities: &corev1.Capabilities{Drop: []corev1.Capability{"ALL"}},
+				AllowPrivilegeEscalation: new(false), ReadOnlyRootFilesystem: new(true),
+				Capabilities: &corev1.Capabilities{Drop: []corev1.Capability{"ALL"}},
 			},
 		}
 	}
@@ -70,8 +70,8 @@ func daemonSet(set *v1alpha1.ImageSet, entries []entry, operator settings.PrePul
 		pod.Tolerations = []corev1.Toleration{{Operator: corev1.TolerationOpExists}}
 	}
 	for i := range entries {
-		// By its tag and always, so that the runtime's own tag moves too and IfNotPresent finds the new image.
-		if e := &entries[i]; e.admitted != "" {
+		// Pulling by tag with PullAlways moves the runtime's own tag too, so that other pods with IfNotPresent get the new image.
+		if e := &entries[i]; e.withinCap != "" {
 			pod.Containers = append(pod.Containers, container(containerName(e), e.Image, corev1.PullAlways, false, pauseProgram))
 		}
 	}
@@ -79,20 +79,26 @@ func daemonSet(set *v1alpha1.ImageSet, entries []entry, operator settings.PrePul
 		return nil
 	}
 	text, _ := json.Marshal(pod) // an API type always encodes
-	revision, selector := checksum(text), map[string]string{v1alpha1.PrePullLabel: string(set.UID)}
-	labels := map[string]string{v1alpha1.PrePullLabel: string(set.UID), "app.kubernetes.io/managed-by": "kuik-mesh", "sidecar.istio.io/inject": "false"}
+	revision := checksum(text)
+	selector := map[string]string{v1alpha1.PrePullLabel: string(set.UID)}
+	labels := map[string]string{"app.kubernetes.io/managed-by": "kuik-mesh", "sidecar.istio.io/inject": "false"}
+	maps.Copy(labels, selector)
+	owner := metav1.OwnerReference{APIVersion: v1alpha1.APIVersion, Kind: "ImageSet", Name: set.Name, UID: set.UID, Controller: new(true)}
+	// If all nodes are updated at once, they share one download, and a pod that fails holds up no other.
+	allAtOnce := &appsv1.RollingUpdateDaemonSet{MaxUnavailable: new(intstr.FromString("100%"))}
 	return &appsv1.DaemonSet{
 		ObjectMeta: metav1.ObjectMeta{
 			Namespace: set.Namespace, Name: daemonSetName(set), Labels: labels, Annotations: map[string]string{revisionAnnotation: revision},
-			OwnerReferences: []metav1.OwnerReference{{APIVersion: v1alpha1.APIVersion, Kind: "ImageSet", Name: set.Name, UID: set.UID, Controller: new(true)}},
+			OwnerReferences: []metav1.OwnerReference{owner},
 		},
 		Spec: appsv1.DaemonSetSpec{
 			Selector: &metav1.LabelSelector{MatchLabels: selector}, RevisionHistoryLimit: new(int32(1)),
-			// All at once is one wave through the mesh, and a pod that fails holds up no other.
-			UpdateStrategy: appsv1.DaemonSetUpdateStrategy{RollingUpdate: &appsv1.RollingUpdateDaemonSet{MaxUnavailable: new(intstr.FromString("100%"))}},
+			UpdateStrategy: appsv1.DaemonSetUpdateStrategy{RollingUpdate: allAtOnce},
 			Template: corev1.PodTemplateSpec{
-				ObjectMeta: metav1.ObjectMeta{Labels: labels, Annotations: map[string]string{revisionAnnotation: revision, "linkerd.io/inject": "disabled"}},
-				Spec:       pod,
+				ObjectMeta: metav1.ObjectMeta{
+					Labels: labels, Annotations: map[string]string{revisionAnnotation: revision, "linkerd.io/inject": "disabled"},
+				},
+				Spec: pod,
 			},
 		},
 	}

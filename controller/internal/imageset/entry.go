@@ -1,6 +1,7 @@
 package imageset
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -12,21 +13,21 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/kuik-mesh/kuik-mesh/controller/api/v1alpha1"
-	"github.com/kuik-mesh/kuik-mesh/controller/internal/caps"
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/pins"
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/usage"
 	"github.com/kuik-mesh/kuik-mesh/node/api"
 	"github.com/kuik-mesh/kuik-mesh/oci/ref"
 )
 
-// shortestRefresh is also the CRD's minimum.
-const shortestRefresh = 10 * time.Second
+// minRefresh is also the CRD's minimum.
+const minRefresh = 10 * time.Second
 
 // entry is one image of a set.
 type entry struct {
 	v1alpha1.ImageStatus
-	// admitted is the digest that the cap has been found to allow, if any. It lags behind Digest by a pass.
-	admitted digest.Digest
+	// withinCap is the digest that package usage has found to fit the namespace's cap, if any.
+	// Package usage reads digests from the status, so this is one pass behind Digest.
+	withinCap digest.Digest
 }
 
 // refreshOf returns 0 for a set that does not follow its tags.
@@ -35,37 +36,35 @@ func refreshOf(set *v1alpha1.ImageSet) time.Duration {
 	if err != nil {
 		return 0
 	}
-	return max(every, shortestRefresh)
+	return max(every, minRefresh)
 }
 
-// entries works out how each image stands, and starts the fetches that are due. They end with lifetime.
-func (p *pass) entries(lifetime context.Context) []entry {
-	before, demands := map[string]v1alpha1.ImageStatus{}, map[string]*usage.Demand{}
+// entries works out the state of each image, and starts the lookups that are due. Those run on until ctx ends.
+func (p *pass) entries(ctx context.Context) []entry {
+	before := map[string]v1alpha1.ImageStatus{}
 	for _, status := range p.set.Status.Images {
 		before[status.Image] = status
 	}
+	demands := map[string]*usage.Demand{}
 	for i := range p.allowance.Demands {
 		if demand := &p.allowance.Demands[i]; demand.Set == p.set.Name {
 			demands[demand.Entry] = demand
 		}
 	}
 	var entries []entry
-	forgotten, secrets := p.lookups, p.config.Demands.SecretsOf(lifetime, p.set)
-	p.lookups = map[string]*lookup{}
+	removed := p.state.lookups // what is left in it after the loop is no longer in the spec
+	p.state.lookups = map[string]*lookup{}
 	for _, name := range usage.Names(p.set) {
-		if p.lookups[name] = forgotten[name]; p.lookups[name] == nil {
-			p.lookups[name] = &lookup{}
-		}
-		delete(forgotten, name)
-		entries = append(entries, p.entry(lifetime, name, before[name], demands[name], secrets))
+		p.state.lookups[name] = cmp.Or(removed[name], &lookup{})
+		delete(removed, name)
+		entries = append(entries, p.entry(ctx, name, before[name], demands[name]))
 	}
-	for _, l := range forgotten {
-		p.resolver.abandon(l)
-	}
+	p.resolver.cancel(removed)
 	return entries
 }
 
-func (p *pass) entry(lifetime context.Context, name string, before v1alpha1.ImageStatus, demand *usage.Demand, secrets []string) entry {
+// entry works out the state of one image. before is its last status, and demand is nil until that has a digest.
+func (p *pass) entry(ctx context.Context, name string, before v1alpha1.ImageStatus, demand *usage.Demand) entry {
 	e := entry{ImageStatus: v1alpha1.ImageStatus{Image: name}}
 	route, routed := p.settings.Policy.Route(name)
 	if !routed {
@@ -76,29 +75,32 @@ func (p *pass) entry(lifetime context.Context, name string, before v1alpha1.Imag
 		}
 		return e
 	}
-	image, last := route.Upstream, p.resolver.answer(p.lookups[name])
-	e.Digest, e.SizeBytes, e.CheckedAt = before.Digest, before.SizeBytes, before.CheckedAt
+	image := route.Upstream
+	last := p.resolver.lastResult(p.state.lookups[name])
+	e.ImageStatus = v1alpha1.ImageStatus{Image: name, Digest: before.Digest, SizeBytes: before.SizeBytes, CheckedAt: before.CheckedAt}
 	following := refreshOf(p.set) > 0 && image.Digest == ""
 	if e.Digest == "" || following {
-		p.adopt(&e, image, last)
+		p.applyResult(&e, image, last)
 	}
-	row := p.mesh.Find(ref.Image{Repository: image.Repository, Digest: digest.Digest(e.Digest)})
+	row := p.inventory.Find(ref.Image{Repository: image.Repository, Digest: digest.Digest(e.Digest)})
 	if e.Digest == "" || row == nil {
 		row = &api.Image{}
 	}
 	if len(row.Holders) > 0 {
 		e.SizeBytes = row.Size // it grows when the cluster gains a platform
 	}
-	copies, cut := p.allowance.Copies(usage.Replicas(p.set))
-	e.Copies, e.Wanted = len(row.Holders), caps.Possible(copies, p.mesh.Peers)
+	replicas, capped := p.allowance.Replicas(usage.Replicas(p.set))
+	e.Copies = len(row.Holders)
+	e.Wanted = usage.PossibleReplicas(replicas, p.inventory.Peers)
 	if demand != nil && !demand.OverCap {
-		e.admitted = demand.Image.Digest
+		e.withinCap = demand.Image.Digest
 	}
-	settled := before.Digest == e.Digest && before.Wanted >= e.Wanted &&
+	// Missing replicas are a problem only if the image once had them all. Until then it is still replicating.
+	wasReplicated := before.Digest == e.Digest && before.Wanted >= e.Wanted &&
 		slices.Contains([]string{v1alpha1.StateReplicated, string(api.CodeUnderReplicated), string(api.CodeImageLost)}, before.State)
 
 	switch {
-	case e.Digest == "" && !p.allowance.Budget.Open():
+	case e.Digest == "" && !p.allowance.Budget.AllowsUnknown():
 		e.fail(api.CodeOverCap, "It is not fetched, because other images of the namespace already do not fit: %s.", p.allowance.Budget)
 		return e
 	case demand != nil && demand.OverCap:
@@ -107,57 +109,60 @@ func (p *pass) entry(lifetime context.Context, name string, before v1alpha1.Imag
 	case e.Digest == "" && last.digest == "" && last.problem != "":
 		e.fail(api.CodeFetchFailed, "%s", last.problem)
 	case e.Digest == "" && last.at.IsZero() && before.State == string(api.CodeFetchFailed):
-		e.State, e.Message = before.State, before.Message // a new leader has not tried yet
+		// A new leader has made no attempt yet, so the last leader's failure still stands.
+		e.State, e.Message = before.State, before.Message
 	case e.Digest == "":
 		e.State = v1alpha1.StateFetching
 	case e.Copies == 0:
 		e.fail(api.CodeImageLost, "No live peer has the whole image. It is fetched again once its registry answers.")
-	case e.Copies < e.Wanted && settled:
-		e.fail(api.CodeUnderReplicated, "It has %d of %d copies.", e.Copies, e.Wanted)
-	case e.Copies < e.Wanted || e.admitted.String() != e.Digest || !slices.Contains(row.PinnedBy, pins.Owner(p.set.Namespace)):
+	case e.Copies < e.Wanted && wasReplicated:
+		e.fail(api.CodeUnderReplicated, "It has %d of %d replicas.", e.Copies, e.Wanted)
+	case e.Copies < e.Wanted || e.withinCap.String() != e.Digest || !slices.Contains(row.PinnedBy, pins.Owner(p.set.Namespace)):
 		e.State = v1alpha1.StateReplicating
-	case cut:
-		e.fail(api.CodeOverCap, "The set asks for %s copies. The cap of %d applies.", usage.Replicas(p.set), copies)
+	case capped:
+		e.fail(api.CodeOverCap, "The set asks for %s replicas. The cap of %d applies.", usage.Replicas(p.set), replicas)
 	default:
 		e.State = v1alpha1.StateReplicated
 	}
 
-	q := question{namespace: p.set.Namespace, image: image, holders: row.Holders, longestPause: lastRetry}
+	request := lookupRequest{namespace: p.set.Namespace, image: image, holders: row.Holders, maxDelay: lookupBackoff.Max}
 	if e.Digest != "" {
 		if !following {
 			return e
 		}
-		if e.RefreshError = shorten(last.problem); last.at.IsZero() {
+		e.RefreshError = truncate(last.problem)
+		if last.at.IsZero() { // a new leader has made no attempt yet
 			e.RefreshError = before.RefreshError
 		}
-		q.longestPause = min(lastRetry, refreshOf(p.set))
+		request.maxDelay = min(lookupBackoff.Max, refreshOf(p.set))
 		if e.CheckedAt != nil && p.now.Before(e.CheckedAt.Add(refreshOf(p.set))) {
-			p.lookAgainAt(e.CheckedAt.Add(refreshOf(p.set)))
+			p.requeueAt(e.CheckedAt.Add(refreshOf(p.set)))
 			return e
 		}
 	}
 	if p.set.Labels[v1alpha1.PlacedLabel] != "" {
-		q.bring = p.config.Bring
+		request.hub = p.config.Hub
 	}
-	q.logins = p.config.Logins(lifetime, p.set.Namespace, secrets, image.Repository)
-	if due := p.resolver.ask(lifetime, p.lookups[name], q); !due.IsZero() {
-		p.lookAgainAt(due)
+	request.credentials = p.config.Secrets.ImageSetCredentials(ctx, p.set, image.Repository)
+	due := p.resolver.start(ctx, p.state.lookups[name], request)
+	if !due.IsZero() {
+		p.requeueAt(due)
 	}
 	return e
 }
 
-// adopt takes an answer's digest once the inventory shows it, so that a digest
-// never comes without its size. Only the registry's own word moves a tag.
-func (p *pass) adopt(e *entry, image ref.Image, last answer) {
+// applyResult gives an entry the digest of its last lookup. It waits until the inventory has that image, so that the status never
+// has a digest without its size. A digest that the registry did not confirm is used as the first, but never replaces another.
+func (p *pass) applyResult(e *entry, image ref.Image, last lookupResult) {
 	confirmed := last.problem == ""
 	if last.digest == "" || e.Digest != "" && !confirmed {
 		return
 	}
 	if last.digest.String() != e.Digest {
 		image.Digest = last.digest
-		if !p.mesh.Holds(image) {
-			if p.now.Sub(last.at) < firstRetry {
-				p.config.OnFetch()
+		if !p.inventory.Holds(image) {
+			if p.now.Sub(last.at) < lookupBackoff.Initial {
+				p.config.Poll.Notify()
 			}
 			return
 		}
@@ -169,11 +174,12 @@ func (p *pass) adopt(e *entry, image ref.Image, last answer) {
 }
 
 func (e *entry) fail(code api.Code, format string, args ...any) {
-	e.State, e.Message = string(code), shorten(fmt.Sprintf(format, args...))
+	e.State = string(code)
+	e.Message = truncate(fmt.Sprintf(format, args...))
 }
 
-// shorten keeps the status of the largest set well within what the API server stores.
-func shorten(message string) string {
+// truncate keeps the status of the largest set well within what the API server stores.
+func truncate(message string) string {
 	const longest = 400
 	if len(message) > longest {
 		message = message[:longest] + "..."

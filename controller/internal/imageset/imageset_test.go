@@ -18,23 +18,25 @@ import (
 type spec = v1alpha1.ImageSetSpec
 
 func TestASetIsKept(t *testing.T) {
-	inWorld(t, spec{Images: []string{app, " " + app + "\r", tool}, Replicas: new(intstr.FromInt32(2))}, "ignoredNamespaces: [shop]", func(t *testing.T, w *world) {
+	wanted := spec{Images: []string{app, " " + app + "\r", tool}, Replicas: new(intstr.FromInt32(2))}
+	inWorld(t, wanted, "ignoredNamespaces: [shop]", func(t *testing.T, w *world) {
 		set := w.settle()
-		assert.Contains(t, condition(set, "Ready"), "True Ready")
+		assert.Contains(t, conditionOf(set, "Ready"), "True Ready")
 		require.Len(t, set.Status.Images, 2)
 		first := set.Status.Images[0]
-		assert.Equal(t, []any{fixture.Digest("a"), 2, 2, "2/2", "200 B"}, []any{first.Digest, first.Copies, first.Wanted, set.Status.Replicated, set.Status.Size})
+		assert.Equal(t, []any{fixture.Digest("a"), 2, 2}, []any{first.Digest, first.Copies, first.Wanted})
+		assert.Equal(t, []string{"2/2", "200 B"}, []string{set.Status.Replicated, set.Status.Size})
 		assert.Equal(t, []string{"Ready"}, w.raised())
 
 		w.with(func() { w.tags[app] = "c" })
 		w.elect()
-		assert.Equal(t, set, w.pass(time.Hour), "without refresh, neither a moved tag nor a new leader changes anything")
+		assert.Equal(t, set, w.advance(time.Hour), "without refresh, neither a moved tag nor a new leader changes anything")
 		w.with(func() { assert.Equal(t, 1, w.fetches[app]) })
 
 		w.edit(func(s *spec) { s.Images, s.Replicas = []string{tool}, new(intstr.FromString("all")) })
-		w.keeper.Changed("shop")
+		w.queue.Changed("shop")
 		time.Sleep(time.Second)
-		assert.Contains(t, condition(w.set(), "Ready"), "False Replicating", "an edit is not ready on the strength of the old copies")
+		assert.Contains(t, conditionOf(w.set(), "Ready"), "False Replicating", "the old replicas do not make an edited set ready")
 		assert.Equal(t, 3, w.settle().Status.Images[0].Copies)
 		demands, err := w.demands.All(t.Context())
 		require.NoError(t, err)
@@ -46,23 +48,23 @@ func TestASetIsKept(t *testing.T) {
 		}{{2, "UnderReplicated"}, {0, "ImageLost"}, {3, "Ready"}} {
 			w.raised()
 			w.alive = step.alive
-			assert.Contains(t, condition(w.settle(), "Ready"), step.want)
+			assert.Contains(t, conditionOf(w.settle(), "Ready"), step.want)
 			assert.Equal(t, []string{step.want}, w.raised())
 		}
 	})
 }
 
-func TestASetIsNotReadyOnOldNews(t *testing.T) {
+func TestASetIsNotReadyOnAStaleInventory(t *testing.T) {
 	inWorld(t, spec{Images: []string{app}}, "", func(t *testing.T, w *world) {
 		w.settle()
 		stale := *w.inventory.Load()
 		stale.Stale = true
 		w.inventory.Store(&stale)
-		w.keeper.AllChanged()
+		w.reconciler.InventoryChanged()
 		synctest.Wait()
-		assert.Contains(t, condition(w.set(), "Ready"), "Unknown MeshUnreachable")
+		assert.Contains(t, conditionOf(w.set(), "Ready"), "Unknown MeshUnreachable")
 		assert.Equal(t, fixture.Digest("a"), w.set().Status.Images[0].Digest)
-		assert.Contains(t, condition(w.settle(), "Ready"), "True")
+		assert.Contains(t, conditionOf(w.settle(), "Ready"), "True")
 	})
 }
 
@@ -75,31 +77,34 @@ func TestBadImagesHoldUpNoOther(t *testing.T) {
 		set := w.settle()
 		assert.Equal(t, []string{"InvalidImage", "ImageIgnored", "FetchFailed", "Fetching"}, states(set)[:4])
 		assert.Equal(t, "Replicated", states(set)[len(images)])
-		assert.Contains(t, condition(set, "Ready"), "False InvalidImage: Not/An:Image!: ")
+		assert.Contains(t, conditionOf(set, "Ready"), "False InvalidImage: Not/An:Image!: ")
 		assert.ElementsMatch(t, []string{"InvalidImage", "ImageIgnored", "FetchFailed"}, w.raised())
 
-		w.pass(10 * time.Minute)
+		w.advance(10 * time.Minute)
 		w.with(func() { assert.Equal(t, 6, w.fetches["reg.example/typo:v1"], "attempts double their pause") })
 		w.with(func() { w.tags["reg.example/typo:v1"] = "d" })
-		assert.Equal(t, "Replicated", states(w.pass(10 * time.Minute))[2])
+		assert.Equal(t, "Replicated", states(w.advance(10 * time.Minute))[2])
 		assert.Empty(t, w.raised())
 
 		require.NoError(t, w.Delete(t.Context(), set))
-		w.keeper.AllChanged()
+		w.reconciler.InventoryChanged()
 		synctest.Wait()
-		assert.Empty(t, w.keeper.resolver.busy, "a deleted set's fetches end")
-		assert.Empty(t, w.keeper.sets)
+		assert.Empty(t, w.reconciler.resolver.running, "a deleted set's fetches end")
+		assert.Empty(t, w.reconciler.states)
 	})
 }
 
-func TestASetLearnsNothingThatItsLoginsCannotRead(t *testing.T) {
+func TestASetLearnsNothingThatItsCredentialsCannotRead(t *testing.T) {
 	const private = "reg.example/private:v1"
 	inWorld(t, spec{Images: []string{private}}, "", func(t *testing.T, w *world) {
-		w.with(func() { w.tags[private], w.held["reg.example/private@"+fixture.Digest("c")] = "c", true })
-		status := w.pass(time.Hour).Status.Images[0]
+		w.with(func() {
+			w.tags[private] = "c"
+			w.held["reg.example/private@"+fixture.Digest("c")] = true
+		})
+		status := w.advance(time.Hour).Status.Images[0]
 		assert.Equal(t, v1alpha1.ImageStatus{Image: private, State: "FetchFailed", Message: "the registry refused", Wanted: 3}, status)
-		w.edit(func(s *spec) { s.ImagePullSecrets = []corev1.LocalObjectReference{{Name: "stale"}, {Name: "login"}} })
-		assert.Contains(t, condition(w.settle(), "Ready"), "True", "a new login does not wait out the pause")
+		w.edit(func(s *spec) { s.ImagePullSecrets = []corev1.LocalObjectReference{{Name: "stale"}, {Name: "regcred"}} })
+		assert.Contains(t, conditionOf(w.settle(), "Ready"), "True", "a new credential does not wait out the pause")
 	})
 }
 
@@ -111,34 +116,35 @@ func TestRefresh(t *testing.T) {
 		w.raised()
 		w.with(func() { w.tags[app] = "c" })
 		w.elect()
-		assert.Equal(t, fixture.Digest("a"), w.pass(59 * time.Minute).Status.Images[0].Digest)
-		assert.Equal(t, fixture.Digest("c"), w.pass(3 * time.Minute).Status.Images[0].Digest)
+		assert.Equal(t, fixture.Digest("a"), w.advance(59 * time.Minute).Status.Images[0].Digest)
+		assert.Equal(t, fixture.Digest("c"), w.advance(3 * time.Minute).Status.Images[0].Digest)
 		assert.Equal(t, []string{"TagMoved", "Ready"}, w.raised())
 		w.with(func() { assert.Equal(t, map[string]int{app: 2, fixed: 1}, w.fetches) })
 
 		// In an outage the mesh may answer with an older digest.
 		w.with(func() { w.down, w.tags[app] = true, "a" })
-		set := w.pass(2 * time.Hour)
+		set := w.advance(2 * time.Hour)
 		assert.Equal(t, fixture.Digest("c"), set.Status.Images[0].Digest)
-		assert.Contains(t, condition(set, "Ready"), "True")
-		assert.Contains(t, condition(set, "Refreshed"), "False RefreshFailed: "+app)
+		assert.Contains(t, conditionOf(set, "Ready"), "True")
+		assert.Contains(t, conditionOf(set, "Refreshed"), "False RefreshFailed: "+app)
 		assert.Equal(t, []string{"RefreshFailed"}, w.raised())
 
 		w.with(func() { w.down, w.tags[app] = false, "c" })
-		assert.Contains(t, condition(w.pass(lastRetry+time.Minute), "Refreshed"), "True")
+		assert.Contains(t, conditionOf(w.advance(lookupBackoff.Max+time.Minute), "Refreshed"), "True")
 	})
 }
 
 func TestCaps(t *testing.T) {
-	inWorld(t, spec{Images: []string{app, tool}, Replicas: new(intstr.FromInt32(3))}, "namespaceCaps: {copies: 2, bytes: 300}", func(t *testing.T, w *world) {
+	wanted := spec{Images: []string{app, tool}, Replicas: new(intstr.FromInt32(3))}
+	inWorld(t, wanted, "namespaceCaps: {copies: 2, bytes: 300}", func(t *testing.T, w *world) {
 		set := w.settle()
-		assert.Equal(t, "The set asks for 3 copies. The cap of 2 applies.", set.Status.Images[0].Message)
-		assert.Equal(t, "It needs 2 times 100 B, and 200 B of the 300 B allowed are pinned, counting every copy.", set.Status.Images[1].Message)
-		assert.Contains(t, condition(set, "Ready"), "False OverCap")
+		assert.Equal(t, "The set asks for 3 replicas. The cap of 2 applies.", set.Status.Images[0].Message)
+		assert.Equal(t, "It needs 2 times 100 B, and 200 B of the 300 B allowed are pinned, counting every replica.", set.Status.Images[1].Message)
+		assert.Contains(t, conditionOf(set, "Ready"), "False OverCap")
 		assert.Contains(t, w.raised(), "OverCap")
 
 		w.edit(func(s *spec) { s.Replicas = new(intstr.FromInt32(1)) })
-		assert.Contains(t, condition(w.settle(), "Ready"), "True")
+		assert.Contains(t, conditionOf(w.settle(), "Ready"), "True")
 
 		for _, digit := range []string{"1", "2", "3", "4", "5"} {
 			w.with(func() { w.tags["reg.example/more:"+digit] = digit })

@@ -7,7 +7,6 @@ import (
 	"slices"
 	"strings"
 	"sync"
-	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -22,7 +21,7 @@ import (
 
 	"github.com/kuik-mesh/kuik-mesh/controller/api/v1alpha1"
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/fixture"
-	"github.com/kuik-mesh/kuik-mesh/controller/internal/inventory"
+	"github.com/kuik-mesh/kuik-mesh/controller/internal/peers"
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/usage"
 	"github.com/kuik-mesh/kuik-mesh/node/api"
 	"github.com/kuik-mesh/kuik-mesh/oci"
@@ -32,21 +31,22 @@ import (
 const app, tool = "reg.example/app:v1", "reg.example/tool:v1"
 
 // world has the set shop/set, a registry, and a mesh of three peers that makes
-// the copies of a pin within a step. Every image has 100 bytes.
+// the replicas of a pin within a step. Every image has 100 bytes.
 type world struct {
 	client.Client
-	t         *testing.T
-	demands   *usage.Demands
-	inventory atomic.Pointer[inventory.Inventory]
-	events    *events.FakeRecorder
-	keeper    *Keeper
-	stop      func()
-	indexed   *v1alpha1.ImageSet
+	t          *testing.T
+	demands    *usage.Demands
+	inventory  peers.LatestInventory
+	queue      Queue
+	events     *events.FakeRecorder
+	reconciler *Reconciler
+	stop       func()
+	indexed    *v1alpha1.ImageSet
 	// alive caps the holders of every image.
 	alive int
 
 	mu sync.Mutex
-	// tags has the digit of each name's digest. A name with "private" in it needs the login "login".
+	// tags has the digit of each name's digest. A name with "private" in it needs the credential "regcred".
 	tags    map[string]string
 	down    bool
 	held    map[string]bool
@@ -61,7 +61,7 @@ func inWorld(t *testing.T, spec v1alpha1.ImageSetSpec, settings string, test fun
 			Client: cluster, t: t, events: events.NewFakeRecorder(1000), alive: 3, indexed: &v1alpha1.ImageSet{},
 			tags: map[string]string{app: "a", tool: "b"}, held: map[string]bool{}, fetches: map[string]int{},
 		}
-		w.demands = &usage.Demands{Index: &usage.Index{}, Cache: cluster, Settings: fixture.Settings(t, settings), Inventory: w.inventory.Load}
+		w.demands = &usage.Demands{Index: &usage.Index{}, Cache: cluster, Settings: fixture.Settings(t, settings), Inventory: &w.inventory}
 		w.elect()
 		test(t, w)
 	})
@@ -72,21 +72,28 @@ func (w *world) elect() {
 	if w.stop != nil {
 		w.stop()
 	}
-	keeper := New(Config{
-		Client: w, Demands: w.demands, Fetch: w.fetch, OnFetch: func() {}, Events: w.events, Log: slog.New(slog.DiscardHandler),
-		Logins: func(_ context.Context, _ string, secrets []string, _ ref.Repository) (logins []oci.Credential) {
-			for _, name := range secrets {
-				logins = append(logins, oci.Credential{Username: name})
-			}
-			return logins
-		},
+	w.queue = NewQueue()
+	reconciler := New(Config{
+		Queue: w.queue, Client: w, Settings: w.demands.Settings, Inventory: &w.inventory, Usage: w.demands,
+		Secrets: w, Fetcher: w, Placer: w, Events: w.events, Log: slog.New(slog.DiscardHandler),
 	})
 	ctx, stop := context.WithCancel(w.t.Context())
-	w.keeper, w.stop = keeper, stop
-	go func() { assert.NoError(w.t, keeper.Run(ctx)) }()
+	w.reconciler = reconciler
+	w.stop = stop
+	go func() { assert.NoError(w.t, reconciler.Run(ctx)) }()
 }
 
-func (w *world) fetch(ctx context.Context, request api.FetchRequest, _ []string) (api.FetchResult, error) {
+func (*world) Place(*v1alpha1.ImageSet, *v1alpha1.ImageSetStatus) {}
+
+// ImageSetCredentials uses the name of each pull secret as its user.
+func (*world) ImageSetCredentials(_ context.Context, set *v1alpha1.ImageSet, _ ref.Repository) (credentials []oci.Credential) {
+	for _, secret := range set.Spec.ImagePullSecrets {
+		credentials = append(credentials, oci.Credential{Username: secret.Name})
+	}
+	return credentials
+}
+
+func (w *world) Fetch(ctx context.Context, request api.FetchRequest, _ []string) (api.FetchResult, error) {
 	w.with(func() { w.fetches[request.Image]++ })
 	if strings.HasPrefix(request.Image, "silent.example") {
 		<-ctx.Done()
@@ -94,7 +101,7 @@ func (w *world) fetch(ctx context.Context, request api.FetchRequest, _ []string)
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	digit := w.tags[request.Image]
-	if digit == "" || strings.Contains(request.Image, "private") && request.Username != "login" {
+	if digit == "" || strings.Contains(request.Image, "private") && request.Username != "regcred" {
 		return api.FetchResult{}, &api.Error{Message: "the registry refused"}
 	}
 	w.held[fixture.Image(w.t, request.Image).Repository.String()+"@"+fixture.Digest(digit)] = true
@@ -107,42 +114,45 @@ func (w *world) with(do func()) {
 	do()
 }
 
-// pass lets time go by in a few steps, doing in each what the rest of the controller would.
-func (w *world) pass(span time.Duration) *v1alpha1.ImageSet {
+// advance lets time go by in a few steps, doing in each what the rest of the controller would.
+func (w *world) advance(span time.Duration) *v1alpha1.ImageSet {
 	const steps = 6
 	for range steps {
 		set := w.set()
-		w.demands.Index.OnUpdate(w.indexed, set)
+		w.demands.Index.Update(w.indexed, set)
 		w.indexed = set
-		w.survey()
-		w.keeper.Changed("shop")
+		w.poll()
+		w.queue.Changed("shop")
 		time.Sleep(span / steps)
 		synctest.Wait()
 	}
 	return w.set()
 }
 
-func (w *world) settle() *v1alpha1.ImageSet { return w.pass(6 * time.Second) }
+func (w *world) settle() *v1alpha1.ImageSet { return w.advance(6 * time.Second) }
 
-func (w *world) survey() {
+func (w *world) poll() {
 	demands, err := w.demands.All(w.t.Context())
 	require.NoError(w.t, err)
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	var images api.Images
 	for name := range w.held {
-		row, copies := api.Image{Name: name, Digest: fixture.Image(w.t, name).Digest.String(), Size: 100}, 1
+		row := api.Image{Name: name, Digest: fixture.Image(w.t, name).Digest.String(), Size: 100}
+		replicas := 1
 		for _, demand := range demands {
-			if inventory.Name(demand.Image) == name && !demand.OverCap {
-				if row.PinnedBy, copies = []string{"namespace/shop"}, demand.Copies; copies <= 0 {
-					copies = 3
+			if peers.ImageName(demand.Image) == name && !demand.OverCap {
+				row.PinnedBy = []string{"namespace/shop"}
+				replicas = demand.Replicas
+				if replicas <= 0 {
+					replicas = 3
 				}
 			}
 		}
-		row.Holders = []string{"n1", "n2", "n3"}[:min(copies, w.alive)]
+		row.Holders = []string{"n1", "n2", "n3"}[:min(replicas, w.alive)]
 		images.Images = append(images.Images, row)
 	}
-	w.inventory.Store(inventory.New(images, api.Status{Peers: slices.Repeat([]api.Peer{{State: "alive"}}, 3)}))
+	w.inventory.Store(peers.NewInventory(images, api.Status{Peers: slices.Repeat([]api.Peer{{State: "alive"}}, 3)}))
 }
 
 func (w *world) set() *v1alpha1.ImageSet {
@@ -173,8 +183,8 @@ func states(set *v1alpha1.ImageSet) (all []string) {
 	return all
 }
 
-// condition is like "False FetchFailed: message", or empty unless it is about the set as it now is.
-func condition(set *v1alpha1.ImageSet, kind string) string {
+// conditionOf is like "False FetchFailed: message", or empty unless it is about the set as it now is.
+func conditionOf(set *v1alpha1.ImageSet, kind string) string {
 	c := meta.FindStatusCondition(set.Status.Conditions, kind)
 	if c == nil || c.ObservedGeneration != set.Generation {
 		return ""

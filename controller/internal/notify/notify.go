@@ -21,45 +21,35 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/client-go/tools/events"
 	"k8s.io/client-go/tools/reference"
+	"sigs.k8s.io/controller-runtime/pkg/client"
 
+	"github.com/kuik-mesh/kuik-mesh/controller/internal/loop"
+	"github.com/kuik-mesh/kuik-mesh/controller/internal/settings"
 	"github.com/kuik-mesh/kuik-mesh/node/api"
 )
 
 const (
 	queueLength = 1000
-	firstRetry  = time.Second
-	lastRetry   = time.Minute
-	giveUpAfter = time.Hour
-	// Kubernetes folds an Event that repeats into one, and so do we for this long.
-	repeatAfter = 10 * time.Minute
-	// Failures are reported once they have lasted for complainAfter, and then every complainEvery.
-	complainAfter = 5 * time.Second
-	complainEvery = 30 * time.Minute
+	// maxAge is how long after its Event a notification is dropped undelivered.
+	maxAge = time.Hour
+	// A warning that repeats within repeatInterval is sent once, much as Kubernetes merges repeated Events.
+	repeatInterval = 10 * time.Minute
+	// Failures to deliver raise an Event once they have lasted for warnAfter, and then once in every warnInterval.
+	warnAfter    = 5 * time.Second
+	warnInterval = 30 * time.Minute
 )
 
-// Settings are the operator's choices, as the chart writes them.
-type Settings struct {
-	// SecretName turns notifications on.
-	SecretName string `json:"secretName"`
-	URL        string `json:"url"`
-	// Source tells this cluster from others.
-	Source       string `json:"source"`
-	WarningsOnly bool   `json:"warningsOnly"`
-	CABundle     string `json:"caBundle"`
-	Proxy        string `json:"proxy"`
-}
+var backoff = loop.Backoff{Initial: time.Second, Max: time.Minute}
 
-// Config is what a Notifier works with.
+// Config has the dependencies of a Notifier.
 type Config struct {
 	// Events gets every Event first.
 	Events events.EventRecorder
 	Scheme *runtime.Scheme
-	// Settings and Secret are asked for each attempt, so that a correction rescues what is waiting.
-	Settings func() Settings
-	Secret   func(ctx context.Context, name string) (map[string][]byte, error)
-	// Home is the object that the Notifier's own trouble is reported on.
-	Home func(context.Context) runtime.Object
-	Log  *slog.Logger
+	// The settings and the Secret are read for each attempt, so that a correction applies to the notifications that are queued.
+	Settings *settings.Store
+	Secrets  client.Reader
+	Log      *slog.Logger
 }
 
 // Notifier is an events.EventRecorder.
@@ -67,7 +57,9 @@ type Notifier struct {
 	config Config
 	// Outcomes counts notifications as delivered, retried or dropped.
 	Outcomes *prometheus.CounterVec
-	wake     chan struct{}
+	wake     loop.Signal
+	// warnedAt belongs to the goroutine that delivers.
+	warnedAt time.Time
 
 	mu     sync.Mutex
 	queue  []cloudEvent
@@ -98,7 +90,7 @@ type details struct {
 
 // New returns a Notifier, which delivers nothing until it is Run.
 func New(config Config) *Notifier {
-	n := &Notifier{config: config, wake: make(chan struct{}, 1), Outcomes: prometheus.NewCounterVec(prometheus.CounterOpts{
+	n := &Notifier{config: config, wake: loop.NewSignal(), Outcomes: prometheus.NewCounterVec(prometheus.CounterOpts{
 		Name: "kuik_notifications_total", Help: "Notifications that were delivered, retried or dropped.",
 	}, []string{"outcome"})}
 	n.recent, _ = simplelru.NewLRU[details, time.Time](queueLength, nil) // the size is positive
@@ -108,8 +100,8 @@ func New(config Config) *Notifier {
 // Eventf implements events.EventRecorder.
 func (n *Notifier) Eventf(regarding, related runtime.Object, severity, reason, action, note string, args ...any) {
 	n.config.Events.Eventf(regarding, related, severity, reason, action, note, args...)
-	settings := n.config.Settings()
-	if settings.SecretName == "" || settings.WarningsOnly && severity != corev1.EventTypeWarning {
+	current := n.config.Settings.Get()
+	if current == nil || current.Notifications.SecretName == "" || current.Notifications.WarningsOnly && severity != corev1.EventTypeWarning {
 		return
 	}
 	about, err := reference.GetReference(n.config.Scheme, regarding)
@@ -121,8 +113,8 @@ func (n *Notifier) Eventf(regarding, related runtime.Object, severity, reason, a
 	if about.Namespace != "" && about.Kind != "Namespace" {
 		subject = about.Kind + "/" + about.Namespace + "/" + about.Name
 	}
-	n.add(cloudEvent{
-		SpecVersion: "1.0", ID: rand.Text(), Source: settings.Source, Type: "io.kuik-mesh." + reason, Subject: subject,
+	n.enqueue(cloudEvent{
+		SpecVersion: "1.0", ID: rand.Text(), Source: current.Notifications.Source, Type: "io.kuik-mesh." + reason, Subject: subject,
 		Time: time.Now().UTC(), ContentType: "application/json",
 		Data: details{
 			Severity: severity, Reason: reason, Message: fmt.Sprintf(note, args...), Cure: api.Code(reason).Kind().Cure,
@@ -131,30 +123,29 @@ func (n *Notifier) Eventf(regarding, related runtime.Object, severity, reason, a
 	})
 }
 
-func (n *Notifier) add(event cloudEvent) {
+func (n *Notifier) enqueue(event cloudEvent) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	// Good news is never folded: a receiver may be waiting for a set to be ready again.
+	// Normal Events are sent even if they repeat, because a receiver may be waiting for a set to become ready again.
 	if event.Data.Severity == corev1.EventTypeWarning {
-		if last, seen := n.recent.Get(event.Data); seen && time.Since(last) < repeatAfter {
+		if last, seen := n.recent.Get(event.Data); seen && time.Since(last) < repeatInterval {
 			return
 		}
 		n.recent.Add(event.Data, time.Now())
 	} else {
 		n.forgetWarnings(event.Data)
 	}
-	if n.queue = append(n.queue, event); len(n.queue) > queueLength {
-		least := max(slices.IndexFunc(n.queue, func(e cloudEvent) bool { return e.Data.Severity != corev1.EventTypeWarning }), 0)
-		n.queue = slices.Delete(n.queue, least, least+1)
+	n.queue = append(n.queue, event)
+	if len(n.queue) > queueLength {
+		// Drop the oldest Normal Event, or the oldest warning if there is none.
+		drop := max(slices.IndexFunc(n.queue, func(e cloudEvent) bool { return e.Data.Severity != corev1.EventTypeWarning }), 0)
+		n.queue = slices.Delete(n.queue, drop, drop+1)
 		n.Outcomes.WithLabelValues("dropped").Inc()
 	}
-	select {
-	case n.wake <- struct{}{}:
-	default:
-	}
+	n.wake.Notify()
 }
 
-// forgetWarnings makes trouble that comes back after good news count as news.
+// forgetWarnings is called when an object has recovered, so that the same warning about it is sent again if it comes back.
 func (n *Notifier) forgetWarnings(about details) {
 	for _, warning := range n.recent.Keys() {
 		if warning.Name == about.Name && warning.Namespace == about.Namespace && warning.Kind == about.Kind {
@@ -163,7 +154,7 @@ func (n *Notifier) forgetWarnings(about details) {
 	}
 }
 
-func (n *Notifier) take() (cloudEvent, bool) {
+func (n *Notifier) dequeue() (cloudEvent, bool) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	if len(n.queue) == 0 {
@@ -176,59 +167,58 @@ func (n *Notifier) take() (cloudEvent, bool) {
 
 // Run delivers until ctx ends.
 func (n *Notifier) Run(ctx context.Context) error {
-	sender := &sender{secret: n.config.Secret}
+	sender := &sender{secrets: n.config.Secrets, namespace: n.config.Settings.Key.Namespace}
 	defer sender.close()
 	n.run(ctx, sender.send)
 	return nil
 }
 
-type sendFunc func(context.Context, Settings, cloudEvent) error
+type sendFunc func(context.Context, settings.Notifications, cloudEvent) error
 
 func (n *Notifier) run(ctx context.Context, send sendFunc) {
-	var complained time.Time
-	complain := func(problem error) {
-		n.config.Log.Warn("cannot deliver a notification", "error", problem)
-		if time.Since(complained) > complainEvery {
-			complained = time.Now()
-			n.config.Events.Eventf(n.config.Home(ctx), nil, corev1.EventTypeWarning, string(api.CodeNotificationsFailing), "Notify", "%.900s", problem.Error())
-		}
-	}
 	for ctx.Err() == nil {
-		if event, waiting := n.take(); waiting {
-			n.Outcomes.WithLabelValues(n.deliver(ctx, event, send, complain)).Inc()
+		event, found := n.dequeue()
+		if !found {
+			n.wake.Wait(ctx, time.Hour)
 			continue
 		}
-		select {
-		case <-ctx.Done():
-		case <-n.wake:
-		}
+		outcome := n.deliver(ctx, event, send)
+		n.Outcomes.WithLabelValues(outcome).Inc()
 	}
 }
 
-func (n *Notifier) deliver(ctx context.Context, event cloudEvent, send sendFunc, complain func(error)) (outcome string) {
+// deliver sends one notification, and retries until it is accepted, permanently rejected or too old.
+func (n *Notifier) deliver(ctx context.Context, event cloudEvent, send sendFunc) (outcome string) {
 	began := time.Now()
-	for pause := firstRetry; time.Since(event.Time) < giveUpAfter && ctx.Err() == nil; pause = min(2*pause, lastRetry) {
-		settings := n.config.Settings()
-		if settings.SecretName == "" {
+	for retries := 0; time.Since(event.Time) < maxAge && ctx.Err() == nil; retries++ {
+		target := n.config.Settings.Get().Notifications
+		if target.SecretName == "" {
 			break
 		}
-		err := send(ctx, settings, event)
+		err := send(ctx, target, event)
 		if err == nil {
 			return "delivered"
 		}
-		answer, _ := errors.AsType[refusal](err)
-		if answer.final() {
-			complain(err)
+		response, _ := errors.AsType[statusError](err)
+		if response.permanent() {
+			n.warn(ctx, err)
 			break
 		}
-		if time.Since(began) >= complainAfter && ctx.Err() == nil {
-			complain(err)
+		if time.Since(began) >= warnAfter && ctx.Err() == nil {
+			n.warn(ctx, err)
 		}
 		n.Outcomes.WithLabelValues("retried").Inc()
-		select {
-		case <-ctx.Done():
-		case <-time.After(max(pause, answer.retryAfter)):
-		}
+		loop.Sleep(ctx, max(backoff.Delay(retries), response.retryAfter))
 	}
 	return "dropped"
+}
+
+// warn reports a failure to deliver. The Event goes to the API server only, since the receiver is what fails.
+func (n *Notifier) warn(ctx context.Context, problem error) {
+	n.config.Log.Warn("cannot deliver a notification", "error", problem)
+	if time.Since(n.warnedAt) > warnInterval {
+		n.warnedAt = time.Now()
+		n.config.Events.Eventf(n.config.Settings.ConfigMap(ctx), nil, corev1.EventTypeWarning,
+			string(api.CodeNotificationsFailing), "Notify", "%.900s", problem.Error())
+	}
 }

@@ -19,35 +19,42 @@ import (
 	"strconv"
 	"strings"
 	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/kuik-mesh/kuik-mesh/controller/internal/settings"
 )
 
 const (
-	attemptTimeout    = 10 * time.Second
-	longestRetryAfter = 5 * time.Minute
-	shortestKey       = 24
+	attemptTimeout = 10 * time.Second
+	maxRetryAfter  = 5 * time.Minute
+	minKeyLength   = 24
 )
 
-// refusal is an answer other than success.
-type refusal struct {
+// statusError is a response other than 2xx.
+type statusError struct {
 	status     int
 	retryAfter time.Duration
 }
 
-func (r refusal) Error() string {
+func (r statusError) Error() string {
 	return fmt.Sprintf("the receiver answered %d %s", r.status, http.StatusText(r.status))
 }
 
-// final means that the fault is this notification's, so it must not hold up the next.
-func (r refusal) final() bool {
-	return slices.Contains([]int{http.StatusBadRequest, http.StatusConflict, http.StatusRequestEntityTooLarge, http.StatusUnprocessableEntity}, r.status)
+// permanent means that the receiver rejects this one notification, so retrying it would only hold up the next.
+func (r statusError) permanent() bool {
+	permanent := []int{http.StatusBadRequest, http.StatusConflict, http.StatusRequestEntityTooLarge, http.StatusUnprocessableEntity}
+	return slices.Contains(permanent, r.status)
 }
 
 // sender makes single attempts. Its errors never quote the URL's path, which is often a credential.
 type sender struct {
-	secret func(ctx context.Context, name string) (map[string][]byte, error)
+	secrets   client.Reader
+	namespace string
 
 	transport *http.Transport
-	builtFor  Settings
+	builtFor  settings.Notifications
 }
 
 func (s *sender) close() {
@@ -56,21 +63,21 @@ func (s *sender) close() {
 	}
 }
 
-func (s *sender) send(ctx context.Context, settings Settings, event cloudEvent) error {
+func (s *sender) send(ctx context.Context, target settings.Notifications, event cloudEvent) error {
 	ctx, cancel := context.WithTimeout(ctx, attemptTimeout)
 	defer cancel()
-	if err := s.configure(settings); err != nil {
+	if err := s.configure(target); err != nil {
 		return err
 	}
-	secret, err := s.secret(ctx, settings.SecretName)
-	if err != nil {
-		return fmt.Errorf("reading the Secret %s: %w", settings.SecretName, err)
+	var secret corev1.Secret
+	if err := s.secrets.Get(ctx, client.ObjectKey{Namespace: s.namespace, Name: target.SecretName}, &secret); err != nil {
+		return fmt.Errorf("reading the Secret %s: %w", target.SecretName, err)
 	}
-	request, err := newRequest(ctx, cmp.Or(text(secret["url"]), settings.URL), secret, event)
+	request, err := newRequest(ctx, cmp.Or(trimmed(secret.Data["url"]), target.URL), secret.Data, event)
 	if err != nil {
 		return err
 	}
-	// A transport follows no redirect, so the login goes only where the operator said.
+	// A transport, unlike a client, follows no redirect, so the credential goes only where the operator said.
 	response, err := s.transport.RoundTrip(request)
 	if err != nil {
 		return fmt.Errorf("calling %s: %w", request.URL.Host, err)
@@ -81,36 +88,37 @@ func (s *sender) send(ctx context.Context, settings Settings, event cloudEvent) 
 		return nil
 	}
 	seconds, _ := strconv.ParseUint(response.Header.Get("Retry-After"), 10, 16) // 0 if absent
-	return refusal{response.StatusCode, min(time.Duration(seconds)*time.Second, longestRetryAfter)}
+	return statusError{response.StatusCode, min(time.Duration(seconds)*time.Second, maxRetryAfter)}
 }
 
-func (s *sender) configure(settings Settings) error {
-	if s.transport != nil && s.builtFor == settings {
+func (s *sender) configure(target settings.Notifications) error {
+	if s.transport != nil && s.builtFor == target {
 		return nil
 	}
 	roots, err := x509.SystemCertPool()
 	if err != nil {
 		roots = x509.NewCertPool()
 	}
-	if settings.CABundle != "" && !roots.AppendCertsFromPEM([]byte(text([]byte(settings.CABundle)))) {
+	if target.CABundle != "" && !roots.AppendCertsFromPEM([]byte(trimmed([]byte(target.CABundle)))) {
 		return errors.New("notifications.caBundle has no PEM certificate")
 	}
 	transport := &http.Transport{TLSClientConfig: &tls.Config{RootCAs: roots, MinVersion: tls.VersionTLS12}, IdleConnTimeout: time.Minute}
-	if settings.Proxy != "" {
-		proxy, err := url.Parse(settings.Proxy)
+	if target.Proxy != "" {
+		proxy, err := url.Parse(target.Proxy)
 		if err != nil {
 			return errors.New("notifications.proxy is not a URL")
 		}
 		transport.Proxy = http.ProxyURL(proxy)
 	}
 	s.close()
-	s.transport, s.builtFor = transport, settings
+	s.transport = transport
+	s.builtFor = target
 	return nil
 }
 
 // newRequest signs as the Standard Webhooks specification does, so that its libraries can verify.
 func newRequest(ctx context.Context, target string, secret map[string][]byte, event cloudEvent) (*http.Request, error) {
-	keys, err := readKeys(text(secret["secret"]))
+	keys, err := readKeys(trimmed(secret["secret"]))
 	if err != nil {
 		return nil, err
 	}
@@ -128,7 +136,7 @@ func newRequest(ctx context.Context, target string, secret map[string][]byte, ev
 	request.Header.Set("Webhook-Id", event.ID)
 	request.Header.Set("Webhook-Timestamp", timestamp)
 	request.Header.Set("Webhook-Signature", sign(keys, event.ID, timestamp, body))
-	if authorization := text(secret["authorization"]); authorization != "" {
+	if authorization := trimmed(secret["authorization"]); authorization != "" {
 		request.Header.Set("Authorization", authorization)
 	} else if user := request.URL.User; user != nil {
 		password, _ := user.Password()
@@ -147,22 +155,24 @@ func sign(keys [][]byte, id, timestamp string, body []byte) string {
 	return strings.Join(signatures, " ")
 }
 
-// readKeys takes a key from each line, so that a receiver can change its own at leisure.
+// readKeys reads one signing key from each line. Signing with several lets the receiver rotate its key without missing any notification.
 func readKeys(lines string) ([][]byte, error) {
 	var keys [][]byte
 	for line := range strings.Lines(lines) {
-		if line = strings.TrimSpace(line); line == "" {
+		line = strings.TrimSpace(line)
+		if line == "" {
 			continue
 		}
 		key := []byte(line)
 		if encoded, standard := strings.CutPrefix(line, "whsec_"); standard {
 			var err error
-			if key, err = base64.StdEncoding.DecodeString(encoded); err != nil {
+			key, err = base64.StdEncoding.DecodeString(encoded)
+			if err != nil {
 				return nil, errors.New("a signing key begins with whsec_ and does not go on in base64")
 			}
 		}
-		if len(key) < shortestKey {
-			return nil, fmt.Errorf("a signing key is too short; give at least %d bytes", shortestKey)
+		if len(key) < minKeyLength {
+			return nil, fmt.Errorf("a signing key is too short; give at least %d bytes", minKeyLength)
 		}
 		keys = append(keys, key)
 	}
@@ -172,4 +182,7 @@ func readKeys(lines string) ([][]byte, error) {
 	return keys, nil
 }
 
-func text(saved []byte) string { return strings.TrimSpace(strings.TrimPrefix(string(saved), "\ufeff")) }
+// trimmed removes the byte order mark and the line ends that an editor may have saved with a value.
+func trimmed(saved []byte) string {
+	return strings.TrimSpace(strings.TrimPrefix(string(saved), "\ufeff"))
+}

@@ -1,4 +1,4 @@
-// Package pins tells the mesh what each namespace needs kept, and how many times.
+// Package pins tells the mesh which images each namespace needs kept, and with how many replicas.
 package pins
 
 import (
@@ -15,10 +15,11 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/client-go/tools/events"
-	"k8s.io/client-go/util/workqueue"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
-	"github.com/kuik-mesh/kuik-mesh/controller/internal/inventory"
+	"github.com/kuik-mesh/kuik-mesh/controller/internal/loop"
+	"github.com/kuik-mesh/kuik-mesh/controller/internal/peers"
+	"github.com/kuik-mesh/kuik-mesh/controller/internal/settings"
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/usage"
 	"github.com/kuik-mesh/kuik-mesh/node/api"
 )
@@ -27,34 +28,43 @@ const (
 	namespaceOwner = "namespace/"
 	retainOwner    = "retain"
 
-	workers    = 4
-	auditEvery = 30 * time.Second
-	firstRetry = 200 * time.Millisecond
-	lastRetry  = 10 * time.Second
-	// warnEvery is less than the hour for which Kubernetes keeps an Event.
-	warnEvery = 45 * time.Minute
+	auditInterval = 30 * time.Second
+	// warnInterval is less than the hour for which Kubernetes keeps an Event.
+	warnInterval = 45 * time.Minute
 )
 
-// Mesh is where pins are kept.
+var backoff = loop.Backoff{Initial: 200 * time.Millisecond, Max: 10 * time.Second}
+
+// Mesh stores the pins. It is implemented by peers.Client.
 type Mesh interface {
 	Pins(context.Context) (api.PinSets, error)
 	SetPins(context.Context, api.PinSet) (api.PinSet, error)
 }
 
-// Config is what a Writer works with.
-type Config struct {
-	Mesh    Mesh
-	Demands *usage.Demands
-	Events  events.EventRecorder
-	// OnWrite is told after the mesh's pins have changed.
-	OnWrite func()
-	Log     *slog.Logger
+// Usage says which images the cluster needs. It is implemented by usage.Demands.
+type Usage interface {
+	Namespaces() []string
+	Of(context.Context, *corev1.Namespace) *usage.Allowance
+	Retained(context.Context) ([]usage.Demand, error)
 }
 
-// Writer keeps the mesh's pins equal to the cluster's demands.
-type Writer struct {
+// Config has the dependencies of a Reconciler.
+type Config struct {
+	Mesh      Mesh
+	Usage     Usage
+	Cache     client.Reader
+	Settings  *settings.Store
+	Inventory *peers.LatestInventory
+	Events    events.EventRecorder
+	// Poll is notified after the mesh's pins have changed.
+	Poll loop.Signal
+	Log  *slog.Logger
+}
+
+// Reconciler keeps the mesh's pins equal to the cluster's demands.
+type Reconciler struct {
 	config Config
-	queue  workqueue.TypedRateLimitingInterface[string]
+	queue  loop.Queue
 
 	mu sync.Mutex
 	// written is what the mesh is believed to have, by owner.
@@ -70,175 +80,148 @@ type warning struct {
 // Owner is what the mesh calls the owner of a namespace's pins.
 func Owner(namespace string) string { return namespaceOwner + namespace }
 
-// NewWriter returns a Writer, which must be closed.
-func NewWriter(config Config) *Writer {
-	return &Writer{
-		config: config, written: map[string][]api.Pin{}, warned: map[warning]time.Time{},
-		queue: workqueue.NewTypedRateLimitingQueue(workqueue.NewTypedItemExponentialFailureRateLimiter[string](firstRetry, lastRetry)),
-	}
+// New returns a Reconciler, which must be closed.
+func New(config Config) *Reconciler {
+	return &Reconciler{config: config, queue: loop.NewQueue(backoff), written: map[string][]api.Pin{}, warned: map[warning]time.Time{}}
 }
 
-// Close ends the Writer's queue.
-func (w *Writer) Close() { w.queue.ShutDown() }
+// Close ends the Reconciler's queue.
+func (r *Reconciler) Close() { r.queue.ShutDown() }
 
-// NamespaceChanged has a namespace's pins worked out again.
-func (w *Writer) NamespaceChanged(name string) { w.queue.Add(Owner(name)) }
+// NamespaceChanged queues a namespace's pins for reconciling.
+func (r *Reconciler) NamespaceChanged(name string) { r.queue.Add(Owner(name)) }
 
-// RetainedChanged has the pins of retained images worked out again.
-func (w *Writer) RetainedChanged() { w.queue.Add(retainOwner) }
+// RetainedChanged queues the pins of the retained CachedImages.
+func (r *Reconciler) RetainedChanged() { r.queue.Add(retainOwner) }
 
-// SizesChanged has the pins worked out again that depend on the inventory.
-func (w *Writer) SizesChanged() {
-	current := w.config.Demands.Settings.Get()
-	for _, name := range w.config.Demands.Index.Namespaces() {
+// InventoryChanged queues the namespaces that have a cap on bytes, since what fits depends on the images' sizes.
+func (r *Reconciler) InventoryChanged() {
+	current := r.config.Settings.Get()
+	for _, name := range r.config.Usage.Namespaces() {
 		if current.CapOf(name).Bytes > 0 {
-			w.NamespaceChanged(name)
+			r.NamespaceChanged(name)
 		}
 	}
 }
 
-// AllChanged has every owner's pins worked out again.
-func (w *Writer) AllChanged() {
-	w.RetainedChanged()
-	for _, name := range w.config.Demands.Index.Namespaces() {
-		w.NamespaceChanged(name)
+// AllChanged queues every owner that has or needs pins.
+func (r *Reconciler) AllChanged() {
+	r.RetainedChanged()
+	for _, name := range r.config.Usage.Namespaces() {
+		r.NamespaceChanged(name)
 	}
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	for owner := range w.written {
-		w.queue.Add(owner)
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for owner := range r.written {
+		r.queue.Add(owner)
 	}
 }
 
-// Run writes pins until ctx ends. It replaces sets whole, so it must not start
-// before the caches have synced.
-func (w *Writer) Run(ctx context.Context) error {
+// Run writes pins until ctx ends. It replaces each owner's whole set, so it must not start before the caches have synced.
+func (r *Reconciler) Run(ctx context.Context) error {
 	var running sync.WaitGroup
 	defer running.Wait()
-	defer w.Close()
-	for range workers {
-		running.Go(func() {
-			for w.next(ctx) {
-			}
-		})
-	}
-	for {
-		pause := auditEvery
-		if err := w.audit(ctx); err != nil {
-			w.config.Log.Debug("reading the mesh's pins", "error", err)
-			pause = lastRetry
+	running.Go(func() { loop.Process(ctx, r.queue, r.config.Log.With("controller", "pins"), "owner", r.reconcile) })
+	for ctx.Err() == nil {
+		delay := auditInterval
+		if err := r.audit(ctx); err != nil {
+			r.config.Log.Debug("reading the mesh's pins", "error", err)
+			delay = backoff.Max
 		}
-		select {
-		case <-ctx.Done():
-			return nil
-		case <-time.After(pause):
-		}
+		loop.Sleep(ctx, delay)
 	}
+	return nil
 }
 
 // audit finds pins that the mesh has lost, and those of namespaces that were
 // deleted while no controller ran.
-func (w *Writer) audit(ctx context.Context) error {
-	stored, err := w.config.Mesh.Pins(ctx)
+func (r *Reconciler) audit(ctx context.Context) error {
+	stored, err := r.config.Mesh.Pins(ctx)
 	if err != nil {
 		return err
 	}
-	w.mu.Lock()
-	clear(w.written)
+	r.mu.Lock()
+	clear(r.written)
 	for _, set := range stored.Sets {
 		if set.Owner == retainOwner || strings.HasPrefix(set.Owner, namespaceOwner) {
-			w.written[set.Owner] = sorted(set.Pins)
+			r.written[set.Owner] = sorted(set.Pins)
 		}
 	}
-	maps.DeleteFunc(w.warned, func(_ warning, at time.Time) bool { return time.Since(at) > warnEvery })
-	w.mu.Unlock()
-	w.AllChanged()
+	maps.DeleteFunc(r.warned, func(_ warning, at time.Time) bool { return time.Since(at) > warnInterval })
+	r.mu.Unlock()
+	r.AllChanged()
 	return nil
 }
 
-func (w *Writer) next(ctx context.Context) bool {
-	owner, closed := w.queue.Get()
-	if closed {
-		return false
-	}
-	defer w.queue.Done(owner)
-	if err := w.write(ctx, owner); err != nil && ctx.Err() == nil {
-		w.config.Log.Warn("writing pins", "owner", owner, "error", err)
-		w.queue.AddRateLimited(owner)
-	} else {
-		w.queue.Forget(owner)
-	}
-	return ctx.Err() == nil
-}
-
-func (w *Writer) write(ctx context.Context, owner string) error {
-	// Without sizes, a new leader would pin what its predecessor refused. The first survey brings us back.
+func (r *Reconciler) reconcile(ctx context.Context, owner string) error {
+	// Before the first poll no sizes are known, so a new leader would pin what the last one found to be over the cap.
+	// That poll queues the namespace again.
 	name, isNamespace := strings.CutPrefix(owner, namespaceOwner)
-	if demands := w.config.Demands; isNamespace && demands.Inventory() == nil && demands.Settings.Get().CapOf(name).Bytes > 0 {
+	if isNamespace && r.config.Inventory.Load() == nil && r.config.Settings.Get().CapOf(name).Bytes > 0 {
 		return nil
 	}
-	wanted, err := w.wanted(ctx, owner)
+	wanted, err := r.wanted(ctx, owner)
 	if err != nil {
 		return err
 	}
-	w.mu.Lock()
-	unchanged := slices.Equal(w.written[owner], wanted)
-	w.mu.Unlock()
+	r.mu.Lock()
+	unchanged := slices.Equal(r.written[owner], wanted)
+	r.mu.Unlock()
 	if unchanged {
 		return nil
 	}
-	if _, err := w.config.Mesh.SetPins(ctx, api.PinSet{Owner: owner, Pins: wanted}); err != nil {
+	if _, err := r.config.Mesh.SetPins(ctx, api.PinSet{Owner: owner, Pins: wanted}); err != nil {
 		return err
 	}
-	w.mu.Lock()
-	w.written[owner] = wanted
-	w.mu.Unlock()
-	w.config.OnWrite()
+	r.mu.Lock()
+	r.written[owner] = wanted
+	r.mu.Unlock()
+	r.config.Poll.Notify()
 	return nil
 }
 
-func (w *Writer) wanted(ctx context.Context, owner string) ([]api.Pin, error) {
-	demands := w.config.Demands
+func (r *Reconciler) wanted(ctx context.Context, owner string) ([]api.Pin, error) {
 	if owner == retainOwner {
-		retained, err := demands.Retained(ctx)
+		retained, err := r.config.Usage.Retained(ctx)
 		return pinsFor(retained), err
 	}
 	var namespace corev1.Namespace
-	if err := demands.Cache.Get(ctx, client.ObjectKey{Name: strings.TrimPrefix(owner, namespaceOwner)}, &namespace); err != nil {
+	if err := r.config.Cache.Get(ctx, client.ObjectKey{Name: strings.TrimPrefix(owner, namespaceOwner)}, &namespace); err != nil {
 		return nil, client.IgnoreNotFound(err)
 	}
-	allowance := demands.Of(ctx, &namespace)
-	w.warn(&namespace, allowance.Problems)
+	allowance := r.config.Usage.Of(ctx, &namespace)
+	r.warn(&namespace, allowance.Problems)
 	return pinsFor(allowance.Demands), nil
 }
 
-func (w *Writer) warn(namespace *corev1.Namespace, problems []api.Problem) {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	maps.DeleteFunc(w.warned, func(old warning, _ time.Time) bool {
+// warn raises an Event for each problem that it has not raised within warnInterval.
+func (r *Reconciler) warn(namespace *corev1.Namespace, problems []api.Problem) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	maps.DeleteFunc(r.warned, func(old warning, _ time.Time) bool {
 		return old.namespace == namespace.Name && !slices.Contains(problems, old.problem)
 	})
-	// Filed inside the namespace, where its users can read it.
+	// The reference has a namespace, so that the Event is stored where the namespace's users can read it.
 	about := &corev1.ObjectReference{
 		APIVersion: "v1", Kind: "Namespace", Namespace: namespace.Name, Name: namespace.Name,
 		UID: namespace.UID, ResourceVersion: namespace.ResourceVersion,
 	}
 	for _, problem := range problems {
-		if key := (warning{namespace.Name, problem}); w.warned[key].IsZero() {
-			w.warned[key] = time.Now()
-			// Events that differ only in their note are merged, so the action tells them apart.
+		if key := (warning{namespace.Name, problem}); r.warned[key].IsZero() {
+			r.warned[key] = time.Now()
+			// Kubernetes merges Events that differ only in their note, so the action has a checksum of the note.
 			action := fmt.Sprintf("Pin %08x", crc32.ChecksumIEEE([]byte(problem.Message)))
-			w.config.Events.Eventf(about, nil, corev1.EventTypeWarning, string(problem.Code), action, "%.900s", problem.Message+" "+problem.Cure)
+			r.config.Events.Eventf(about, nil, corev1.EventTypeWarning, string(problem.Code), action, "%.900s", problem.Message+" "+problem.Cure)
 		}
 	}
 }
 
-// pinsFor may name an image twice, with different copies. The mesh keeps the most.
+// pinsFor may name an image twice, with different numbers of replicas. The mesh uses the largest.
 func pinsFor(demands []usage.Demand) []api.Pin {
 	var pins []api.Pin
 	for _, demand := range demands {
 		if !demand.OverCap {
-			pins = append(pins, api.Pin{Image: inventory.Name(demand.Image), Copies: demand.Copies})
+			pins = append(pins, api.Pin{Image: peers.ImageName(demand.Image), Copies: demand.Replicas})
 		}
 	}
 	return slices.Compact(sorted(pins))

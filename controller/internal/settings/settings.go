@@ -1,9 +1,9 @@
-// Package settings follows the ConfigMap in which the chart keeps what may
-// change without a restart.
+// Package settings reads the ConfigMap in which the chart keeps the settings that may change without a restart.
 package settings
 
 import (
 	"cmp"
+	"context"
 	"encoding/json"
 	"fmt"
 	"math"
@@ -13,37 +13,37 @@ import (
 
 	"github.com/dustin/go-humanize"
 	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/yaml"
 
-	"github.com/kuik-mesh/kuik-mesh/controller/internal/caps"
-	"github.com/kuik-mesh/kuik-mesh/controller/internal/notify"
 	"github.com/kuik-mesh/kuik-mesh/webhook"
 )
 
 // Key is the entry of the ConfigMap that holds the settings.
 const Key = "settings.yaml"
 
-// peersDefault is the number of copies that peers make unless told otherwise.
-const peersDefault = 3
+// defaultReplicationFactor is the peers' own default.
+const defaultReplicationFactor = 3
 
 // Settings is one version of the ConfigMap. It is immutable.
 type Settings struct {
 	Policy *webhook.Policy
-	// ReplicationFactor is the copies that the peers make of a pin that names no number.
+	// ReplicationFactor is the number of replicas that the peers keep of a pin that gives no number.
 	ReplicationFactor int
 	PrePull           PrePull
-	Notifications     notify.Settings
-	// CredentialPlugins is whether the peers are given those of the kubelet.
+	Notifications     Notifications
+	// CredentialPlugins is whether the peers have the kubelet's credential plugins.
 	CredentialPlugins bool
 	// StartupTimeout is the longest that the start-up taint holds a node.
 	StartupTimeout time.Duration
-	// TakeContent means that peers can take images from their nodes' runtimes.
-	TakeContent bool
+	// ImportFromRuntime means that peers can import images from their nodes' runtimes.
+	ImportFromRuntime bool
 
 	caps namespaceCaps
 }
 
-// PrePull is the operator's part in the pods that pre-pull an ImageSet.
+// PrePull holds the operator's choices for the pods that pre-pull an ImageSet.
 type PrePull struct {
 	Enabled bool `json:"enabled"`
 	// Image has the program kuik-pause.
@@ -51,15 +51,34 @@ type PrePull struct {
 	Resources corev1.ResourceRequirements `json:"resources"`
 }
 
+// Notifications says where Events are sent besides the API server.
+type Notifications struct {
+	// SecretName turns notifications on.
+	SecretName string `json:"secretName"`
+	URL        string `json:"url"`
+	// Source distinguishes this cluster from others that use the same receiver.
+	Source       string `json:"source"`
+	WarningsOnly bool   `json:"warningsOnly"`
+	CABundle     string `json:"caBundle"`
+	Proxy        string `json:"proxy"`
+}
+
+// Cap is the operator's limit for one namespace. 0 is no limit.
+type Cap struct {
+	Replicas int
+	// Bytes limits the sum of each image's size times its replicas.
+	Bytes int64
+}
+
 type namespaceCaps struct {
 	limits
 	Overrides map[string]limits `json:"overrides"`
 }
 
-// limits tells 0, which lifts a cap, from a value that is left out.
+// limits has pointers in order to distinguish 0, which lifts a cap, from a value that is left out.
 type limits struct {
-	Copies *int  `json:"copies"`
-	Bytes  *size `json:"bytes"`
+	Replicas *int  `json:"copies"`
+	Bytes    *size `json:"bytes"`
 }
 
 type size int64
@@ -68,7 +87,8 @@ func (s *size) UnmarshalJSON(text []byte) error {
 	var bytes float64 // Helm writes large numbers with an exponent
 	if json.Unmarshal(text, &bytes) != nil {
 		parsed, err := humanize.ParseBytes(strings.Trim(string(text), `" `))
-		if bytes = float64(parsed); err != nil {
+		bytes = float64(parsed)
+		if err != nil {
 			bytes = -1
 		}
 	}
@@ -80,9 +100,9 @@ func (s *size) UnmarshalJSON(text []byte) error {
 }
 
 // CapOf returns the operator's cap for a namespace.
-func (s *Settings) CapOf(namespace string) caps.Cap {
+func (s *Settings) CapOf(namespace string) Cap {
 	own := s.caps.Overrides[namespace]
-	return caps.Cap{Copies: *cmp.Or(own.Copies, s.caps.Copies, new(0)), Bytes: int64(*cmp.Or(own.Bytes, s.caps.Bytes, new(size(0))))}
+	return Cap{Replicas: *cmp.Or(own.Replicas, s.caps.Replicas, new(0)), Bytes: int64(*cmp.Or(own.Bytes, s.caps.Bytes, new(size(0))))}
 }
 
 // Parse reads the text of the entry. It skips keys that it does not know,
@@ -90,13 +110,13 @@ func (s *Settings) CapOf(namespace string) caps.Cap {
 func Parse(text string) (*Settings, error) {
 	var file struct {
 		webhook.Settings
-		ReplicationFactor int             `json:"replicationFactor"`
-		NamespaceCaps     namespaceCaps   `json:"namespaceCaps"`
-		PrePull           PrePull         `json:"prePull"`
-		TakeContent       bool            `json:"takeContent"`
-		Notifications     notify.Settings `json:"notifications"`
-		CredentialPlugins bool            `json:"credentialPlugins"`
-		StartupTimeout    int             `json:"startupTimeoutSeconds"`
+		ReplicationFactor int           `json:"replicationFactor"`
+		NamespaceCaps     namespaceCaps `json:"namespaceCaps"`
+		PrePull           PrePull       `json:"prePull"`
+		ImportFromRuntime bool          `json:"takeContent"`
+		Notifications     Notifications `json:"notifications"`
+		CredentialPlugins bool          `json:"credentialPlugins"`
+		StartupTimeout    int           `json:"startupTimeoutSeconds"`
 	}
 	if err := yaml.Unmarshal([]byte(text), &file); err != nil {
 		return nil, fmt.Errorf("%s is not readable (%w); let helm upgrade write it again", Key, err)
@@ -107,24 +127,38 @@ func Parse(text string) (*Settings, error) {
 	}
 	file.PrePull.Image = cmp.Or(file.PrePull.Image, file.OwnImage)
 	return &Settings{
-		Policy: policy, ReplicationFactor: cmp.Or(max(file.ReplicationFactor, 0), peersDefault),
+		Policy: policy, ReplicationFactor: cmp.Or(max(file.ReplicationFactor, 0), defaultReplicationFactor),
 		PrePull: file.PrePull, Notifications: file.Notifications, caps: file.NamespaceCaps,
 		CredentialPlugins: file.CredentialPlugins, StartupTimeout: time.Duration(file.StartupTimeout) * time.Second,
-		TakeContent: file.TakeContent,
+		ImportFromRuntime: file.ImportFromRuntime,
 	}, nil
 }
 
-// Live holds the newest readable Settings.
-type Live struct{ current atomic.Pointer[Settings] }
+// Store holds the newest valid Settings.
+type Store struct {
+	// Key names the ConfigMap, and Cache has it.
+	Key   client.ObjectKey
+	Cache client.Reader
+
+	current atomic.Pointer[Settings]
+}
 
 // Get returns the settings, or nil when none have been read.
-func (l *Live) Get() *Settings { return l.current.Load() }
+func (s *Store) Get() *Settings { return s.current.Load() }
 
 // Set takes a new version. After an error the last one stays in force.
-func (l *Live) Set(text string) error {
+func (s *Store) Set(text string) error {
 	parsed, err := Parse(text)
 	if err == nil {
-		l.current.Store(parsed)
+		s.current.Store(parsed)
 	}
 	return err
+}
+
+// ConfigMap returns the object that Events about the installation as a whole are attached to.
+// If it is not in the cache, only its namespace and name are filled in, which is enough for an Event.
+func (s *Store) ConfigMap(ctx context.Context) *corev1.ConfigMap {
+	object := &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Namespace: s.Key.Namespace, Name: s.Key.Name}}
+	_ = s.Cache.Get(ctx, s.Key, object)
+	return object
 }

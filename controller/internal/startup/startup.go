@@ -1,5 +1,5 @@
-// Package startup takes the start-up taint off a new node once its peer is ready,
-// and off any node that has waited too long: no node is held for good.
+// Package startup removes the start-up taint from a new node once its peer is ready.
+// It also removes it after a timeout, so that no node stays unschedulable because of the mesh.
 package startup
 
 import (
@@ -16,14 +16,15 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/peers"
+	"github.com/kuik-mesh/kuik-mesh/controller/internal/settings"
 	"github.com/kuik-mesh/kuik-mesh/node/api"
 	"github.com/kuik-mesh/kuik-mesh/webhook"
 )
 
 const (
-	// podGrace is ample for the DaemonSet to give a node its pod. After it, the node is taken to get none.
-	podGrace = 30 * time.Second
-	recheck  = 500 * time.Millisecond
+	// podGrace is ample for the DaemonSet to create a node's peer pod. A node that has none by then is assumed never to get one.
+	podGrace        = 30 * time.Second
+	recheckInterval = 500 * time.Millisecond
 )
 
 // Tainted reports whether a node has the start-up taint.
@@ -31,29 +32,31 @@ func Tainted(node *corev1.Node) bool {
 	return slices.ContainsFunc(node.Spec.Taints, webhook.IsStartupTaint)
 }
 
-// Reconciler looks after tainted nodes, whoever tainted them.
+// Reconciler removes the taint, whether the webhook or the node's own configuration added it.
 type Reconciler struct {
-	Cache   client.Reader
-	Live    client.Client
-	Peers   *peers.Directory
-	Timeout func() time.Duration
-	Events  events.EventRecorder
+	Cache    client.Reader
+	Live     client.Client
+	Peers    *peers.Tracker
+	Settings *settings.Store
+	Events   events.EventRecorder
 }
 
-// Reconcile frees one node if its time has come.
+// Reconcile removes the taint from one node, or checks again shortly.
 func (r *Reconciler) Reconcile(ctx context.Context, request reconcile.Request) (reconcile.Result, error) {
 	var node corev1.Node
 	if err := r.Cache.Get(ctx, request.NamespacedName, &node); err != nil || !Tainted(&node) {
 		return reconcile.Result{}, client.IgnoreNotFound(err)
 	}
-	peer, age := r.Peers.On(node.Name), time.Since(node.CreationTimestamp.Time)
-	// A pod that was ready before the node was made may be what is left of another node of that name.
-	fresh := peer.State == peers.Ready && !peer.Since.Before(node.CreationTimestamp.Time)
-	if !fresh && age < r.Timeout() && (peer.State == peers.Starting || age < podGrace) {
-		return reconcile.Result{RequeueAfter: recheck}, nil
+	peer := r.Peers.On(node.Name)
+	age := time.Since(node.CreationTimestamp.Time)
+	// A pod that was ready before the node was created may be left over from an earlier node of the same name.
+	ready := peer.State == peers.Ready && !peer.Since.Before(node.CreationTimestamp.Time)
+	if !ready && age < r.Settings.Get().StartupTimeout && (peer.State == peers.Starting || age < podGrace) {
+		return reconcile.Result{RequeueAfter: recheckInterval}, nil
 	}
-	freed, err := Untaint(ctx, r.Live, node.Name)
-	if code := api.CodeStartupTimedOut; freed && peer.State == peers.Starting {
+	removed, err := Untaint(ctx, r.Live, node.Name)
+	if removed && peer.State == peers.Starting {
+		const code = api.CodeStartupTimedOut
 		r.Events.Eventf(&node, nil, corev1.EventTypeWarning, string(code), "Untaint",
 			"The node now takes pods, although its peer is not ready after %s. %s", age.Round(time.Second), code.Kind().Cure)
 	}
@@ -61,7 +64,7 @@ func (r *Reconciler) Reconcile(ctx context.Context, request reconcile.Request) (
 }
 
 // Untaint removes the start-up taint and no other. It reports whether there was one.
-func Untaint(ctx context.Context, cluster client.Client, name string) (freed bool, _ error) {
+func Untaint(ctx context.Context, cluster client.Client, name string) (removed bool, _ error) {
 	err := retry.RetryOnConflict(retry.DefaultBackoff, func() error {
 		var node corev1.Node
 		if err := cluster.Get(ctx, client.ObjectKey{Name: name}, &node); err != nil || !Tainted(&node) {
@@ -74,8 +77,8 @@ func Untaint(ctx context.Context, cluster client.Client, name string) (freed boo
 			}
 		}
 		err := cluster.Patch(ctx, &node, client.RawPatch(types.JSONPatchType, append(patch, ']')))
-		freed = err == nil
+		removed = err == nil
 		return err
 	})
-	return freed, client.IgnoreNotFound(err)
+	return removed, client.IgnoreNotFound(err)
 }

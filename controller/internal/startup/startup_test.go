@@ -17,40 +17,45 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/webhook"
 )
 
-func TestNoNodeIsHeldForGood(t *testing.T) {
+func TestNoNodeStaysTaintedForEver(t *testing.T) {
 	for _, tc := range []struct {
-		name          string
-		age, readyFor time.Duration
-		peer          peers.State
-		freed, warned bool
+		name            string
+		age, readyFor   time.Duration
+		peer            peers.State
+		removed, warned bool
 	}{
 		{name: "its pod is not there yet"},
-		{name: "it gets no peer", age: time.Minute, freed: true},
+		{name: "it gets no peer", age: time.Minute, removed: true},
 		{name: "its peer is starting", age: 4 * time.Minute, peer: peers.Starting},
-		{name: "its peer never starts", age: 6 * time.Minute, peer: peers.Starting, freed: true, warned: true},
-		{name: "its peer is ready", age: 5 * time.Second, peer: peers.Ready, freed: true},
-		{name: "the pod of its namesake", peer: peers.Ready, readyFor: time.Hour},
-		{name: "it has only registered again", age: time.Minute, peer: peers.Ready, readyFor: time.Hour, freed: true},
+		{name: "its peer never starts", age: 6 * time.Minute, peer: peers.Starting, removed: true, warned: true},
+		{name: "its peer is ready", age: 5 * time.Second, peer: peers.Ready, removed: true},
+		{name: "the pod is left over from a node of the same name", peer: peers.Ready, readyFor: time.Hour},
+		{name: "it has only registered again", age: time.Minute, peer: peers.Ready, readyFor: time.Hour, removed: true},
 	} {
 		others := []corev1.Taint{{Key: "gpu"}, {Key: "spot"}}
 		node := &corev1.Node{
 			ObjectMeta: metav1.ObjectMeta{Name: "node1", CreationTimestamp: metav1.NewTime(time.Now().Add(-tc.age))},
 			Spec:       corev1.NodeSpec{Taints: []corev1.Taint{others[0], {Key: webhook.StartupTaint}, others[1]}},
 		}
-		cluster, recorder := fixture.Cluster(t, node), events.NewFakeRecorder(1)
-		r := Reconciler{Cache: cluster, Live: cluster, Peers: &peers.Directory{}, Events: recorder, Timeout: func() time.Duration { return 5 * time.Minute }}
+		cluster := fixture.Cluster(t, node)
+		recorder := events.NewFakeRecorder(1)
+		r := Reconciler{
+			Cache: cluster, Live: cluster, Peers: &peers.Tracker{}, Events: recorder, Settings: fixture.Settings(t, "startupTimeoutSeconds: 300"),
+		}
 		pod := fixture.Pod("peer", "", "")
-		if pod.Status.PodIP = "192.0.2.1"; tc.peer == peers.Ready {
-			pod.Status.Conditions = []corev1.PodCondition{{Type: corev1.PodReady, Status: corev1.ConditionTrue, LastTransitionTime: metav1.NewTime(time.Now().Add(-tc.readyFor))}}
+		pod.Status.PodIP = "192.0.2.1"
+		if tc.peer == peers.Ready {
+			since := metav1.NewTime(time.Now().Add(-tc.readyFor))
+			pod.Status.Conditions = []corev1.PodCondition{{Type: corev1.PodReady, Status: corev1.ConditionTrue, LastTransitionTime: since}}
 		}
 		if tc.peer != peers.Absent {
-			r.Peers.OnAdd(pod, false)
+			r.Peers.Update(nil, pod)
 		}
 		result, err := r.Reconcile(t.Context(), reconcile.Request{NamespacedName: client.ObjectKeyFromObject(node)})
 		require.NoError(t, err)
 		require.NoError(t, cluster.Get(t.Context(), client.ObjectKeyFromObject(node), node))
-		assert.Equal(t, tc.freed, assert.ObjectsAreEqual(others, node.Spec.Taints), tc.name)
-		assert.Equal(t, tc.freed, result.RequeueAfter == 0, tc.name)
+		assert.Equal(t, tc.removed, assert.ObjectsAreEqual(others, node.Spec.Taints), tc.name)
+		assert.Equal(t, tc.removed, result.RequeueAfter == 0, tc.name)
 		assert.Equal(t, tc.warned, len(recorder.Events) > 0, tc.name)
 	}
 }

@@ -10,7 +10,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/kuik-mesh/kuik-mesh/controller/api/v1alpha1"
-	"github.com/kuik-mesh/kuik-mesh/controller/internal/inventory"
+	"github.com/kuik-mesh/kuik-mesh/controller/internal/peers"
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/settings"
 	"github.com/kuik-mesh/kuik-mesh/oci/ref"
 )
@@ -30,19 +30,22 @@ type Demand struct {
 	Pulling bool
 	// Set and Entry name the ImageSet that asks, and the image as it is written there.
 	Set, Entry string
-	// Copies is as in api.Pin.
-	Copies int
+	// Replicas is as Copies in api.Pin: 0 for the mesh's default, or api.AllPeers.
+	Replicas int
 	// OverCap means that the namespace has no room for it, so it is neither pinned nor fetched.
 	OverCap bool
 }
 
-// Demands reads the Index through the operator's policy.
+// Demands turns the uses in the Index into demands, by applying the operator's policy and caps.
 type Demands struct {
 	Index     *Index
 	Cache     client.Reader
-	Settings  *settings.Live
-	Inventory func() *inventory.Inventory
+	Settings  *settings.Store
+	Inventory *peers.LatestInventory
 }
+
+// Namespaces returns those that use any image.
+func (d *Demands) Namespaces() []string { return d.Index.namespaceNames() }
 
 // All returns the demands of the whole cluster.
 func (d *Demands) All(ctx context.Context) ([]Demand, error) {
@@ -50,7 +53,7 @@ func (d *Demands) All(ctx context.Context) ([]Demand, error) {
 	if err != nil {
 		return nil, err
 	}
-	for _, name := range d.Index.Namespaces() {
+	for _, name := range d.Namespaces() {
 		var namespace corev1.Namespace
 		if err := d.Cache.Get(ctx, client.ObjectKey{Name: name}, &namespace); err == nil {
 			all = append(all, d.Of(ctx, &namespace).Demands...)
@@ -76,11 +79,13 @@ func (d *Demands) Retained(ctx context.Context) ([]Demand, error) {
 	return demands, nil
 }
 
-// Of returns the demands of one namespace. An ImageSet counts even where pods are left alone.
+// Of returns the demands of one namespace. Its ImageSets count even if its pods are not rewritten.
 func (d *Demands) Of(ctx context.Context, namespace *corev1.Namespace) *Allowance {
-	current, mesh := d.Settings.Get(), d.Inventory()
-	policy, covered := current.Policy, current.Policy.CoversNamespace(namespace.Name, namespace.Labels)
-	var claims []claim
+	current := d.Settings.Get()
+	inventory := d.Inventory.Load()
+	policy := current.Policy
+	covered := policy.CoversNamespace(namespace.Name, namespace.Labels)
+	var candidates []candidate
 	for u, count := range d.Index.uses(namespace.Name) {
 		if u.prePull || !covered && u.entry.set == "" {
 			continue
@@ -97,21 +102,29 @@ func (d *Demands) Of(ctx context.Context, namespace *corev1.Namespace) *Allowanc
 			demand.Pods = count
 		}
 		if u.entry.set != "" {
-			demand.Set, demand.Entry, demand.Image.Digest = u.entry.set, u.image, u.entry.kept
+			demand.Set = u.entry.set
+			demand.Entry = u.image
+			demand.Image.Digest = u.entry.digest
 		} else if demand.Image.Digest == "" {
-			demand.Image.Digest = running(policy.Endpoint(), demand.Image.Repository, u.imageID, mesh)
+			demand.Image.Digest = runningDigest(policy.Endpoint(), demand.Image.Repository, u.imageID, inventory)
 			demand.Running = demand.Image.Digest != ""
 		}
-		claims = append(claims, claim{Demand: demand, use: u})
+		// An ImageSet has the size in its status. For anything else, only the inventory knows it.
+		c := candidate{Demand: demand, use: u, size: u.entry.size, digest: demand.Image.Digest.String()}
+		if row := inventory.Find(demand.Image); row != nil && demand.Set == "" {
+			c.size = row.Size
+			c.digest = row.Digest
+		}
+		candidates = append(candidates, c)
 	}
 	allowance := newAllowance(namespace, current)
-	allowance.admit(claims, mesh)
+	allowance.grant(candidates, inventory)
 	return allowance
 }
 
-// Listing returns the repositories of the pods that list a pull secret. It
-// disregards opt-outs: a pod rewritten before one still needs its companion.
-func (d *Demands) Listing(namespace, secret string) []ref.Repository {
+// RepositoriesUsing returns the repositories of the pods that list a pull secret.
+// It disregards opt-outs, because a pod that was rewritten before an opt-out still needs its derived secret.
+func (d *Demands) RepositoriesUsing(namespace, secret string) []ref.Repository {
 	var repositories []ref.Repository
 	for u := range d.Index.uses(namespace) {
 		if !u.pod || !slices.Contains(strings.Fields(u.secrets), secret) {
@@ -135,18 +148,20 @@ func (d *Demands) secrets(ctx context.Context, namespace string, u use) []string
 	return secrets
 }
 
-// running returns the digest in a container's imageID, if that is one of
-// repository. A runtime that knows an image by several names reports any of them.
-func running(endpoint string, repository ref.Repository, imageID string, mesh *inventory.Inventory) digest.Digest {
+// runningDigest returns the digest in a container's imageID if it belongs to repository, and otherwise "".
+// A runtime that has an image under several names may report any of them, so a digest under another name counts if the
+// mesh knows it in repository too.
+func runningDigest(endpoint string, repository ref.Repository, imageID string, inventory *peers.Inventory) digest.Digest {
 	imageID = strings.TrimPrefix(imageID, "docker-pullable://")
 	image, rewritten := ref.Original(endpoint, imageID)
 	if !rewritten {
 		var err error
-		if image, err = ref.Parse(imageID); err != nil {
+		image, err = ref.Parse(imageID)
+		if err != nil {
 			return ""
 		}
 	}
-	if image.Repository == repository || image.Digest != "" && mesh.Find(ref.Image{Repository: repository, Digest: image.Digest}) != nil {
+	if image.Repository == repository || image.Digest != "" && inventory.Find(ref.Image{Repository: repository, Digest: image.Digest}) != nil {
 		return image.Digest
 	}
 	return ""

@@ -12,14 +12,13 @@ import (
 	appsv1 "k8s.io/api/apps/v1"
 	batchv1 "k8s.io/api/batch/v1"
 	corev1 "k8s.io/api/core/v1"
-	"k8s.io/client-go/tools/cache"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/kuik-mesh/kuik-mesh/controller/api/v1alpha1"
 	"github.com/kuik-mesh/kuik-mesh/webhook"
 )
 
-// Sources returns one example of each kind of object that the Index reads.
+// Sources returns an empty object of each kind that the Index reads.
 func Sources() []client.Object {
 	return []client.Object{
 		&corev1.Pod{}, &appsv1.Deployment{}, &appsv1.StatefulSet{}, &appsv1.DaemonSet{},
@@ -27,31 +26,26 @@ func Sources() []client.Object {
 	}
 }
 
-// use is what the replicas of a workload have in common.
+// use is one image as one object names it. The pods of a workload have equal uses, so the Index only counts them.
 type use struct {
 	image, imageID string
-	// secrets are joined with spaces, and account supplies them to a template that has none.
+	// secrets are names, joined with spaces. account is the service account whose pull secrets apply if a template has none.
 	secrets, account string
 	pod              bool
 	// pulling means that a kubelet is about to ask for the image.
 	pulling bool
-	// prePull marks the pods of an ImageSet, which need companion secrets but pin nothing themselves.
+	// prePull marks the pods of an ImageSet, which need derived pull secrets but pin nothing themselves.
 	prePull bool
 	entry   setEntry
 }
 
 // Index counts uses. Its work for a change does not grow with the cluster.
-// It is an event handler for the informers of Sources.
 type Index struct {
-	// OnChange, if set, is told of each namespace whose uses have changed.
-	OnChange func(namespace string)
-
 	mu         sync.RWMutex
 	namespaces map[string]map[use]int
 }
 
-// Namespaces returns those that use any image.
-func (x *Index) Namespaces() []string {
+func (x *Index) namespaceNames() []string {
 	x.mu.RLock()
 	defer x.mu.RUnlock()
 	return slices.Sorted(maps.Keys(x.namespaces))
@@ -63,34 +57,14 @@ func (x *Index) uses(namespace string) map[use]int {
 	return maps.Clone(x.namespaces[namespace])
 }
 
-// OnAdd implements cache.ResourceEventHandler.
-func (x *Index) OnAdd(object any, _ bool) { x.OnUpdate(nil, object) }
-
-// OnDelete implements cache.ResourceEventHandler.
-func (x *Index) OnDelete(object any) {
-	if unknown, ok := object.(cache.DeletedFinalStateUnknown); ok {
-		object = unknown.Obj
-	}
-	x.OnUpdate(object, nil)
-}
-
-// OnUpdate implements cache.ResourceEventHandler.
-func (x *Index) OnUpdate(old, current any) {
+// Update records a change to an object of one of the Sources. old is nil for a new object, and current for a deleted one.
+// It reports whether that changed the uses of the object's namespace.
+func (x *Index) Update(old, current client.Object) (changed bool) {
 	removed, added := usesOf(old), usesOf(current)
 	if slices.Equal(removed, added) {
-		return
+		return false
 	}
-	object, ok := current.(client.Object)
-	if !ok {
-		object = old.(client.Object)
-	}
-	x.count(object.GetNamespace(), removed, added)
-	if x.OnChange != nil {
-		x.OnChange(object.GetNamespace())
-	}
-}
-
-func (x *Index) count(namespace string, removed, added []use) {
+	namespace := cmp.Or(current, old).GetNamespace()
 	x.mu.Lock()
 	defer x.mu.Unlock()
 	if x.namespaces == nil {
@@ -105,16 +79,18 @@ func (x *Index) count(namespace string, removed, added []use) {
 		counts[u]++
 	}
 	for _, u := range removed {
-		if counts[u]--; counts[u] <= 0 {
+		counts[u]--
+		if counts[u] <= 0 {
 			delete(counts, u)
 		}
 	}
 	if len(counts) == 0 {
 		delete(x.namespaces, namespace)
 	}
+	return true
 }
 
-func usesOf(object any) []use {
+func usesOf(object client.Object) []use {
 	var template *corev1.PodTemplateSpec
 	switch o := object.(type) {
 	case *corev1.Pod:
@@ -148,8 +124,8 @@ func usesOf(object any) []use {
 	return usesIn(&template.Spec, nil)
 }
 
-// loginsOf returns a use that says only where its logins are. A pod has been given its account's already.
-func loginsOf(spec *corev1.PodSpec, pod bool) use {
+// secretsIn returns a use that has only the pull secrets. A pod needs no account: admission has copied its account's secrets into it.
+func secretsIn(spec *corev1.PodSpec, pod bool) use {
 	var secrets []string
 	for _, secret := range spec.ImagePullSecrets {
 		secrets = append(secrets, secret.Name)
@@ -163,7 +139,8 @@ func loginsOf(spec *corev1.PodSpec, pod bool) use {
 
 // usesIn lists the images of a pod, or of a template when status is nil.
 func usesIn(spec *corev1.PodSpec, status *corev1.PodStatus) []use {
-	common, imageIDs := loginsOf(spec, status != nil), map[string]string{}
+	common := secretsIn(spec, status != nil)
+	imageIDs := map[string]string{}
 	if status != nil {
 		for _, s := range slices.Concat(status.InitContainerStatuses, status.ContainerStatuses) {
 			imageIDs[s.Name] = s.ImageID
@@ -172,7 +149,9 @@ func usesIn(spec *corev1.PodSpec, status *corev1.PodStatus) []use {
 	var uses []use
 	add := func(image, imageID string, policy corev1.PullPolicy, started bool) {
 		u := common
-		u.image, u.imageID, u.pulling = image, imageID, u.pod && spec.NodeName != "" && !started
+		u.image = image
+		u.imageID = imageID
+		u.pulling = u.pod && spec.NodeName != "" && !started
 		if policy != corev1.PullNever && !slices.Contains(uses, u) {
 			uses = append(uses, u)
 		}

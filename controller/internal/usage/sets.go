@@ -13,9 +13,9 @@ import (
 // setEntry is the part of a use that only an ImageSet has.
 type setEntry struct {
 	set, replicas string
-	kept          digest.Digest
+	digest        digest.Digest
 	size          int64
-	// created and position decide who goes first when not everything fits.
+	// created and position are the order in which entries are charged to the namespace's budget.
 	created  int64
 	position int
 }
@@ -26,13 +26,14 @@ func Names(set *v1alpha1.ImageSet) []string {
 	seen := map[string]bool{}
 	for _, written := range set.Spec.Images {
 		if name := strings.TrimSpace(written); !seen[name] {
-			names, seen[name] = append(names, name), true
+			seen[name] = true
+			names = append(names, name)
 		}
 	}
 	return names
 }
 
-// Replicas returns a set's own number of copies as text, or "".
+// Replicas returns a set's own number of replicas as text, or "" if it has none.
 func Replicas(set *v1alpha1.ImageSet) string {
 	if set.Spec.Replicas == nil {
 		return ""
@@ -42,20 +43,22 @@ func Replicas(set *v1alpha1.ImageSet) string {
 
 // SecretsOf returns the pull secrets that a pod would have in the set's place.
 func (d *Demands) SecretsOf(ctx context.Context, set *v1alpha1.ImageSet) []string {
-	return d.secrets(ctx, set.Namespace, loginsOf(&corev1.PodSpec{ImagePullSecrets: set.Spec.ImagePullSecrets}, false))
+	return d.secrets(ctx, set.Namespace, secretsIn(&corev1.PodSpec{ImagePullSecrets: set.Spec.ImagePullSecrets}, false))
 }
 
-// usesInSet lists the digests that a set has settled on. A name that has none yet pins nothing.
+// usesInSet lists the images of a set that have a digest in its status. A name that is not resolved yet pins nothing.
 func usesInSet(set *v1alpha1.ImageSet) []use {
 	resolved := map[string]*v1alpha1.ImageStatus{}
 	for i := range set.Status.Images {
 		resolved[set.Status.Images[i].Image] = &set.Status.Images[i]
 	}
 	var uses []use
-	u := loginsOf(&corev1.PodSpec{ImagePullSecrets: set.Spec.ImagePullSecrets}, false)
+	u := secretsIn(&corev1.PodSpec{ImagePullSecrets: set.Spec.ImagePullSecrets}, false)
 	for i, name := range Names(set) {
 		if status := resolved[name]; status != nil && digest.Digest(status.Digest).Validate() == nil {
-			u.image, u.entry = name, setEntry{set.Name, Replicas(set), digest.Digest(status.Digest), status.SizeBytes, set.CreationTimestamp.Unix(), i}
+			u.image = name
+			u.entry = setEntry{set.Name, Replicas(set), digest.Digest(status.Digest), status.SizeBytes, set.CreationTimestamp.Unix(), i}
+
 			uses = append(uses, u)
 		}
 	}

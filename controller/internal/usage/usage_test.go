@@ -11,29 +11,36 @@ import (
 	batchv1 "k8s.io/api/batch/v1"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/client-go/tools/cache"
+	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/fixture"
-	"github.com/kuik-mesh/kuik-mesh/controller/internal/inventory"
-	"github.com/kuik-mesh/kuik-mesh/controller/internal/slim"
+	"github.com/kuik-mesh/kuik-mesh/controller/internal/peers"
+	"github.com/kuik-mesh/kuik-mesh/controller/internal/transform"
 	"github.com/kuik-mesh/kuik-mesh/node/api"
 )
 
 const app = "reg.example/app"
 
-// demandsOf passes objects through the same slimming as the controller's cache.
-func demandsOf(t *testing.T, objects ...any) []Demand {
-	mesh := inventory.New(api.Images{Images: []api.Image{{Name: app + ":v0", Digest: fixture.Digest("b")}}}, api.Status{})
+func latest(images api.Images) *peers.LatestInventory {
+	var inventory peers.LatestInventory
+	inventory.Store(peers.NewInventory(images, api.Status{}))
+	return &inventory
+}
+
+// demandsOf passes objects through the same transform as the controller's cache.
+func demandsOf(t *testing.T, objects ...client.Object) []Demand {
 	demands := Demands{
-		Index: &Index{}, Settings: fixture.Settings(t, "ignoredImages: [ignored]"), Inventory: func() *inventory.Inventory { return mesh },
+		Index: &Index{}, Settings: fixture.Settings(t, "ignoredImages: [ignored]"),
+		Inventory: latest(api.Images{Images: []api.Image{{Name: app + ":v0", Digest: fixture.Digest("b")}}}),
 		Cache: fixture.Cluster(t, &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: "shop"}}, &corev1.ServiceAccount{
-			ObjectMeta: metav1.ObjectMeta{Namespace: "shop", Name: "default"}, ImagePullSecrets: []corev1.LocalObjectReference{{Name: "login"}},
+			ObjectMeta:       metav1.ObjectMeta{Namespace: "shop", Name: "default"},
+			ImagePullSecrets: []corev1.LocalObjectReference{{Name: "regcred"}},
 		}),
 	}
 	for _, object := range objects {
-		_, err := slim.Transform(object)
+		_, err := transform.Strip(object)
 		require.NoError(t, err)
-		demands.Index.OnAdd(object, false)
+		demands.Index.Update(nil, object)
 	}
 	all, err := demands.All(t.Context())
 	require.NoError(t, err)
@@ -55,7 +62,7 @@ func TestTheRunningDigest(t *testing.T) {
 	} {
 		demands := demandsOf(t, fixture.Pod("p", tc.image, tc.imageID))
 		require.Len(t, demands, 1)
-		assert.Equal(t, tc.want, inventory.Name(demands[0].Image), "%+v", tc)
+		assert.Equal(t, tc.want, peers.ImageName(demands[0].Image), "%+v", tc)
 	}
 }
 
@@ -65,16 +72,19 @@ func TestWhatMakesADemand(t *testing.T) {
 		edit(pod)
 		return pod
 	}
-	meta, template := metav1.ObjectMeta{Namespace: "shop"}, corev1.PodTemplateSpec{Spec: fixture.Pod("p", app, "").Spec}
-	for _, workload := range []any{
+	meta := metav1.ObjectMeta{Namespace: "shop"}
+	template := corev1.PodTemplateSpec{Spec: fixture.Pod("p", app, "").Spec}
+	job := batchv1.JobTemplateSpec{Spec: batchv1.JobSpec{Template: template}}
+	for _, workload := range []client.Object{
 		&appsv1.Deployment{ObjectMeta: meta, Spec: appsv1.DeploymentSpec{Replicas: new(int32(0)), Template: template}},
 		&appsv1.StatefulSet{ObjectMeta: meta, Spec: appsv1.StatefulSetSpec{Template: template}},
 		&appsv1.DaemonSet{ObjectMeta: meta, Spec: appsv1.DaemonSetSpec{Template: template}},
 		&appsv1.ReplicaSet{ObjectMeta: meta, Spec: appsv1.ReplicaSetSpec{Replicas: new(int32(0)), Template: template}},
 		&batchv1.Job{ObjectMeta: meta, Spec: batchv1.JobSpec{Template: template}},
-		&batchv1.CronJob{ObjectMeta: meta, Spec: batchv1.CronJobSpec{JobTemplate: batchv1.JobTemplateSpec{Spec: batchv1.JobSpec{Template: template}}}},
+		&batchv1.CronJob{ObjectMeta: meta, Spec: batchv1.CronJobSpec{JobTemplate: job}},
 	} {
-		assert.Equal(t, []Demand{{Namespace: "shop", Image: fixture.Image(t, app+":latest"), Secrets: []string{"login"}}}, demandsOf(t, workload), "%T", workload)
+		want := []Demand{{Namespace: "shop", Image: fixture.Image(t, app+":latest"), Secrets: []string{"regcred"}}}
+		assert.Equal(t, want, demandsOf(t, workload), "%T", workload)
 	}
 	meta.OwnerReferences = []metav1.OwnerReference{{Controller: new(true)}}
 	assert.Empty(t, demandsOf(t,
@@ -101,19 +111,29 @@ func TestIndexDependsOnlyOnWhatExists(t *testing.T) {
 		pod := fixture.Pod(fmt.Sprint(random.IntN(20)), fmt.Sprint("app:", random.IntN(4)), fmt.Sprint(random.IntN(2)))
 		switch old := pods[pod.Name]; {
 		case old == nil:
-			followed.OnAdd(pod, false)
+			followed.Update(nil, pod)
 		case random.IntN(3) == 0:
-			followed.OnDelete(cache.DeletedFinalStateUnknown{Obj: old})
+			followed.Update(old, nil)
 			delete(pods, pod.Name)
 			continue
 		default:
-			followed.OnUpdate(old, pod)
+			followed.Update(old, pod)
 		}
 		pods[pod.Name] = pod
 	}
 	for _, pod := range pods {
-		rebuilt.OnAdd(pod, true)
+		rebuilt.Update(nil, pod)
 	}
 	require.NotEmpty(t, pods)
 	assert.Equal(t, rebuilt.namespaces, followed.namespaces)
+}
+
+func TestAPodOfKuikV1PinsItsOriginalNameAndNotItsDigest(t *testing.T) {
+	const rewritten = fixture.Endpoint + "/" + app
+	pod := fixture.Pod("p", rewritten+":v1", rewritten+"@"+fixture.Digest("a"))
+	pod.Annotations = map[string]string{"original-image-app": app + ":v1"}
+	demands := demandsOf(t, pod)
+	require.Len(t, demands, 1)
+	assert.Equal(t, app+":v1", peers.ImageName(demands[0].Image))
+	assert.Equal(t, rewritten+":v1", pod.Spec.Containers[0].Image, "the cached pod was changed")
 }

@@ -7,27 +7,27 @@ import (
 	"time"
 
 	"github.com/kuik-mesh/kuik-mesh/controller/fleet/link"
-	"github.com/kuik-mesh/kuik-mesh/controller/internal/inventory"
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/peers"
 	"github.com/kuik-mesh/kuik-mesh/node/api"
 	"github.com/kuik-mesh/kuik-mesh/oci/ref"
 )
 
-// placedOn answers alike whether or not the hub has the image.
+// placedOn returns the entries by which an image is placed on the caller.
+// Its error is the same whether or not the hub has the image, so that a member learns nothing about other members' images.
 func (p *plan) placedOn(caller link.Caller, image string) ([]entry, error) {
-	m, err := p.admit(caller)
+	m, err := p.authorize(caller)
 	if err != nil {
 		return nil, err
 	}
-	name, _ := ref.Parse(image) // what is not a name is not placed
+	name, _ := ref.Parse(image) // an invalid name matches no entry
 	if found := m.entries(name); len(found) > 0 {
 		return found, nil
 	}
 	return nil, refuse(http.StatusNotFound, "the hub has not placed %.400s on %s", image, m.Name)
 }
 
-func (s *server) describeImage(c *call, request link.ImageRequest) (image link.Image, _ error) {
-	entries, err := s.plan.Load().placedOn(c.caller, request.Image)
+func (s *server) describeImage(ctx context.Context, c *call, request link.ImageRequest) (image link.Image, _ error) {
+	entries, err := s.hub.plan.Load().placedOn(c.caller, request.Image)
 	if err != nil {
 		return image, err
 	}
@@ -38,33 +38,36 @@ func (s *server) describeImage(c *call, request link.ImageRequest) (image link.I
 		}
 		image.Uses = append(image.Uses, use)
 	}
-	image.Root, err = s.config.Mesh.Describe(c, inventory.Name(entries[0].OnHub))
+	image.Root, err = s.hub.deps.Mesh.Describe(ctx, peers.ImageName(entries[0].OnHub))
 	return image, err
 }
 
-func (s *server) sendPart(c *call, request link.ImageRequest, w http.ResponseWriter) error {
-	entries, err := s.plan.Load().placedOn(c.caller, request.Image)
+// sendPart streams a part of an image. It stops as soon as the image is no longer placed on the caller.
+func (s *server) sendPart(ctx context.Context, c *call, request link.ImageRequest, w http.ResponseWriter) error {
+	entries, err := s.hub.plan.Load().placedOn(c.caller, request.Image)
 	if err != nil {
 		return err
 	}
-	ctx, done := s.while(c, func(p *plan) error {
+	ctx, done := s.hub.whileAllowed(ctx, func(p *plan) error {
 		_, err := p.placedOn(c.caller, request.Image)
 		return err
 	})
 	defer done()
-	e, body := entries[0], &partWriter{ctx: ctx, to: w, length: request.Part.Length}
-	// This wakes a write that waits for a slow member.
-	defer context.AfterFunc(ctx, func() { _ = http.NewResponseController(w).SetWriteDeadline(time.Now()) })()
-	err = s.config.Mesh.CopyPart(ctx, api.PartRequest{
-		Image: inventory.Name(e.OnHub), Part: request.Part, Logins: peers.Lend(s.config.Logins(ctx, e.set, e.OnHub.Repository)),
-	}, body)
+	// A write that is blocked on a slow member does not notice the end of ctx by itself.
+	stop := context.AfterFunc(ctx, func() { _ = http.NewResponseController(w).SetWriteDeadline(time.Now()) })
+	defer stop()
+	e := entries[0]
+	credentials := s.hub.deps.Secrets.ImageSetCredentials(ctx, e.set, e.OnHub.Repository)
+	part := api.PartRequest{Image: peers.ImageName(e.OnHub), Part: request.Part, Logins: peers.APICredentials(credentials)}
+	body := &partWriter{ctx: ctx, to: w, length: request.Part.Length}
+	err = s.hub.deps.Mesh.ExportPart(ctx, part, body)
 	if body.begun {
-		return nil // if it is short of its length, the connection is closed
+		return nil // it is too late for an error status; net/http closes the connection if the body is short
 	}
 	return err
 }
 
-// partWriter sends no header before there is a byte, so that a failure can still be told.
+// partWriter sends the headers only with the first byte, so that a failure before that can still get an error status.
 type partWriter struct {
 	ctx    context.Context
 	to     http.ResponseWriter
@@ -74,7 +77,7 @@ type partWriter struct {
 
 func (w *partWriter) Write(p []byte) (int, error) {
 	control := http.NewResponseController(w.to)
-	_ = control.SetWriteDeadline(time.Now().Add(stallTimeout)) // every real connection takes one
+	_ = control.SetWriteDeadline(time.Now().Add(stallTimeout)) // it fails only for a ResponseWriter that has no connection
 	if err := w.ctx.Err(); err != nil {
 		return 0, err
 	}

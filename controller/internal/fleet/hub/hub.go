@@ -1,14 +1,14 @@
 // Package hub is the hub's side of a fleet.
 //
-// Every replica serves members, from a plan that it works out from the ImageSets
-// and MemberClusters in its cache, and writes what they report into the latter.
-// The leader chooses clusters, sums the reports up, and pushes. So a load
-// balancer may send a member to any replica, and none has state to lose.
+// Every controller pod serves members, from a plan that it computes from the ImageSets and MemberClusters in its cache,
+// and writes what members report into the MemberClusters. The leader chooses clusters, combines the reports, and pushes
+// to members in push mode. So a load balancer may send a member to any pod, and no pod has state to lose.
 package hub
 
 import (
 	"context"
 	"fmt"
+	"io"
 	"log/slog"
 	"slices"
 	"sync"
@@ -19,63 +19,77 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/kuik-mesh/kuik-mesh/controller/api/v1alpha1"
-	"github.com/kuik-mesh/kuik-mesh/controller/internal/fleet/placing"
-	"github.com/kuik-mesh/kuik-mesh/controller/internal/peers"
+	"github.com/kuik-mesh/kuik-mesh/controller/internal/fleet/placement"
+	"github.com/kuik-mesh/kuik-mesh/controller/internal/loop"
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/settings"
+	"github.com/kuik-mesh/kuik-mesh/node/api"
 	"github.com/kuik-mesh/kuik-mesh/oci"
 	"github.com/kuik-mesh/kuik-mesh/oci/ref"
 )
 
 const (
-	// gather lets a burst of changes cost one plan.
-	gather = 100 * time.Millisecond
-	// missedHeartbeats make a member silent.
+	// debounce lets a burst of changes cost one plan.
+	debounce = 100 * time.Millisecond
+	// missedHeartbeats is how many a member may miss before it counts as silent.
 	missedHeartbeats = 4
 	callTimeout      = 15 * time.Second
 )
 
-// Config is what a Hub works with.
-type Config struct {
-	// Release is the controller's namespace, and what the names of its objects begin with.
+// Options are the operator's choices.
+type Options struct {
+	// Release has the controller's namespace, and the prefix of the names of its objects.
 	Release client.ObjectKey
 	// Namespaces are those whose sets may be placed.
 	Namespaces []string
 	Heartbeat  time.Duration
+	Log        *slog.Logger
+}
 
+// Mesh reads images from the hub's own peers. It is implemented by peers.Client.
+type Mesh interface {
+	Describe(ctx context.Context, image string) (api.Root, error)
+	ExportPart(ctx context.Context, request api.PartRequest, to io.Writer) error
+}
+
+// Secrets reads a set's pull secrets. The credentials go to the hub's own peers, and never to a member.
+type Secrets interface {
+	ImageSetCredentials(context.Context, *v1alpha1.ImageSet, ref.Repository) []oci.Credential
+}
+
+// Queue is told of each namespace whose sets may need a new status. It is implemented by imageset.Queue.
+type Queue interface{ Changed(namespace string) }
+
+// Dependencies are the parts of the controller that a Hub uses.
+type Dependencies struct {
 	Cache client.Reader
 	// Live must read from the API server, and not from a cache.
-	Live     client.Client
-	Settings *settings.Live
-	Mesh     *peers.Mesh
-	// Logins returns those of a set, which go no further than the hub's own peers.
-	Logins func(context.Context, *v1alpha1.ImageSet, ref.Repository) []oci.Credential
-	// OnNews is told of each namespace whose sets may have a new status.
-	OnNews func(namespace string)
-	Events events.EventRecorder
-	Log    *slog.Logger
+	Live      client.Client
+	Settings  *settings.Store
+	Mesh      Mesh
+	Secrets   Secrets
+	ImageSets Queue
+	Events    events.EventRecorder
 }
 
 // Hub must not be used before the cache has synced.
 type Hub struct {
-	config  Config
-	changed chan struct{}
+	options Options
+	deps    Dependencies
+	changed loop.Signal
 
 	planning sync.Mutex
 	plan     atomic.Pointer[plan]
 }
 
 // New returns a Hub that does nothing until it is run.
-func New(config Config) *Hub { return &Hub{config: config, changed: make(chan struct{}, 1)} }
-
-// Changed is to be told of every change to an ImageSet or a MemberCluster.
-func (h *Hub) Changed() {
-	select {
-	case h.changed <- struct{}{}:
-	default:
-	}
+func New(options Options, deps Dependencies) *Hub {
+	return &Hub{options: options, deps: deps, changed: loop.NewSignal()}
 }
 
-// Plan keeps the plan current until ctx ends. Every replica runs it.
+// Changed must be called after every change to an ImageSet or a MemberCluster.
+func (h *Hub) Changed() { h.changed.Notify() }
+
+// Plan keeps the plan current until ctx ends. Every controller pod runs it.
 func (h *Hub) Plan(ctx context.Context) error {
 	for {
 		h.replan(ctx)
@@ -83,8 +97,8 @@ func (h *Hub) Plan(ctx context.Context) error {
 		case <-ctx.Done():
 			return nil
 		case <-h.changed:
-			time.Sleep(gather)
-		case <-time.After(h.config.Heartbeat / 2): // silence changes nothing in the cache
+			loop.Sleep(ctx, debounce)
+		case <-time.After(h.options.Heartbeat / 2): // a member that falls silent changes no object, so only a timer can notice
 		}
 	}
 }
@@ -95,21 +109,21 @@ func (h *Hub) replan(ctx context.Context) {
 	old := h.plan.Load()
 	next, err := h.newPlan(ctx, old, time.Now())
 	if err != nil {
-		h.config.Log.Warn("planning the fleet", "error", err)
+		h.options.Log.Warn("planning the fleet", "error", err)
 		return
 	}
 	h.plan.Store(next)
 	if old != nil {
 		close(old.outdated)
 	}
-	if old == nil || !sameStanding(old.clusters, next.clusters) {
-		for _, namespace := range h.config.Namespaces {
-			h.config.OnNews(namespace)
+	if old == nil || !sameClusterState(old.clusters, next.clusters) {
+		for _, namespace := range h.options.Namespaces {
+			h.deps.ImageSets.Changed(namespace)
 		}
 	}
 }
 
-// current returns nil only if the cache cannot be read.
+// current returns the plan, and computes it if there is none yet. It returns nil only if the cache cannot be read.
 func (h *Hub) current(ctx context.Context) *plan {
 	if h.plan.Load() == nil {
 		h.replan(ctx)
@@ -117,22 +131,32 @@ func (h *Hub) current(ctx context.Context) *plan {
 	return h.plan.Load()
 }
 
-// Place adds a set's placement to its next status. A nil Hub, that of any other cluster, refuses every placement.
+// Disabled takes the place of a Hub in a cluster that is not one.
+type Disabled struct{}
+
+// Place refuses every placement.
+func (Disabled) Place(set *v1alpha1.ImageSet, before *v1alpha1.ImageSetStatus) {
+	if set.Spec.Placement == nil {
+		placement.Clear(set)
+		return
+	}
+	placement.Refuse(set, before, "This cluster is not a hub, as the chart's fleet.hub.enabled is off", nil, time.Now())
+}
+
+// Place adds the state of a set's placement to its next status.
 func (h *Hub) Place(set *v1alpha1.ImageSet, before *v1alpha1.ImageSetStatus) {
 	now := time.Now()
 	switch {
 	case set.Spec.Placement == nil:
-		placing.Clear(set)
-	case h == nil:
-		placing.Refuse(set, before, "This cluster is not a hub, as the chart's fleet.hub.enabled is off", nil, now)
-	case !slices.Contains(h.config.Namespaces, set.Namespace):
-		placing.Refuse(set, before, fmt.Sprintf("Sets in the namespace %s may not be placed", set.Namespace), nil, now)
+		placement.Clear(set)
+	case !slices.Contains(h.options.Namespaces, set.Namespace):
+		placement.Refuse(set, before, fmt.Sprintf("Sets in the namespace %s may not be placed", set.Namespace), nil, now)
 	default:
-		rule, err := placing.Compile(set, h.config.Settings.Get().Policy)
+		rule, err := placement.Compile(set, h.deps.Settings.Get().Policy)
 		if err != nil {
-			placing.Refuse(set, before, "The placement's "+err.Error(), before.Clusters, now)
+			placement.Refuse(set, before, "The placement's "+err.Error(), before.Clusters, now)
 		} else if p := h.current(context.Background()); p != nil {
-			rule.Sum(p.clusters, before, now)
+			rule.Apply(p.clusters, before, now)
 		} else {
 			set.Status = *before
 		}

@@ -18,7 +18,7 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/controller/api/v1alpha1"
 	"github.com/kuik-mesh/kuik-mesh/controller/fleet/link"
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/bootstrap"
-	"github.com/kuik-mesh/kuik-mesh/controller/internal/fleet/keys"
+	"github.com/kuik-mesh/kuik-mesh/controller/internal/fleet"
 	"github.com/kuik-mesh/kuik-mesh/node/api"
 )
 
@@ -27,8 +27,8 @@ const (
 	termsEntry = "terms.json"
 	// usedEntry names the cluster that has used the token.
 	usedEntry = "used-by"
-	// tokenKept is how long after its end a token is still told from one that never was.
-	tokenKept = 24 * time.Hour
+	// tokenRetention is how long an expired token's Secret stays, so that the hub can still say that the token has expired.
+	tokenRetention = 24 * time.Hour
 )
 
 // Terms are what a join token allows.
@@ -45,17 +45,17 @@ func keySecret(release client.ObjectKey) client.ObjectKey {
 }
 
 func tokenSecret(release client.ObjectKey, token link.Token) *corev1.Secret {
-	return &corev1.Secret{ObjectMeta: metav1.ObjectMeta{
-		Namespace: release.Namespace, Name: release.Name + "-join-" + token.ID,
-		Labels: map[string]string{tokenLabel: "true", bootstrap.GeneratedLabel: "true"},
-	}}
+	record := bootstrap.Generated(release.Namespace, release.Name+"-join-"+token.ID)
+	record.Labels[tokenLabel] = "true"
+	return record
 }
 
 // Issue makes a join token. The Secret that records its terms does not reveal it.
 func Issue(ctx context.Context, cluster client.Client, release client.ObjectKey, terms Terms) (link.Token, error) {
-	identity, err := keys.Read(ctx, cluster, keySecret(release), "hub")
+	identity, err := fleet.ReadIdentity(ctx, cluster, keySecret(release), "hub")
 	if apierrors.IsNotFound(err) {
-		return link.Token{}, fmt.Errorf("this is no hub, as it has no Secret %s; check the context, --namespace and --name, and that the controller runs with the chart's fleet.hub.enabled", keySecret(release))
+		return link.Token{}, fmt.Errorf("this is no hub, as it has no Secret %s; check the context, --namespace and --name, "+
+			"and that the controller runs with the chart's fleet.hub.enabled", keySecret(release))
 	} else if err != nil {
 		return link.Token{}, err
 	}
@@ -69,7 +69,7 @@ func Issue(ctx context.Context, cluster client.Client, release client.ObjectKey,
 	return token, cluster.Create(ctx, record)
 }
 
-// termsOf takes damaged ones for long expired.
+// termsOf reads a token's Secret. If that is damaged, it returns terms that expired long ago.
 func termsOf(record *corev1.Secret) (terms Terms) {
 	if json.Unmarshal(record.Data[termsEntry], &terms) != nil {
 		return Terms{}
@@ -81,17 +81,17 @@ func (h *Hub) sweepTokens(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
 	var records corev1.SecretList
-	err := h.config.Live.List(ctx, &records, client.InNamespace(h.config.Release.Namespace), client.HasLabels{tokenLabel})
+	err := h.deps.Live.List(ctx, &records, client.InNamespace(h.options.Release.Namespace), client.HasLabels{tokenLabel})
 	for i := range records.Items {
-		if time.Since(termsOf(&records.Items[i]).Expires) > tokenKept {
-			err = errors.Join(err, client.IgnoreNotFound(h.config.Live.Delete(ctx, &records.Items[i])))
+		if time.Since(termsOf(&records.Items[i]).Expires) > tokenRetention {
+			err = errors.Join(err, client.IgnoreNotFound(h.deps.Live.Delete(ctx, &records.Items[i])))
 		}
 	}
 	return err
 }
 
 func (s *server) serveJoin(w http.ResponseWriter, r *http.Request) {
-	w.Header().Set("Connection", "close") // a stranger is not to hold one
+	w.Header().Set("Connection", "close") // a caller that is not yet a member must not keep one of the limited connections
 	application, err := decode[link.Application](w, r, maxJoinSize)
 	if err == nil {
 		ctx, cancel := context.WithTimeout(r.Context(), callTimeout)
@@ -124,27 +124,29 @@ func (s *server) join(ctx context.Context, caller link.Caller, application link.
 		return refuse(http.StatusTooManyRequests, "too many clusters are joining; try again")
 	}
 	existing := &v1alpha1.MemberCluster{}
-	if err := s.config.Live.Get(ctx, client.ObjectKey{Name: caller.Name}, existing); apierrors.IsNotFound(err) {
+	if err := s.hub.deps.Live.Get(ctx, client.ObjectKey{Name: caller.Name}, existing); apierrors.IsNotFound(err) {
 		existing = nil
 	} else if err != nil {
 		return err
 	} else if existing.Spec.Key == caller.Key {
-		return nil
+		return nil // it has joined already
 	}
-	record := tokenSecret(s.config.Release, token)
-	if err := s.config.Live.Get(ctx, client.ObjectKeyFromObject(record), record); apierrors.IsNotFound(err) {
+	record := tokenSecret(s.hub.options.Release, token)
+	if err := s.hub.deps.Live.Get(ctx, client.ObjectKeyFromObject(record), record); apierrors.IsNotFound(err) {
 		return refuseJoin("the join token was withdrawn, or expired long ago")
 	} else if err != nil {
 		return err
 	}
-	if err := judge(record, caller, existing); err != nil {
-		s.config.Events.Eventf(record, nil, corev1.EventTypeWarning, string(api.CodeJoinRefused), "Join", "The cluster %s was refused: %v.", caller.Name, err)
+	if err := checkToken(record, caller, existing); err != nil {
+		s.hub.deps.Events.Eventf(record, nil, corev1.EventTypeWarning, string(api.CodeJoinRefused), "Join",
+			"The cluster %s was refused: %v.", caller.Name, err)
 		return err
 	}
 	return s.enrol(ctx, record, caller, application, existing)
 }
 
-func judge(record *corev1.Secret, caller link.Caller, existing *v1alpha1.MemberCluster) error {
+// checkToken returns why the caller may not join with a token. existing is the MemberCluster of that name, or nil.
+func checkToken(record *corev1.Secret, caller link.Caller, existing *v1alpha1.MemberCluster) error {
 	switch terms := termsOf(record); {
 	case len(record.Data[usedEntry]) > 0:
 		return refuseJoin("the join token has already been used, and each works once")
@@ -154,37 +156,41 @@ func judge(record *corev1.Secret, caller link.Caller, existing *v1alpha1.MemberC
 		return refuseJoin("the join token is for the cluster %s, not %s", terms.Cluster, caller.Name)
 	case existing != nil && existing.Spec.Key != "":
 		return refuseJoin("the name %s is taken by another cluster; choose another, or delete that MemberCluster", caller.Name)
-	// One that was made ahead may be accepted already, so not just any token may have it.
+	// A MemberCluster that the operator created in advance may be accepted already, so only a token for that name may claim it.
 	case existing != nil && terms.Cluster == "":
 		return refuseJoin("the name %s is taken by a MemberCluster that waits for a token made with --cluster %[1]s", caller.Name)
 	}
 	return nil
 }
 
-func (s *server) enrol(ctx context.Context, record *corev1.Secret, caller link.Caller, application link.Application, existing *v1alpha1.MemberCluster) error {
-	// The API server lets only one of two rivals make this change.
+// enrol marks the token as used, and then creates the MemberCluster or gives the existing one the caller's key.
+func (s *server) enrol(
+	ctx context.Context, record *corev1.Secret, caller link.Caller, application link.Application, existing *v1alpha1.MemberCluster,
+) error {
+	// If two clusters use the token at once, the API server lets only one of them make this update.
 	record.Data[usedEntry] = []byte(caller.Name)
-	if err := s.config.Live.Update(ctx, record); err != nil {
+	if err := s.hub.deps.Live.Update(ctx, record); err != nil {
 		return err
 	}
 	var err error
 	if existing != nil {
-		// Its labels are the operator's alone.
-		existing.Labels, existing.Spec.Key = labels.Merge(termsOf(record).Labels, existing.Labels), caller.Key
-		err = s.config.Live.Update(ctx, existing)
+		// The operator has chosen its labels, so those in the application are ignored.
+		existing.Labels = labels.Merge(termsOf(record).Labels, existing.Labels)
+		existing.Spec.Key = caller.Key
+		err = s.hub.deps.Live.Update(ctx, existing)
 	} else {
 		existing = &v1alpha1.MemberCluster{
 			ObjectMeta: metav1.ObjectMeta{Name: caller.Name, Labels: labels.Merge(application.Labels, termsOf(record).Labels)},
 			Spec:       v1alpha1.MemberClusterSpec{Mode: application.Mode, Key: caller.Key},
 		}
-		err = s.config.Live.Create(ctx, existing)
+		err = s.hub.deps.Live.Create(ctx, existing)
 	}
 	if err == nil {
-		s.config.Events.Eventf(existing, nil, corev1.EventTypeNormal, "Joined", "Join", "The cluster has joined, with the key %s.", caller.Key)
+		s.hub.deps.Events.Eventf(existing, nil, corev1.EventTypeNormal, "Joined", "Join", "The cluster has joined, with the key %s.", caller.Key)
 	} else if apierrors.ReasonForError(err) != metav1.StatusReasonUnknown && !apierrors.IsTimeout(err) && !apierrors.IsInternalError(err) {
-		// It has certainly not joined, so the token is still good.
+		// The API server has definitely refused the write, so the token may be used again.
 		delete(record.Data, usedEntry)
-		err = errors.Join(err, s.config.Live.Update(ctx, record))
+		err = errors.Join(err, s.hub.deps.Live.Update(ctx, record))
 	}
 	return err
 }

@@ -1,6 +1,7 @@
 package hub
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"sync"
@@ -13,14 +14,15 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/kuik-mesh/kuik-mesh/controller/api/v1alpha1"
+	"github.com/kuik-mesh/kuik-mesh/controller/internal/loop"
 	"github.com/kuik-mesh/kuik-mesh/node/api"
 )
 
-// remindAfter is the least time between two Events for one problem of one member.
-const remindAfter = 10 * time.Minute
+// problemInterval is the least time between two Events for one problem of one member.
+const problemInterval = 10 * time.Minute
 
-// told is what the leader has said of one member.
-type told struct {
+// reported is what the leader has raised Events for, about one member.
+type reported struct {
 	ready    metav1.Condition
 	problems map[string]time.Time
 }
@@ -29,26 +31,23 @@ type told struct {
 func (h *Hub) Lead(ctx context.Context) error {
 	var running sync.WaitGroup
 	defer running.Wait()
-	// These are apart, so that a busy API server does not put off cutting a member off.
+	// These run in separate goroutines, so that slow writes to the API server do not delay stopping the pushes to a revoked member.
 	running.Go(func() { h.pushAll(ctx) })
 	running.Go(func() {
-		memory := map[types.UID]*told{}
-		h.follow(ctx, func(p *plan) { memory = h.announce(ctx, p, memory) })
+		current := map[types.UID]*reported{}
+		h.onEachPlan(ctx, func(p *plan) { current = h.reportMembers(ctx, p, current) })
 	})
-	for {
+	for ctx.Err() == nil {
 		if err := h.sweepTokens(ctx); err != nil && ctx.Err() == nil {
-			h.config.Log.Warn("deleting old join tokens", "error", err)
+			h.options.Log.Warn("deleting old join tokens", "error", err)
 		}
-		select {
-		case <-ctx.Done():
-			return nil
-		case <-time.After(time.Hour):
-		}
+		loop.Sleep(ctx, time.Hour)
 	}
+	return nil
 }
 
-// follow calls act with the newest plan, again and again.
-func (h *Hub) follow(ctx context.Context, act func(*plan)) {
+// onEachPlan calls act with the current plan, and again whenever there is a newer one, until ctx ends.
+func (h *Hub) onEachPlan(ctx context.Context, act func(*plan)) {
 	for p := h.current(ctx); p != nil; p = h.plan.Load() {
 		act(p)
 		select {
@@ -59,54 +58,56 @@ func (h *Hub) follow(ctx context.Context, act func(*plan)) {
 	}
 }
 
-func (h *Hub) announce(ctx context.Context, p *plan, before map[types.UID]*told) map[types.UID]*told {
-	memory := map[types.UID]*told{}
+func (h *Hub) reportMembers(ctx context.Context, p *plan, before map[types.UID]*reported) map[types.UID]*reported {
+	current := map[types.UID]*reported{}
 	for _, m := range p.members {
-		if memory[m.UID] = before[m.UID]; memory[m.UID] == nil {
-			memory[m.UID] = &told{problems: map[string]time.Time{}}
-		}
-		h.announceReadiness(ctx, m, memory[m.UID])
+		current[m.UID] = cmp.Or(before[m.UID], &reported{problems: map[string]time.Time{}})
+		h.reportReadiness(ctx, m, current[m.UID])
 		if m.cluster != nil {
-			h.announceProblems(m, memory[m.UID])
+			h.reportProblems(m, current[m.UID])
 		}
 	}
-	return memory
+	return current
 }
 
-func (h *Hub) announceReadiness(ctx context.Context, m *member, said *told) {
+func (h *Hub) reportReadiness(ctx context.Context, m *member, last *reported) {
 	conditions := slices.Clone(m.Status.Conditions)
-	if !meta.SetStatusCondition(&conditions, m.ready) || ctx.Err() != nil {
-		said.ready = m.ready
+	changed := meta.SetStatusCondition(&conditions, m.ready)
+	if !changed || ctx.Err() != nil {
+		last.ready = m.ready
 		return
 	}
 	if err := h.patchStatus(ctx, m, statusPatch{Conditions: conditions}); client.IgnoreNotFound(err) != nil {
-		h.config.Log.Warn("writing a member's condition", "member", m.Name, "error", err)
+		h.options.Log.Warn("writing a member's condition", "member", m.Name, "error", err)
 		return
 	}
-	if m.ready.Reason != said.ready.Reason {
+	if m.ready.Reason != last.ready.Reason {
 		if api.Code(m.ready.Reason).Kind().Cure != "" {
-			h.config.Events.Eventf(m.DeepCopy(), nil, corev1.EventTypeWarning, m.ready.Reason, "Watch", "%.900s", m.ready.Message)
+			h.deps.Events.Eventf(m.DeepCopy(), nil, corev1.EventTypeWarning, m.ready.Reason, "Watch", "%.900s", m.ready.Message)
 		} else if m.ready.Status == metav1.ConditionTrue {
-			h.config.Events.Eventf(m.DeepCopy(), nil, corev1.EventTypeNormal, v1alpha1.ConditionReady, "Watch", "%s", m.ready.Message)
+			h.deps.Events.Eventf(m.DeepCopy(), nil, corev1.EventTypeNormal, v1alpha1.ConditionReady, "Watch", "%s", m.ready.Message)
 		}
 	}
-	said.ready = m.ready
+	last.ready = m.ready
 }
 
-// announceProblems tells of each once while it lasts. A member that invents codes gets no more Events for that.
-func (h *Hub) announceProblems(m *member, said *told) {
-	for code, last := range said.problems {
-		if time.Since(last) > remindAfter {
-			delete(said.problems, code)
+// reportProblems raises one Event for each problem, for as long as that lasts.
+// It remembers a bounded number of codes, so a member cannot flood the hub with Events by inventing them.
+func (h *Hub) reportProblems(m *member, last *reported) {
+	for code, seenAt := range last.problems {
+		if time.Since(seenAt) > problemInterval {
+			delete(last.problems, code)
 		}
 	}
 	for _, problem := range m.Status.Vitals.Problems {
-		_, known := said.problems[problem.Code]
-		if !known && len(said.problems) >= 2*maxProblems {
+		_, known := last.problems[problem.Code]
+		if !known && len(last.problems) >= 2*maxProblems {
 			continue
 		}
-		if said.problems[problem.Code] = time.Now(); !known {
-			h.config.Events.Eventf(m.DeepCopy(), nil, corev1.EventTypeWarning, problem.Code, "Report", "In the cluster %s: %.800s", m.Name, problem.Message)
+		last.problems[problem.Code] = time.Now()
+		if !known {
+			h.deps.Events.Eventf(m.DeepCopy(), nil, corev1.EventTypeWarning, problem.Code, "Report",
+				"In the cluster %s: %.800s", m.Name, problem.Message)
 		}
 	}
 }

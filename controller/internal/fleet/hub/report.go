@@ -20,22 +20,25 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/controller/fleet/link"
 )
 
-// What a member says is cut to size, so that it cannot spoil an object that others share.
+// A member's report is truncated to these limits, so that it cannot bloat the status of an ImageSet that other members share.
 const (
 	maxProblems = 16
 	maxMessage  = 500
 	maxImages   = 500
-	// maxLeftovers are copies that are no longer placed, and that the member cannot give up.
+	// maxLeftovers bounds the copies in a report that are no longer placed on the member, and that it could not delete.
 	maxLeftovers = 8
 )
 
-// Each report is a write to the API server, and every change has all members report. Unpaced,
-// a burst of changes would be slowed by its own echo.
-const leastWrites, writesBurst = 15, 200
+// Each report is a write to the API server, and every change to a set makes all its members report.
+// Without a limit on those writes, they would slow down the rest of a burst of changes.
+const (
+	minWriteRate = 15 // per second
+	writeBurst   = 200
+)
 
 var reasonPattern = regexp.MustCompile(`^[A-Za-z]{1,64}$`)
 
-func reason(text string) string {
+func sanitizeReason(text string) string {
 	if !reasonPattern.MatchString(text) {
 		return "Unreadable"
 	}
@@ -54,30 +57,35 @@ func printable(text string, limit int) string {
 	}, strings.ToValidUTF8(text, ""))
 }
 
-func cleanVitals(v v1alpha1.Vitals) v1alpha1.Vitals {
-	v.Version, v.Labels, v.Health, v.Mode = printable(v.Version, 64), printable(v.Labels, 4096), reason(v.Health), v1alpha1.Mode(reason(string(v.Mode)))
-	v.Peers, v.CapacityBytes, v.FreeBytes = max(v.Peers, 0), max(v.CapacityBytes, 0), max(v.FreeBytes, 0)
-	v.Free, v.Problems = humanize.IBytes(uint64(v.FreeBytes)), v.Problems[:min(len(v.Problems), maxProblems)]
-	for i, problem := range v.Problems {
-		v.Problems[i] = v1alpha1.MemberProblem{Code: reason(problem.Code), Message: printable(problem.Message, maxMessage)}
+func sanitizeVitals(v v1alpha1.Vitals) v1alpha1.Vitals {
+	problems := v.Problems[:min(len(v.Problems), maxProblems)]
+	for i, problem := range problems {
+		problems[i] = v1alpha1.MemberProblem{Code: sanitizeReason(problem.Code), Message: printable(problem.Message, maxMessage)}
 	}
-	return v
+	free := max(v.FreeBytes, 0)
+	return v1alpha1.Vitals{
+		Version: printable(v.Version, 64), Mode: v1alpha1.Mode(sanitizeReason(string(v.Mode))), Labels: printable(v.Labels, 4096),
+		Health: sanitizeReason(v.Health), Peers: max(v.Peers, 0), Problems: problems,
+		CapacityBytes: max(v.CapacityBytes, 0), FreeBytes: free, Free: humanize.IBytes(uint64(free)),
+	}
 }
 
-func cleanSets(reported []v1alpha1.CopyStatus, m *member) (sets []v1alpha1.CopyStatus) {
-	placed, leftovers := map[string]bool{}, 0
+func sanitizeSets(reported []v1alpha1.CopyStatus, m *member) (sets []v1alpha1.CopyStatus) {
+	placed := map[string]bool{}
 	for _, set := range m.sets {
 		placed[set.Key()] = true
 	}
+	leftovers := 0
 	for _, status := range reported {
 		if !placed[status.Set] {
-			if leftovers++; leftovers > maxLeftovers {
+			leftovers++
+			if leftovers > maxLeftovers {
 				continue
 			}
 		}
 		delete(placed, status.Set)
 		sets = append(sets, v1alpha1.CopyStatus{
-			Set: printable(status.Set, 320), Revision: printable(status.Revision, 64), State: reason(status.State),
+			Set: printable(status.Set, 320), Revision: printable(status.Revision, 64), State: sanitizeReason(status.State),
 			Message: printable(status.Message, maxMessage), Lacks: status.Lacks[:min(len(status.Lacks), maxImages)],
 		})
 	}
@@ -85,7 +93,7 @@ func cleanSets(reported []v1alpha1.CopyStatus, m *member) (sets []v1alpha1.CopyS
 	return sets
 }
 
-// statusPatch replaces the fields of a MemberClusterStatus that it has. A pointer to nil removes one.
+// statusPatch is a merge patch for a MemberClusterStatus. A nil field is left as it is, and a pointer to a nil slice clears the field.
 type statusPatch struct {
 	LastHeartbeat *metav1.Time           `json:"lastHeartbeat,omitempty"`
 	Vitals        *v1alpha1.Vitals       `json:"vitals,omitempty"`
@@ -101,20 +109,22 @@ func (h *Hub) patchStatus(ctx context.Context, m *member, status statusPatch) er
 	}
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
-	// Asking for metadata alone spares both sides the whole object in the answer.
-	target := &metav1.PartialObjectMetadata{TypeMeta: metav1.TypeMeta{APIVersion: v1alpha1.APIVersion, Kind: "MemberCluster"}, ObjectMeta: metav1.ObjectMeta{Name: m.Name}}
-	return h.config.Live.Status().Patch(ctx, target, client.RawPatch(types.MergePatchType, text))
+	// With a metadata-only target, the API server does not send the whole object back.
+	target := &metav1.PartialObjectMetadata{TypeMeta: metav1.TypeMeta{APIVersion: v1alpha1.APIVersion, Kind: "MemberCluster"}}
+	target.Name = m.Name
+	return h.deps.Live.Status().Patch(ctx, target, client.RawPatch(types.MergePatchType, text))
 }
 
-func (s *server) takeReport(c *call, report link.Report) (struct{}, error) {
-	// However large the fleet, every heartbeat gets through in time.
-	s.writes.SetLimit(max(leastWrites, rate.Limit(float64(len(s.plan.Load().members))/min(s.config.Heartbeat, 10*time.Second).Seconds())))
-	if err := cmp.Or(c.share.reports.Wait(c), s.writes.Wait(c)); err != nil {
+func (s *server) receiveReport(ctx context.Context, c *call, report link.Report) (struct{}, error) {
+	// The rate grows with the fleet, so that every member's heartbeat is written in time.
+	members := float64(len(s.hub.plan.Load().members))
+	s.writes.SetLimit(max(minWriteRate, rate.Limit(members/min(s.hub.options.Heartbeat, 10*time.Second).Seconds())))
+	if err := cmp.Or(c.limits.reports.Wait(ctx), s.writes.Wait(ctx)); err != nil {
 		return struct{}{}, err
 	}
-	patch := statusPatch{LastHeartbeat: new(metav1.Now()), Vitals: new(cleanVitals(report.Vitals))}
+	patch := statusPatch{LastHeartbeat: new(metav1.Now()), Vitals: new(sanitizeVitals(report.Vitals))}
 	if c.member.mode() == v1alpha1.ModePull {
-		patch.Sets = new(cleanSets(report.Sets, c.member))
+		patch.Sets = new(sanitizeSets(report.Sets, c.member))
 	}
-	return struct{}{}, s.patchStatus(c, c.member, patch)
+	return struct{}{}, s.hub.patchStatus(ctx, c.member, patch)
 }

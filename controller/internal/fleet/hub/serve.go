@@ -1,6 +1,7 @@
 package hub
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -17,12 +18,12 @@ import (
 
 	"github.com/kuik-mesh/kuik-mesh/controller/api/v1alpha1"
 	"github.com/kuik-mesh/kuik-mesh/controller/fleet/link"
-	"github.com/kuik-mesh/kuik-mesh/controller/internal/fleet/keys"
+	"github.com/kuik-mesh/kuik-mesh/controller/internal/fleet"
 )
 
 const (
 	maxConnections = 4096
-	// maxCalls is for each member, so that none can take the others' share.
+	// maxCalls is how many calls one member may have under way, so that it cannot use up the connections of the others.
 	maxCalls       = 48
 	maxRequestSize = 1 << 20
 	maxJoinSize    = 32 << 10
@@ -30,56 +31,59 @@ const (
 	stallTimeout = time.Minute
 )
 
-// server is one replica's TLS port.
+// server answers members in one controller pod.
 type server struct {
-	*Hub
+	hub      *Hub
 	identity *link.Identity
 	joins    *rate.Limiter
-	// writes paces the reports of all members together.
+	// writes limits the rate of the reports of all members together.
 	writes *rate.Limiter
 
 	mu     sync.Mutex
-	shares map[types.UID]*share
+	limits map[types.UID]*memberLimits
 }
 
-// share is what one member is using.
-type share struct {
+// memberLimits bounds the load from one member.
+type memberLimits struct {
 	calls int
-	// orders has a burst of changes cost one answer a second, since each has all of the member's sets.
+	// Each answer with orders has all of the member's sets, so a burst of changes is sent as one answer a second.
 	orders, reports *rate.Limiter
 }
 
-// call is a request of an accepted member. Its context ends as soon as that is no longer one.
+// call is a request from an accepted member.
 type call struct {
-	context.Context
 	caller link.Caller
 	member *member
-	share  *share
+	limits *memberLimits
 }
 
-// Serve answers members until ctx ends. Every replica runs it.
+// memberHandler answers a call. Its context ends as soon as the member is no longer accepted.
+type memberHandler[Request any] func(context.Context, *call, Request, http.ResponseWriter) error
+
+// Serve answers members until ctx ends. Every controller pod runs it.
 func (h *Hub) Serve(ctx context.Context, listener net.Listener) error {
 	defer listener.Close()
-	identity := keys.Await(ctx, h.config.Live, keySecret(h.config.Release), "hub", h.config.Log)
+	identity := fleet.AwaitIdentity(ctx, h.deps.Live, keySecret(h.options.Release), "hub", h.options.Log)
 	if identity == nil || h.current(ctx) == nil {
 		return nil
 	}
-	s := &server{Hub: h, identity: identity, joins: rate.NewLimiter(20, 200), writes: rate.NewLimiter(leastWrites, writesBurst), shares: map[types.UID]*share{}}
+	s := &server{hub: h, identity: identity, joins: rate.NewLimiter(20, 200), writes: rate.NewLimiter(minWriteRate, writeBurst)}
 	routes := http.NewServeMux()
 	routes.HandleFunc("POST "+link.JoinPath, s.serveJoin)
 	routes.Handle("POST "+link.OrdersPath, forMembers(s, withReply(s.awaitOrders)))
-	routes.Handle("POST "+link.ReportPath, forMembers(s, withReply(s.takeReport)))
+	routes.Handle("POST "+link.ReportPath, forMembers(s, withReply(s.receiveReport)))
 	routes.Handle("POST "+link.ImagePath, forMembers(s, withReply(s.describeImage)))
 	routes.Handle("POST "+link.PartPath, forMembers(s, s.sendPart))
-	var http1 http.Protocols // so that a report never queues behind a layer
+	var http1 http.Protocols // with HTTP/2, a report could wait behind a layer on the same connection
 	http1.SetHTTP1(true)
 	web := &http.Server{
 		Handler: routes, TLSConfig: identity.ServerTLS(), Protocols: &http1, BaseContext: func(net.Listener) context.Context { return ctx },
 		ReadHeaderTimeout: 10 * time.Second, ReadTimeout: callTimeout, IdleTimeout: time.Minute, MaxHeaderBytes: 16 << 10,
-		// A load balancer's health checks are failed handshakes.
-		ErrorLog: slog.NewLogLogger(h.config.Log.Handler(), slog.LevelDebug),
+		// A load balancer's health checks show up as failed handshakes, so those are logged only at debug level.
+		ErrorLog: slog.NewLogLogger(h.options.Log.Handler(), slog.LevelDebug),
 	}
-	defer context.AfterFunc(ctx, func() { _ = web.Close() })()
+	stop := context.AfterFunc(ctx, func() { _ = web.Close() })
+	defer stop()
 	if err := web.ServeTLS(netutil.LimitListener(listener, maxConnections), "", ""); ctx.Err() == nil {
 		return fmt.Errorf("serving members: %w", err)
 	}
@@ -94,7 +98,8 @@ func decode[Request any](w http.ResponseWriter, r *http.Request, limit int64) (r
 	if err := json.NewDecoder(http.MaxBytesReader(w, r.Body, limit)).Decode(&request); err != nil {
 		return request, refuse(http.StatusBadRequest, "the request is not the JSON that %s takes, or is larger than %d bytes", r.URL.Path, limit)
 	}
-	_ = http.NewResponseController(w).SetReadDeadline(time.Time{}) // every real connection takes one
+	// The request is read, so lift ReadTimeout, which would otherwise cancel a long poll or a transfer.
+	_ = http.NewResponseController(w).SetReadDeadline(time.Time{})
 	return request, nil
 }
 
@@ -102,7 +107,7 @@ func reply[Reply any](w http.ResponseWriter, status int, body Reply) {
 	_ = http.NewResponseController(w).SetWriteDeadline(time.Now().Add(stallTimeout))
 	w.Header().Set("Content-Type", "application/json")
 	w.WriteHeader(status)
-	_ = json.NewEncoder(w).Encode(body) // the caller notices
+	_ = json.NewEncoder(w).Encode(body) // it fails only if the connection has, which the member notices
 }
 
 func fail(w http.ResponseWriter, err error) {
@@ -111,13 +116,14 @@ func fail(w http.ResponseWriter, err error) {
 		refusal = &link.Refusal{Status: http.StatusBadGateway, Message: "on the hub: " + err.Error()}
 	}
 	if refusal.Status == http.StatusUnauthorized {
-		w.Header().Set("Connection", "close") // a stranger is not to hold one
+		w.Header().Set("Connection", "close") // a caller that is no member must not keep one of the limited connections
 	}
 	reply(w, refusal.Status, refusal)
 }
 
-// admit says the same of a name that is free as of one that has another key.
-func (p *plan) admit(caller link.Caller) (*member, error) {
+// authorize returns the caller's member if it is accepted.
+// A name that is free gets the same error as a name with another key, so that a caller cannot find out which members exist.
+func (p *plan) authorize(caller link.Caller) (*member, error) {
 	m := p.members[caller.Name]
 	if m == nil || m.Spec.Key != caller.Key {
 		return nil, refuse(http.StatusUnauthorized, "the hub has no member %.63q with this cluster's key", caller.Name)
@@ -128,13 +134,13 @@ func (p *plan) admit(caller link.Caller) (*member, error) {
 	return m, nil
 }
 
-// while returns a context that ends, with the reason as its cause, once a plan fails the check.
-func (s *server) while(ctx context.Context, check func(*plan) error) (_ context.Context, done func()) {
+// whileAllowed returns a context that ends once check fails for the current plan, with that error as its cause.
+func (h *Hub) whileAllowed(ctx context.Context, check func(*plan) error) (_ context.Context, done func()) {
 	ctx, cancel := context.WithCancelCause(ctx)
 	var watching sync.WaitGroup
 	watching.Go(func() {
 		for ctx.Err() == nil {
-			p := s.plan.Load()
+			p := h.plan.Load()
 			if err := check(p); err != nil {
 				cancel(err)
 			}
@@ -150,41 +156,40 @@ func (s *server) while(ctx context.Context, check func(*plan) error) (_ context.
 	}
 }
 
-func forMembers[Request any](s *server, answer func(*call, Request, http.ResponseWriter) error) http.HandlerFunc {
+// forMembers authorizes the caller, applies its limit on calls, and decodes the request before it calls handle.
+func forMembers[Request any](s *server, handle memberHandler[Request]) http.HandlerFunc {
 	return func(w http.ResponseWriter, r *http.Request) {
-		c := &call{caller: link.CallerOf(r.TLS)}
-		var err error
-		if c.member, err = s.plan.Load().admit(c.caller); err != nil {
+		caller := link.CallerOf(r.TLS)
+		m, err := s.hub.plan.Load().authorize(caller)
+		if err != nil {
 			fail(w, err)
 			return
 		}
-		if c.share = s.enter(c.member); c.share == nil {
+		limits := s.beginCall(m)
+		if limits == nil {
 			fail(w, refuse(http.StatusTooManyRequests, "a member may have %d calls under way", maxCalls))
 			return
 		}
-		defer s.leave(c.share)
-		var done func()
-		c.Context, done = s.while(r.Context(), func(p *plan) error {
-			_, err := p.admit(c.caller)
+		defer s.endCall(limits)
+		ctx, done := s.hub.whileAllowed(r.Context(), func(p *plan) error {
+			_, err := p.authorize(caller)
 			return err
 		})
 		defer done()
 		request, err := decode[Request](w, r, maxRequestSize)
 		if err == nil {
-			err = answer(c, request, w)
-		}
-		if err != nil && c.Err() != nil {
-			err = context.Cause(c)
+			err = handle(ctx, &call{caller, m, limits}, request, w)
 		}
 		if err != nil {
-			fail(w, err)
+			fail(w, cmp.Or(context.Cause(ctx), err)) // if the member was revoked meanwhile, that is the real reason
 		}
 	}
 }
 
-func withReply[Request, Reply any](answer func(*call, Request) (Reply, error)) func(*call, Request, http.ResponseWriter) error {
-	return func(c *call, request Request, w http.ResponseWriter) error {
-		body, err := answer(c, request)
+// withReply makes a handler of a function whose result is sent as JSON.
+func withReply[Request, Reply any](answer func(context.Context, *call, Request) (Reply, error)) memberHandler[Request] {
+	return func(ctx context.Context, c *call, request Request, w http.ResponseWriter) error {
+		body, err := answer(ctx, c, request)
 		if err == nil {
 			reply(w, http.StatusOK, body)
 		}
@@ -192,56 +197,59 @@ func withReply[Request, Reply any](answer func(*call, Request) (Reply, error)) f
 	}
 }
 
-func (s *server) enter(m *member) *share {
+// beginCall counts a call and returns the member's limits, or nil if it already has maxCalls under way.
+func (s *server) beginCall(m *member) *memberLimits {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.shares[m.UID] == nil {
-		kept := map[types.UID]*share{m.UID: {orders: rate.NewLimiter(1, 2), reports: rate.NewLimiter(2, 4)}}
-		for _, other := range s.plan.Load().members {
-			if known := s.shares[other.UID]; known != nil {
+	if s.limits[m.UID] == nil {
+		// Adding a member is also when the limits of deleted members are dropped.
+		kept := map[types.UID]*memberLimits{m.UID: {orders: rate.NewLimiter(1, 2), reports: rate.NewLimiter(2, 4)}}
+		for _, other := range s.hub.plan.Load().members {
+			if known := s.limits[other.UID]; known != nil {
 				kept[other.UID] = known
 			}
 		}
-		s.shares = kept
+		s.limits = kept
 	}
-	own := s.shares[m.UID]
-	if own.calls >= maxCalls {
+	limits := s.limits[m.UID]
+	if limits.calls >= maxCalls {
 		return nil
 	}
-	own.calls++
-	return own
+	limits.calls++
+	return limits
 }
 
-func (s *server) leave(own *share) {
+func (s *server) endCall(limits *memberLimits) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	own.calls--
+	limits.calls--
 }
 
-func (s *server) awaitOrders(c *call, request link.OrdersRequest) (link.Orders, error) {
-	patience := time.After(s.config.Heartbeat)
-	if err := c.share.orders.Wait(c); err != nil {
+// awaitOrders is the long poll of link.Client.Orders.
+func (s *server) awaitOrders(ctx context.Context, c *call, request link.OrdersRequest) (link.Orders, error) {
+	timeout := time.After(s.hub.options.Heartbeat)
+	if err := c.limits.orders.Wait(ctx); err != nil {
 		return link.Orders{}, err
 	}
 	for {
-		p := s.plan.Load()
-		m, err := p.admit(c.caller)
+		p := s.hub.plan.Load()
+		m, err := p.authorize(c.caller)
 		if err != nil {
 			return link.Orders{}, err
 		}
 		if m.revision != request.After {
-			orders := s.orders(m)
+			orders := s.hub.orders(m)
 			if orders.Mode != v1alpha1.ModePull {
-				orders.Sets = nil
+				orders.Sets = nil // in push mode the hub writes them itself
 			}
 			return orders, nil
 		}
 		select {
 		case <-p.outdated:
-		case <-patience:
+		case <-timeout:
 			return link.Orders{Revision: request.After}, nil
-		case <-c.Done():
-			return link.Orders{}, c.Err()
+		case <-ctx.Done():
+			return link.Orders{}, ctx.Err()
 		}
 	}
 }

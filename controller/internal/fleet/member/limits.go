@@ -9,7 +9,7 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/oci/ref"
 )
 
-// Limits are what a member takes from its hub. The zero value takes everything.
+// Limits restrict what a member accepts from its hub. The zero value accepts everything.
 type Limits struct {
 	repositories []*regexp.Regexp
 	namespaces   []string
@@ -19,7 +19,7 @@ type Limits struct {
 func NewLimits(patterns, namespaces []string) (Limits, error) {
 	limits := Limits{namespaces: namespaces}
 	for _, pattern := range patterns {
-		// On its own first, or a stray bracket could undo the anchors.
+		// The pattern is compiled by itself first, because an unbalanced one such as a)|(b would escape the anchors.
 		if _, err := regexp.Compile(pattern); err != nil {
 			return limits, fmt.Errorf("%q is not a regular expression (%w); write .* where a shell would have *", pattern, err)
 		}
@@ -37,7 +37,8 @@ func (l Limits) allowNamespace(name string) bool {
 }
 
 func (l Limits) allowRepository(repository ref.Repository) error {
-	if len(l.repositories) > 0 && !slices.ContainsFunc(l.repositories, func(p *regexp.Regexp) bool { return p.MatchString(repository.String()) }) {
+	matches := func(pattern *regexp.Regexp) bool { return pattern.MatchString(repository.String()) }
+	if len(l.repositories) > 0 && !slices.ContainsFunc(l.repositories, matches) {
 		return fmt.Errorf("%s is not among the member's fleet.member.allowedImages", repository)
 	}
 	return nil

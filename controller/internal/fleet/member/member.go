@@ -1,122 +1,126 @@
-// Package member is a member's side of a fleet: it joins, follows the hub's
-// orders, reports, and brings the placed images into its own mesh.
+// Package member is a member's side of a fleet: it joins the hub, follows its orders, reports to it, and imports the
+// placed images into its own mesh.
 //
-// It only ever dials out. Without the hub, or once refused, it leaves its copies as they are.
+// It only ever dials out. While the hub is unreachable, or after the hub has refused it, it leaves its copies as they are.
 package member
 
 import (
-	"cmp"
 	"context"
-	"errors"
+	"crypto/sha256"
 	"fmt"
+	"io"
 	"log/slog"
-	"math/rand/v2"
-	"net/http"
 	"sync"
 	"sync/atomic"
 	"time"
 
-	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/client-go/tools/events"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/kuik-mesh/kuik-mesh/controller/api/v1alpha1"
 	"github.com/kuik-mesh/kuik-mesh/controller/fleet/link"
+	"github.com/kuik-mesh/kuik-mesh/controller/internal/fleet"
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/fleet/copies"
-	"github.com/kuik-mesh/kuik-mesh/controller/internal/fleet/keys"
-	"github.com/kuik-mesh/kuik-mesh/controller/internal/inventory"
+	"github.com/kuik-mesh/kuik-mesh/controller/internal/loop"
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/peers"
+	"github.com/kuik-mesh/kuik-mesh/controller/internal/settings"
 	"github.com/kuik-mesh/kuik-mesh/node/api"
 	"github.com/kuik-mesh/kuik-mesh/oci"
 	"github.com/kuik-mesh/kuik-mesh/oci/ref"
 )
 
-const (
-	firstRetry  = 250 * time.Millisecond
-	lastRetry   = 5 * time.Second
-	callTimeout = 15 * time.Second
-	// remindAfter keeps an Event about lasting trouble from expiring.
-	remindAfter = 30 * time.Minute
-	// blip is how long the hub may be away before that is worth an Event.
-	blip = 30 * time.Second
+const callTimeout = 15 * time.Second
 
-	tokenEntry = "token"
-	// hubEntry, beside the member's key, has the hub's fingerprint, so that the token can go.
-	hubEntry = "hub"
-)
+var backoff = loop.Backoff{Initial: 250 * time.Millisecond, Max: 5 * time.Second}
 
-// Config is what a Member works with.
-type Config struct {
-	// Release is the controller's namespace, and what the names of its objects begin with.
+// Options are the operator's choices.
+type Options struct {
+	// Release has the controller's namespace, and the prefix of the names of its objects.
 	Release client.ObjectKey
 	// Hub is HOST:PORT.
 	Hub, Name, Version string
 	Labels             map[string]string
 	Mode               v1alpha1.Mode
 	Limits             Limits
+	Log                *slog.Logger
+}
 
+// Mesh is the member's own peers. It is implemented by peers.Client.
+type Mesh interface {
+	Status(context.Context) (api.Status, error)
+	Fetch(ctx context.Context, request api.FetchRequest, holders []string) (api.FetchResult, error)
+	ImportParts(ctx context.Context, adoption api.Adoption, supply func(api.Part, io.Writer) error) error
+}
+
+// Secrets reads a set's pull secrets. It is implemented by pullsecrets.Manager.
+type Secrets interface {
+	ImageSetCredentials(context.Context, *v1alpha1.ImageSet, ref.Repository) []oci.Credential
+}
+
+// Dependencies are the parts of the controller that a Member uses.
+type Dependencies struct {
 	Cache client.Reader
 	// Live must read from the API server, and not from a cache.
 	Live      client.WithWatch
-	Mesh      *peers.Mesh
-	Inventory func() *inventory.Inventory
-	// Logins returns those of the named pull secrets, or without any those that a pod would have.
-	Logins func(ctx context.Context, namespace string, secrets []string, repository ref.Repository) []oci.Credential
-	// Event raises one about this cluster as a whole.
-	Event func(ctx context.Context, severity, reason, message string)
-	Log   *slog.Logger
+	Settings  *settings.Store
+	Mesh      Mesh
+	Inventory *peers.LatestInventory
+	Secrets   Secrets
+	Events    events.EventRecorder
 }
 
 // Member is run by the leader only.
 type Member struct {
-	config Config
-	keeper *copies.Keeper
-	// hub is nil until there is a fingerprint to know it by. tried is closed after the first look for one.
-	hub   atomic.Pointer[link.Client]
-	tried chan struct{}
+	options Options
+	deps    Dependencies
+	copies  *copies.Reconciler
+	// hub is nil until the hub's fingerprint is known. connectTried is closed after the first attempt to read it.
+	hub          atomic.Pointer[link.Client]
+	connectTried chan struct{}
 	// orders is nil while the member is not known to be accepted.
 	orders atomic.Pointer[link.Orders]
 	// statuses is nil until the first pass over the copies.
-	statuses atomic.Pointer[[]v1alpha1.CopyStatus]
-	news     chan struct{}
-	// carrying has room for one image, so that a layer that two share crosses once.
-	carrying chan struct{}
+	statuses   atomic.Pointer[[]v1alpha1.CopyStatus]
+	reportSoon loop.Signal
+	// transferSlot lets one image be transferred at a time, so that a layer that two images share is sent once.
+	transferSlot chan struct{}
 }
 
 // New returns a Member that does nothing until it is run.
-func New(config Config) *Member {
-	m := &Member{config: config, tried: make(chan struct{}), news: make(chan struct{}, 1), carrying: make(chan struct{}, 1)}
-	m.keeper = copies.New(copies.Config{
-		Connect: func(context.Context) (client.WithWatch, error) { return config.Live, nil },
-		Allow:   config.Limits.allowSet, Report: m.noteCopies,
-	})
-	return m
+func New(options Options, deps Dependencies) *Member {
+	return &Member{
+		options: options, deps: deps, copies: copies.New(),
+		connectTried: make(chan struct{}), reportSoon: loop.NewSignal(), transferSlot: make(chan struct{}, 1),
+	}
 }
 
 func (m *Member) secret(suffix string) client.ObjectKey {
-	return client.ObjectKey{Namespace: m.config.Release.Namespace, Name: m.config.Release.Name + "-fleet-" + suffix}
+	return client.ObjectKey{Namespace: m.options.Release.Namespace, Name: m.options.Release.Name + "-fleet-" + suffix}
 }
 
 // Run works until ctx ends.
 func (m *Member) Run(ctx context.Context) error {
-	identity := keys.Await(ctx, m.config.Live, m.secret("member"), m.config.Name, m.config.Log)
+	identity := fleet.AwaitIdentity(ctx, m.deps.Live, m.secret("member"), m.options.Name, m.options.Log)
 	if identity == nil {
 		return nil
 	}
-	m.config.Log.Info("this cluster is a member of a fleet", "name", m.config.Name, "key", identity.Fingerprint())
+	m.options.Log.Info("this cluster is a member of a fleet", "name", m.options.Name, "key", identity.Fingerprint())
 	var running sync.WaitGroup
 	defer running.Wait()
-	running.Go(func() { m.keeper.Run(ctx) })
-	running.Go(func() { m.reportAll(ctx) })
-	s := &session{Member: m, identity: identity, markTried: sync.OnceFunc(func() { close(m.tried) })}
-	for pause := firstRetry; ctx.Err() == nil; pause = min(2*pause, lastRetry) {
-		heard, err := s.run(ctx)
-		if heard {
-			pause = firstRetry
+	running.Go(func() { m.copies.Run(ctx, ownCluster{m}) })
+	running.Go(func() { m.sendReports(ctx) })
+	s := &session{member: m, identity: identity, markConnectTried: sync.OnceFunc(func() { close(m.connectTried) })}
+	for retries := 0; ctx.Err() == nil; retries++ {
+		answered, err := s.run(ctx)
+		if answered {
+			retries = 0
 		}
 		if ctx.Err() == nil {
-			s.complain(ctx, err)
+			s.warn(ctx, err)
 		}
-		sleep(ctx, pause/2+rand.N(pause/2))
+		// The jitter spreads out the members that reconnect after the hub restarts.
+		loop.Sleep(ctx, wait.Jitter(backoff.Delay(retries)/2, 1))
 	}
 	if hub := m.hub.Load(); hub != nil {
 		hub.Close()
@@ -124,136 +128,26 @@ func (m *Member) Run(ctx context.Context) error {
 	return nil
 }
 
-func sleep(ctx context.Context, pause time.Duration) {
-	select {
-	case <-ctx.Done():
-	case <-time.After(pause):
-	}
-}
-
-// session is the state of the goroutine that listens to the hub.
-type session struct {
-	*Member
-	identity    *link.Identity
-	markTried   func()
-	fingerprint string
-
-	heardAt time.Time
-	// complaint is the last trouble told of.
-	complaint    string
-	complainedAt time.Time
-	// refusal is the hub's answer to refusedToken, which is not sent again for a while.
-	refusal      error
-	refusedToken link.Token
-	refusedAt    time.Time
-}
-
-// badToken is trouble with joining that the hub has no part in.
-type badToken struct{ error }
-
-// run follows the orders until something goes wrong.
-func (s *session) run(ctx context.Context) (heard bool, _ error) {
-	token, tokenErr, err := s.connect(ctx)
-	if s.markTried(); err != nil {
-		return false, err
-	}
-	for last := (link.Orders{}); ; heard = true {
-		orders, err := s.hub.Load().Orders(ctx, last)
-		status := link.StatusOf(err)
-		if status == http.StatusUnauthorized || status == http.StatusForbidden {
-			s.obey(nil)
-		}
-		switch {
-		case status == http.StatusUnauthorized && tokenErr != nil:
-			return heard, badToken{fmt.Errorf("%w, and %w", err, tokenErr)}
-		case status == http.StatusUnauthorized:
-			return heard, s.join(ctx, token)
-		case err != nil:
-			return heard, err
-		case !heard:
-			s.welcome(ctx)
-		}
-		if s.heardAt = time.Now(); orders.Revision != last.Revision {
-			s.obey(&orders)
-		}
-		last = orders
-	}
-}
-
-// connect makes the client. A token that names another hub than the last one wins, since the operator put it there.
-func (s *session) connect(ctx context.Context) (token link.Token, tokenErr, _ error) {
-	ctx, cancel := context.WithTimeout(ctx, callTimeout)
-	defer cancel()
-	var own, given corev1.Secret
-	if err := cmp.Or(client.IgnoreNotFound(s.config.Live.Get(ctx, s.secret("member"), &own)), client.IgnoreNotFound(s.config.Live.Get(ctx, s.secret("token"), &given))); err != nil {
-		return token, nil, err
-	}
-	if token, tokenErr = link.ParseToken(string(given.Data[tokenEntry])); len(given.Data[tokenEntry]) == 0 {
-		tokenErr = fmt.Errorf("there is no join token in fleet.member.token, or under the key %s of the Secret %s", tokenEntry, s.secret("token"))
-	}
-	fingerprint := cmp.Or(token.Hub, string(own.Data[hubEntry]), s.fingerprint)
-	if fingerprint == "" {
-		return token, nil, badToken{tokenErr}
-	}
-	if own.Data != nil && string(own.Data[hubEntry]) != fingerprint {
-		own.Data[hubEntry] = []byte(fingerprint)
-		if err := s.config.Live.Update(ctx, &own); err != nil {
-			return token, nil, err
-		}
-	}
-	if fingerprint != s.fingerprint {
-		s.fingerprint = fingerprint
-		if old := s.hub.Swap(link.NewClient(s.config.Hub, fingerprint, s.identity)); old != nil {
-			old.Close()
-		}
-	}
-	return token, tokenErr, nil
-}
-
-var errJustJoined = errors.New("it has joined")
-
-func (s *session) join(ctx context.Context, token link.Token) error {
-	if token == s.refusedToken && time.Since(s.refusedAt) < time.Minute {
-		return s.refusal
-	}
-	err := s.hub.Load().Join(ctx, link.Application{Token: token.Text(), Labels: s.config.Labels, Mode: s.config.Mode})
-	if link.StatusOf(err) == http.StatusUnprocessableEntity {
-		s.refusal, s.refusedToken, s.refusedAt = badToken{fmt.Errorf("this cluster is not a member, and the hub refuses it: %w", err)}, token, time.Now()
-		return s.refusal
-	}
-	return cmp.Or(err, errJustJoined)
-}
-
-func (s *session) obey(orders *link.Orders) {
-	s.orders.Store(orders)
-	if orders == nil || orders.Mode != v1alpha1.ModePull || s.config.Mode != v1alpha1.ModePull {
-		s.keeper.Follow(nil)
-		s.statuses.Store(nil)
+// setOrders applies the hub's orders. nil means that the hub has refused this member.
+func (m *Member) setOrders(orders *link.Orders) {
+	m.orders.Store(orders)
+	if m.pulls(orders) {
+		m.copies.SetOrders(orders)
 	} else {
-		s.keeper.Follow(orders)
+		m.copies.SetOrders(nil)
+		m.statuses.Store(nil)
 	}
-	s.reportSoon()
+	m.reportSoon.Notify()
 }
 
-func (s *session) welcome(ctx context.Context) {
-	if s.heardAt.IsZero() || s.complaint != "" {
-		s.config.Log.Info("following the hub", "hub", s.config.Hub)
-		s.config.Event(ctx, corev1.EventTypeNormal, "FollowingHub", fmt.Sprintf("The hub at %s has accepted this cluster as %s.", s.config.Hub, s.config.Name))
-	}
-	s.complaint = ""
+// pulls reports whether the member writes its own copies, which it does only if both sides are in pull mode.
+func (m *Member) pulls(orders *link.Orders) bool {
+	return orders != nil && orders.Mode == v1alpha1.ModePull && m.options.Mode == v1alpha1.ModePull
 }
 
-// complain tells of each kind of trouble once, and again now and then.
-func (s *session) complain(ctx context.Context, err error) {
-	code, kind := api.CodeHubUnavailable, fmt.Sprint(link.StatusOf(err))
-	if _, refused := errors.AsType[badToken](err); refused {
-		code, kind = api.CodeJoinRefused, err.Error()
-	} else if errors.Is(err, errJustJoined) || link.StatusOf(err) != http.StatusForbidden && time.Since(s.heardAt) < blip {
-		return
-	}
-	if kind != s.complaint || time.Since(s.complainedAt) > remindAfter {
-		s.complaint, s.complainedAt = kind, time.Now()
-		s.config.Log.Warn("not following the hub", "problem", code, "error", err)
-		s.config.Event(ctx, corev1.EventTypeWarning, string(code), fmt.Sprintf("Not following the hub: %.700s. %s", err, code.Kind().Cure))
-	}
+// event raises an Event about this cluster as a whole.
+func (m *Member) event(ctx context.Context, severity, reason, message string) {
+	// Kubernetes merges Events that differ only in their note, so the action has a hash of the note.
+	action := fmt.Sprintf("Follow %.4x", sha256.Sum256([]byte(message)))
+	m.deps.Events.Eventf(m.deps.Settings.ConfigMap(ctx), nil, severity, reason, action, "%s", message)
 }

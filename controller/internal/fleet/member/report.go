@@ -6,82 +6,87 @@ import (
 	"time"
 
 	"k8s.io/apimachinery/pkg/labels"
+	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/kuik-mesh/kuik-mesh/controller/api/v1alpha1"
 	"github.com/kuik-mesh/kuik-mesh/controller/fleet/link"
+	"github.com/kuik-mesh/kuik-mesh/controller/internal/loop"
 	"github.com/kuik-mesh/kuik-mesh/node/api"
 )
 
-// reportGap is the hub's limit.
-const reportGap = 500 * time.Millisecond
+// minReportInterval matches the rate at which the hub accepts one member's reports.
+const minReportInterval = 500 * time.Millisecond
 
-func (m *Member) reportSoon() {
-	select {
-	case m.news <- struct{}{}:
-	default:
-	}
+// ownCluster is the copies.Target of a member in pull mode.
+type ownCluster struct{ member *Member }
+
+func (c ownCluster) Connect(context.Context) (client.WithWatch, error) {
+	return c.member.deps.Live, nil
 }
+func (c ownCluster) Allow(set link.Assignment) error { return c.member.options.Limits.allowSet(set) }
 
-func (m *Member) noteCopies(_ context.Context, statuses []v1alpha1.CopyStatus, err error) {
+// Report stores the statuses for the next report to the hub, and sends that soon if they have changed.
+func (c ownCluster) Report(_ context.Context, statuses []v1alpha1.CopyStatus, err error) {
+	m := c.member
 	if orders := m.orders.Load(); err != nil && orders != nil {
-		m.config.Log.Warn("keeping the hub's sets", "error", err)
+		m.options.Log.Warn("reconciling the copies of the hub's sets", "error", err)
+		message := "The member cannot use its own API server: " + err.Error()
 		for _, set := range orders.Sets {
-			statuses = append(statuses, v1alpha1.CopyStatus{
-				Set: set.Key(), Revision: set.Revision, State: v1alpha1.StateUnknown, Message: "The member cannot use its own API server: " + err.Error(),
-			})
+			statuses = append(statuses, v1alpha1.CopyStatus{Set: set.Key(), Revision: set.Revision, State: v1alpha1.StateUnknown, Message: message})
 		}
 	}
-	if old := m.statuses.Swap(&statuses); old == nil || !reflect.DeepEqual(*old, statuses) {
-		m.reportSoon()
+	old := m.statuses.Swap(&statuses)
+	if old == nil || !reflect.DeepEqual(*old, statuses) {
+		m.reportSoon.Notify()
 	}
 }
 
-// reportAll reports after each change, and at least once in each heartbeat.
-func (m *Member) reportAll(ctx context.Context) {
-	for pause := time.Hour; ; {
-		select {
-		case <-ctx.Done():
-			return
-		case <-m.news:
-		case <-time.After(pause):
-		}
-		orders, statuses := m.orders.Load(), m.statuses.Load()
-		// A report without the copies would make them all pending.
-		if orders == nil || statuses == nil && orders.Mode == v1alpha1.ModePull && m.config.Mode == v1alpha1.ModePull {
+// sendReports reports after each change, and at least once in each heartbeat.
+func (m *Member) sendReports(ctx context.Context) {
+	for delay := time.Hour; m.reportSoon.Wait(ctx, delay); {
+		orders := m.orders.Load()
+		statuses := m.statuses.Load()
+		// Wait for the first pass over the copies. The hub would take a report without them to mean that they are all pending.
+		if orders == nil || statuses == nil && m.pulls(orders) {
 			continue
 		}
-		began, report := time.Now(), link.Report{Vitals: m.vitals(ctx, orders.Heartbeat)}
+		began := time.Now()
+		report := link.Report{Vitals: m.vitals(ctx, orders.Heartbeat)}
 		if statuses != nil {
 			report.Sets = *statuses
 		}
 		if err := m.hub.Load().Report(ctx, report); err != nil {
-			m.config.Log.Debug("reporting to the hub", "error", err) // the session tells of lasting trouble
-			pause = min(orders.Heartbeat, lastRetry) / 2
+			m.options.Log.Debug("reporting to the hub", "error", err) // the session warns if the problem lasts
+			delay = min(orders.Heartbeat, backoff.Max) / 2
 		} else {
-			pause = orders.Heartbeat - time.Since(began)
+			delay = orders.Heartbeat - time.Since(began)
 		}
-		sleep(ctx, min(reportGap, orders.Heartbeat))
-		pause -= reportGap
+		loop.Sleep(ctx, min(minReportInterval, orders.Heartbeat))
+		delay -= minReportInterval
 	}
 }
 
-func (m *Member) vitals(ctx context.Context, patience time.Duration) v1alpha1.Vitals {
-	vitals := v1alpha1.Vitals{Version: m.config.Version, Mode: m.config.Mode, Labels: labels.Set(m.config.Labels).String()}
-	ctx, cancel := context.WithTimeout(ctx, 2*patience)
+func (m *Member) vitals(ctx context.Context, heartbeat time.Duration) v1alpha1.Vitals {
+	vitals := v1alpha1.Vitals{Version: m.options.Version, Mode: m.options.Mode, Labels: labels.Set(m.options.Labels).String()}
+	ctx, cancel := context.WithTimeout(ctx, 2*heartbeat)
 	defer cancel()
-	status, err := m.config.Mesh.Status(ctx)
+	status, err := m.deps.Mesh.Status(ctx)
 	if err != nil {
-		vitals.Health, vitals.Problems = string(api.HealthFailing), []v1alpha1.MemberProblem{{Code: "MeshUnreachable", Message: err.Error()}}
+		vitals.Health = string(api.HealthFailing)
+		vitals.Problems = []v1alpha1.MemberProblem{{Code: "MeshUnreachable", Message: err.Error()}}
 		return vitals
 	}
 	vitals.Health = string(status.Health)
 	for _, peer := range status.Peers {
 		if peer.State == "alive" {
-			vitals.Peers, vitals.CapacityBytes, vitals.FreeBytes = vitals.Peers+1, vitals.CapacityBytes+peer.Capacity, vitals.FreeBytes+peer.Room
+			vitals.Peers++
+			vitals.CapacityBytes += peer.Capacity
+			vitals.FreeBytes += peer.Room
 		}
 	}
 	for _, problem := range status.Problems {
-		// Other notices are a member's daily life: it may have no path to a registry.
+		// The other problems that leave the mesh healthy are normal for a member, which may have no route to a registry.
+
 		if problem.Health != api.HealthOK || problem.Code == api.CodePeerDown {
 			vitals.Problems = append(vitals.Problems, v1alpha1.MemberProblem{Code: string(problem.Code), Message: problem.Message})
 		}

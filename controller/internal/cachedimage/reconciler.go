@@ -1,0 +1,132 @@
+// Package cachedimage shows what the mesh holds as CachedImage objects, and raises Events when that changes.
+package cachedimage
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/equality"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/tools/events"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/kuik-mesh/kuik-mesh/controller/api/v1alpha1"
+	"github.com/kuik-mesh/kuik-mesh/controller/internal/peers"
+	"github.com/kuik-mesh/kuik-mesh/controller/internal/usage"
+	"github.com/kuik-mesh/kuik-mesh/oci/ref"
+)
+
+// maxFailures is how many writes may fail before Sync gives up until the next poll, to spare an API server that is unwell.
+const maxFailures = 5
+
+// Reconciler writes CachedImages.
+type Reconciler struct {
+	Client client.Client
+	Events events.EventRecorder
+}
+
+// Sync makes the objects match the mesh: there is one for each image that it
+// holds or should hold. problems says why fetches failed, by image.
+func (r *Reconciler) Sync(ctx context.Context, inventory *peers.Inventory, demands []usage.Demand, problems map[string]string) error {
+	var list v1alpha1.CachedImageList
+	if err := r.Client.List(ctx, &list); err != nil {
+		return err
+	}
+	known := observe(inventory, demands, problems)
+	var failures []error
+	record := func(err error) {
+		// These three errors mean that the cache is out of date. The next poll will try again.
+		if err != nil && !apierrors.IsConflict(err) && !apierrors.IsAlreadyExists(err) && !apierrors.IsNotFound(err) {
+			failures = append(failures, err)
+		}
+	}
+	hasObject := map[string]bool{}
+	for i := 0; i < len(list.Items) && len(failures) < maxFailures; i++ {
+		object := &list.Items[i]
+		name, seen := lookUp(object.Spec.Image, inventory, known, problems)
+		_, listed := known[name]
+		hasObject[name] = true
+		switch generated := object.Name == objectName(object.Spec.Image); {
+		case seen.row == nil && inventory.Partial: // a peer that did not answer may have the image
+		case !listed && generated && !object.Spec.Retain:
+			record(r.Client.Delete(ctx, object, client.Preconditions{ResourceVersion: &object.ResourceVersion}))
+		default:
+			record(r.update(ctx, object, seen))
+		}
+	}
+	for name, seen := range known {
+		if hasObject[name] || len(failures) >= maxFailures {
+			continue
+		}
+		object := &v1alpha1.CachedImage{ObjectMeta: metav1.ObjectMeta{Name: objectName(name)}, Spec: v1alpha1.CachedImageSpec{Image: name}}
+		err := r.Client.Create(ctx, object)
+		if err == nil {
+			err = r.update(ctx, object, seen)
+		}
+		record(err)
+	}
+	return errors.Join(failures...)
+}
+
+// observe returns an observation for every image that gets an object, by the image's name.
+func observe(inventory *peers.Inventory, demands []usage.Demand, problems map[string]string) map[string]observation {
+	known := make(map[string]observation, len(inventory.Images))
+	for i := range inventory.Images {
+		known[inventory.Images[i].Name] = observation{row: &inventory.Images[i], peers: inventory.Peers}
+	}
+	for _, demand := range demands {
+		name := peers.ImageName(demand.Image)
+		problem := problems[name]
+		tag := ref.Image{Repository: demand.Image.Repository, Tag: demand.Image.Tag}
+		if row := inventory.Find(demand.Image); row != nil {
+			name = row.Name
+		} else if demand.OverCap {
+			continue
+		} else if demand.Running && inventory.Find(tag) == nil {
+			name = peers.ImageName(tag)
+		}
+		seen := known[name]
+		seen.pods += demand.Pods
+		seen.problem = max(seen.problem, problem)
+		known[name] = seen
+	}
+	return known
+}
+
+// lookUp returns the mesh's name for the image in an object's spec, which a user may have spelled differently, and its observation.
+func lookUp(written string, inventory *peers.Inventory, known map[string]observation, problems map[string]string) (string, observation) {
+	image, err := ref.Parse(written)
+	if err != nil {
+		return written, observation{problem: fmt.Sprintf("spec.image is not an image name: %v", err)}
+	}
+	name := peers.ImageName(image)
+	if row := inventory.Find(image); row != nil {
+		return name, known[row.Name]
+	}
+	seen := known[name]
+	seen.problem = max(seen.problem, problems[name])
+	return name, seen
+}
+
+func (r *Reconciler) update(ctx context.Context, object *v1alpha1.CachedImage, seen observation) error {
+	before := object.Status
+	object.Status = nextStatus(&before, seen, time.Now())
+	if equality.Semantic.DeepEqual(before, object.Status) {
+		return nil
+	}
+	if err := r.Client.Status().Update(ctx, object); err != nil {
+		return err
+	}
+	for _, condition := range eventConditions(&before, &object.Status) {
+		kind := corev1.EventTypeWarning
+		if condition.Reason == "Cached" {
+			kind = corev1.EventTypeNormal
+		}
+		r.Events.Eventf(object, nil, kind, condition.Reason, "Report", "%.900s", object.Spec.Image+": "+condition.Message)
+	}
+	return nil
+}

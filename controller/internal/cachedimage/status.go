@@ -1,0 +1,119 @@
+package cachedimage
+
+import (
+	"crypto/sha256"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/dustin/go-humanize"
+	"k8s.io/apimachinery/pkg/api/meta"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/kuik-mesh/kuik-mesh/controller/api/v1alpha1"
+	"github.com/kuik-mesh/kuik-mesh/node/api"
+)
+
+const (
+	reasonReplicating     = "Replicating"
+	reasonUnderReplicated = string(api.CodeUnderReplicated)
+	reasonLost            = string(api.CodeImageLost)
+	// replicationGrace is how long a new image may take to get its replicas before that is a problem.
+	replicationGrace = 2 * time.Minute
+	maxStemLength    = 200
+)
+
+// objectName returns a name for an image's CachedImage that is readable, valid, and different for different images.
+func objectName(image string) string {
+	stem, _, _ := strings.Cut(strings.ToLower(image), "@")
+	words := strings.FieldsFunc(stem, func(r rune) bool { return (r < 'a' || r > 'z') && (r < '0' || r > '9') })
+	stem = strings.Join(words, "-")
+	sum := sha256.Sum256([]byte(image))
+	return strings.TrimLeft(fmt.Sprintf("%.*s-%x", maxStemLength, stem, sum[:5]), "-")
+}
+
+// observation is what one poll found out about one image.
+type observation struct {
+	// row is nil when the mesh does not have the image, and problem may say why.
+	row         *api.Image
+	problem     string
+	pods, peers int
+}
+
+// nextStatus returns the status that follows before.
+func nextStatus(before *v1alpha1.CachedImageStatus, seen observation, now time.Time) v1alpha1.CachedImageStatus {
+	status := v1alpha1.CachedImageStatus{Pods: seen.pods, Conditions: slices.Clone(before.Conditions)}
+	set := func(kind string, holds bool, reason, message string) {
+		condition := metav1.Condition{
+			Type: kind, Status: metav1.ConditionFalse, Reason: reason, Message: fmt.Sprintf("%.900s", message),
+			LastTransitionTime: metav1.NewTime(now.Truncate(time.Second)),
+		}
+		if holds {
+			condition.Status = metav1.ConditionTrue
+		}
+		meta.SetStatusCondition(&status.Conditions, condition)
+	}
+	var row api.Image
+	if seen.row != nil {
+		row = *seen.row
+		status.Digest = row.Digest
+		status.Holders = slices.Sorted(slices.Values(row.Holders))
+		status.Wanted = row.Wanted
+		status.Copies = fmt.Sprintf("%d/%d", len(row.Holders), row.Wanted)
+		status.SizeBytes = row.Size
+		status.Size = humanize.IBytes(uint64(max(row.Size, 0)))
+		if !row.ExpiresAt.IsZero() {
+			status.ExpiresAt = new(metav1.NewTime(row.ExpiresAt.Truncate(time.Second)))
+		}
+	}
+	replicas := len(row.Holders)
+	possible := max(min(row.Wanted, seen.peers), 1)
+	switch {
+	case replicas > 0:
+		set(v1alpha1.ConditionCached, true, "Cached", "The mesh has the whole image.")
+	case seen.problem != "":
+		set(v1alpha1.ConditionCached, false, string(api.CodeFetchFailed), seen.problem)
+	default:
+		set(v1alpha1.ConditionCached, false, "NotCached", "No live peer has the whole image.")
+	}
+	switch {
+	case replicas >= possible:
+		set(v1alpha1.ConditionReplicated, true, "Replicated", "Every replica that is wanted, and that there is a peer for, exists.")
+	case replicas == 0 && isUnderReplicated(before, replicas, now):
+		set(v1alpha1.ConditionReplicated, false, reasonLost,
+			"No live peer has the whole image any more. kuik-peer status shows which peers are down.")
+	case isUnderReplicated(before, replicas, now):
+		set(v1alpha1.ConditionReplicated, false, reasonUnderReplicated,
+			fmt.Sprintf("The image has %d of %d replicas. kuik-peer status shows which peers are down or full.", replicas, possible))
+	default:
+		set(v1alpha1.ConditionReplicated, false, reasonReplicating, "The replicas are being made.")
+	}
+	if row.GoneUpstream {
+		set(v1alpha1.ConditionGoneUpstream, true, string(api.CodeGoneUpstream),
+			"The registry no longer has this image. The mesh goes on serving it; push it again or move its workloads off it.")
+	} else {
+		set(v1alpha1.ConditionGoneUpstream, false, "NotSeenGone", "The registry has not been seen to lack this image.")
+	}
+	return status
+}
+
+// isUnderReplicated reports whether missing replicas are a problem, and not the normal state of a new image.
+// They are if they were one before, if a replica has been lost, or if replication has taken longer than replicationGrace.
+func isUnderReplicated(before *v1alpha1.CachedImageStatus, replicas int, now time.Time) bool {
+	last := meta.FindStatusCondition(before.Conditions, v1alpha1.ConditionReplicated)
+	if last == nil {
+		return false
+	}
+	overdue := replicas > 0 && last.Status == metav1.ConditionFalse && now.Sub(last.LastTransitionTime.Time) > replicationGrace
+	return last.Reason == reasonUnderReplicated || last.Reason == reasonLost && replicas == 0 || replicas < len(before.Holders) || overdue
+}
+
+// eventConditions returns the conditions of after that have changed to a reason that raises an Event.
+func eventConditions(before, after *v1alpha1.CachedImageStatus) []metav1.Condition {
+	reasons := []string{"Cached", string(api.CodeFetchFailed), reasonUnderReplicated, reasonLost, string(api.CodeGoneUpstream)}
+	return slices.DeleteFunc(slices.Clone(after.Conditions), func(c metav1.Condition) bool {
+		last := meta.FindStatusCondition(before.Conditions, c.Type)
+		return last != nil && last.Reason == c.Reason || !slices.Contains(reasons, c.Reason)
+	})
+}

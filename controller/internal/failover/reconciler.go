@@ -1,0 +1,106 @@
+// Package failover moves a container that cannot pull to its other source: from the mesh to its registry, or from its
+// registry to the mesh. Events and annotations call that a rescue.
+//
+// A new image name restarts a container, so only a container that is waiting after a failed pull is ever patched.
+package failover
+
+import (
+	"context"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/tools/events"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+	"sigs.k8s.io/controller-runtime/pkg/reconcile"
+
+	"github.com/kuik-mesh/kuik-mesh/controller/internal/peers"
+	"github.com/kuik-mesh/kuik-mesh/node/api"
+	"github.com/kuik-mesh/kuik-mesh/oci/ref"
+	"github.com/kuik-mesh/kuik-mesh/webhook"
+)
+
+// recheckInterval is how often a failing pod is reconciled without a change to it: its peer may have become ready, or
+// the mesh may have got its image.
+const recheckInterval = 2 * time.Second
+
+// Cluster is the part of webhook.Cluster that decides whether a pod may use the mesh.
+type Cluster interface {
+	Policy() *webhook.Policy
+	NamespaceLabels(ctx context.Context, namespace string) map[string]string
+	NodeBypass(node string) string
+	Companions(ctx context.Context, need webhook.SecretNeed) ([]string, error)
+}
+
+// Observer is told of each container's first move away from the mesh. It is implemented by exclusions.Learner.
+type Observer interface {
+	ObserveFailover(ctx context.Context, pod *corev1.Pod, move webhook.Move, peer peers.Peer, endpoint, message string)
+}
+
+// Reconciler fails over the containers of pods that cannot pull.
+type Reconciler struct {
+	Client    client.Client
+	Cluster   Cluster
+	Peers     *peers.Tracker
+	Inventory *peers.LatestInventory
+	Observer  Observer
+	Events    events.EventRecorder
+}
+
+// Reconcile makes the moves that are due for one pod.
+func (r *Reconciler) Reconcile(ctx context.Context, request reconcile.Request) (reconcile.Result, error) {
+	var pod corev1.Pod
+	if err := r.Client.Get(ctx, request.NamespacedName, &pod); err != nil || !Failing(&pod) {
+		return reconcile.Result{}, client.IgnoreNotFound(err)
+	}
+	s := situation{
+		pod: &pod, policy: r.Cluster.Policy(), peer: r.Peers.On(pod.Spec.NodeName), now: time.Now(),
+		mayUseMesh: func(route webhook.Route, returning bool) bool { return r.mayUseMesh(ctx, &pod, route, returning) },
+	}
+	d := decide(s)
+	d.requeueWithin(recheckInterval)
+	if len(d.moves) == 0 {
+		return reconcile.Result{RequeueAfter: d.requeueAfter}, nil
+	}
+	var moves []webhook.Move
+	for _, planned := range d.moves {
+		moves = append(moves, planned.Move)
+	}
+	earlier := webhook.ReadRescues(pod.Annotations) // the patch overwrites pod
+	err := r.Client.Patch(ctx, &pod, client.RawPatch(types.JSONPatchType, webhook.MovePatch(&pod, moves, s.now)))
+	switch {
+	case apierrors.IsConflict(err) || apierrors.IsNotFound(err):
+		// The pod has changed since it was read, and that change queues it again.
+	case err != nil:
+		r.Events.Eventf(&pod, nil, corev1.EventTypeWarning, string(api.CodeRescueFailed), "Rescue",
+			"%.900s", "The pod's image could not be changed: "+err.Error())
+		return reconcile.Result{}, err
+	default:
+		for _, move := range d.moves {
+			r.Events.Eventf(&pod, nil, corev1.EventTypeWarning, string(api.CodeRescued), "Rescue "+move.Container, "%.900s", move.reason)
+			if move.To == webhook.SourceUpstream && earlier[move.Container].Moves == 0 {
+				r.Observer.ObserveFailover(ctx, &pod, move.Move, s.peer, s.policy.Endpoint(), move.failure)
+			}
+		}
+	}
+	return reconcile.Result{RequeueAfter: d.requeueAfter}, nil
+}
+
+// mayUseMesh applies the webhook's rules to a pod that exists. A container that has never used the mesh, because it was
+// admitted while the webhook was down, is moved there only if the mesh has its image.
+func (r *Reconciler) mayUseMesh(ctx context.Context, pod *corev1.Pod, route webhook.Route, returning bool) bool {
+	policy := r.Cluster.Policy()
+	if !policy.Enabled() || r.Cluster.NodeBypass(pod.Spec.NodeName) != "" ||
+		!returning && !r.Inventory.Load().Holds(route.Upstream) ||
+		!webhook.CoversPod(pod.Labels, pod.Annotations, &pod.Spec) ||
+		!policy.CoversNamespace(pod.Namespace, r.Cluster.NamespaceLabels(ctx, pod.Namespace)) {
+		return false
+	}
+	need := webhook.SecretNeed{Namespace: pod.Namespace, Repositories: []ref.Repository{route.Upstream.Repository}, Fixed: true}
+	for _, secret := range pod.Spec.ImagePullSecrets {
+		need.Secrets = append(need.Secrets, secret.Name)
+	}
+	_, err := r.Cluster.Companions(ctx, need)
+	return err == nil
+}

@@ -1,0 +1,190 @@
+// Package transform has the transforms of the informer caches. They drop the fields that the controller never reads
+// before an object is cached, which keeps its memory small in a large cluster.
+//
+// A cached object is therefore incomplete, and must be patched, never updated.
+package transform
+
+import (
+	"context"
+	"slices"
+	"strings"
+	"time"
+
+	appsv1 "k8s.io/api/apps/v1"
+	batchv1 "k8s.io/api/batch/v1"
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/meta"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/client-go/tools/cache"
+
+	"github.com/kuik-mesh/kuik-mesh/webhook"
+)
+
+const pageSize = 250
+
+// NewInformer returns an informer that lists page by page and strips each page at once.
+// An ordinary informer holds every object of its first list in full before it transforms any.
+func NewInformer(source cache.ListerWatcher, example runtime.Object, resync time.Duration, indexers cache.Indexers) cache.SharedIndexInformer {
+	full := cache.ToListerWatcherWithContext(source)
+	paged := &cache.ListWatch{
+		WatchFuncWithContext: full.WatchWithContext,
+		ListWithContextFunc: func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
+			// Asked for version "0", the API server ignores the limit.
+			options.ResourceVersion, options.ResourceVersionMatch, options.Limit = "", "", pageSize
+			page, err := full.ListWithContext(ctx, options)
+			if err != nil {
+				return nil, err
+			}
+			return page, meta.EachListItem(page, func(item runtime.Object) error {
+				_, err := Strip(item)
+				return err
+			})
+		},
+	}
+	return cache.NewSharedIndexInformer(paged, example, resync, indexers)
+}
+
+// Strip removes the unused fields of an object, in place. It is a cache.TransformFunc.
+func Strip(object any) (any, error) {
+	switch o := object.(type) {
+	case *corev1.Pod:
+		*o = corev1.Pod{ObjectMeta: metadata(&o.ObjectMeta), Spec: podSpec(&o.Spec), Status: podStatus(&o.Status)}
+	case *appsv1.Deployment:
+		*o = appsv1.Deployment{ObjectMeta: metadata(&o.ObjectMeta), Spec: appsv1.DeploymentSpec{Template: template(&o.Spec.Template)}}
+	case *appsv1.StatefulSet:
+		*o = appsv1.StatefulSet{ObjectMeta: metadata(&o.ObjectMeta), Spec: appsv1.StatefulSetSpec{Template: template(&o.Spec.Template)}}
+	case *appsv1.DaemonSet:
+		kept := appsv1.DaemonSet{ObjectMeta: metadata(&o.ObjectMeta), Spec: appsv1.DaemonSetSpec{Template: template(&o.Spec.Template)}}
+		kept.Generation = o.Generation
+		kept.Status = appsv1.DaemonSetStatus{
+			ObservedGeneration: o.Status.ObservedGeneration, DesiredNumberScheduled: o.Status.DesiredNumberScheduled,
+		}
+		*o = kept
+	case *appsv1.ReplicaSet:
+		kept := appsv1.ReplicaSet{ObjectMeta: metadata(&o.ObjectMeta)}
+		// A Deployment's past revision exists only for rollbacks. Without its template it pins nothing.
+		pastRevision := metav1.GetControllerOfNoCopy(o) != nil && o.Spec.Replicas != nil && *o.Spec.Replicas == 0
+		if !pastRevision {
+			kept.Spec.Template = template(&o.Spec.Template)
+		}
+		*o = kept
+	case *batchv1.Job:
+		kept := batchv1.Job{ObjectMeta: metadata(&o.ObjectMeta)}
+		if !finished(o) {
+			kept.Spec.Template = template(&o.Spec.Template)
+		}
+		*o = kept
+	case *batchv1.CronJob:
+		kept := batchv1.CronJob{ObjectMeta: metadata(&o.ObjectMeta)}
+		kept.Spec.JobTemplate.Spec.Template = template(&o.Spec.JobTemplate.Spec.Template)
+		*o = kept
+	case *corev1.Node:
+		kept := corev1.Node{ObjectMeta: metadata(&o.ObjectMeta), Spec: corev1.NodeSpec{ProviderID: o.Spec.ProviderID, Taints: o.Spec.Taints}}
+		kept.CreationTimestamp = o.CreationTimestamp
+		*o = kept
+	case *corev1.Namespace:
+		*o = corev1.Namespace{ObjectMeta: metadata(&o.ObjectMeta)}
+	case *corev1.ServiceAccount:
+		*o = corev1.ServiceAccount{ObjectMeta: metadata(&o.ObjectMeta), ImagePullSecrets: o.ImagePullSecrets}
+	case *corev1.Secret:
+		kept := corev1.Secret{ObjectMeta: metadata(&o.ObjectMeta), Type: o.Type}
+		if o.Type == corev1.SecretTypeDockerConfigJson || o.Type == corev1.SecretTypeDockercfg {
+			kept.Data = o.Data
+			kept.OwnerReferences = o.OwnerReferences
+		}
+		*o = kept
+	case metav1.Object:
+		o.SetManagedFields(nil)
+	}
+	return object, nil
+}
+
+func finished(job *batchv1.Job) bool {
+	return slices.ContainsFunc(job.Status.Conditions, func(c batchv1.JobCondition) bool {
+		return (c.Type == batchv1.JobComplete || c.Type == batchv1.JobFailed) && c.Status == corev1.ConditionTrue
+	})
+}
+
+func metadata(m *metav1.ObjectMeta) metav1.ObjectMeta {
+	kept := metav1.ObjectMeta{
+		Name: m.Name, Namespace: m.Namespace, UID: m.UID, ResourceVersion: m.ResourceVersion,
+		DeletionTimestamp: m.DeletionTimestamp, Labels: relevant(m.Labels), Annotations: relevant(m.Annotations),
+	}
+	// A JSON patch that adds an annotation to an object that seems to have none replaces the whole map. A placeholder prevents that.
+	if kept.Annotations == nil && len(m.Annotations) > 0 {
+		kept.Annotations = map[string]string{"kuik-mesh.io/slimmed": ""}
+	}
+	return kept
+}
+
+// relevant returns the labels or annotations that the controller reads.
+func relevant(all map[string]string) map[string]string {
+	var kept map[string]string
+	for key, value := range all {
+		// The informer needs InitialEventsAnnotationKey, which marks the end of a streaming list.
+		if strings.HasPrefix(key, "kuik-mesh.io/") || strings.HasPrefix(key, "kube-image-keeper.enix.io/") || webhook.IsKuikV1Annotation(key) ||
+			key == corev1.MirrorPodAnnotationKey || key == metav1.InitialEventsAnnotationKey {
+			if kept == nil {
+				kept = map[string]string{}
+			}
+			kept[key] = value
+		}
+	}
+	return kept
+}
+
+func template(t *corev1.PodTemplateSpec) corev1.PodTemplateSpec {
+	return corev1.PodTemplateSpec{ObjectMeta: metav1.ObjectMeta{Labels: relevant(t.Labels)}, Spec: podSpec(&t.Spec)}
+}
+
+func podSpec(s *corev1.PodSpec) corev1.PodSpec {
+	kept := corev1.PodSpec{
+		InitContainers: containers(s.InitContainers), Containers: containers(s.Containers),
+		NodeName: s.NodeName, ServiceAccountName: s.ServiceAccountName, ImagePullSecrets: s.ImagePullSecrets,
+		PriorityClassName: s.PriorityClassName, OS: s.OS,
+	}
+	if os := s.NodeSelector[corev1.LabelOSStable]; os == string(corev1.Windows) {
+		kept.NodeSelector = map[string]string{corev1.LabelOSStable: os}
+	}
+	for i := range s.Volumes {
+		if v := &s.Volumes[i]; v.Image != nil {
+			kept.Volumes = append(kept.Volumes, corev1.Volume{Name: v.Name, VolumeSource: corev1.VolumeSource{Image: v.Image}})
+		}
+	}
+	return kept
+}
+
+func containers(all []corev1.Container) []corev1.Container {
+	kept := make([]corev1.Container, len(all))
+	for i := range all {
+		kept[i] = corev1.Container{Name: all[i].Name, Image: all[i].Image, ImagePullPolicy: all[i].ImagePullPolicy}
+	}
+	return kept
+}
+
+func podStatus(s *corev1.PodStatus) corev1.PodStatus {
+	return corev1.PodStatus{
+		Phase: s.Phase, StartTime: s.StartTime,
+		InitContainerStatuses: statuses(s.InitContainerStatuses), ContainerStatuses: statuses(s.ContainerStatuses),
+	}
+}
+
+func statuses(all []corev1.ContainerStatus) []corev1.ContainerStatus {
+	kept := make([]corev1.ContainerStatus, len(all))
+	for i, s := range all {
+		kept[i] = corev1.ContainerStatus{Name: s.Name, Image: s.Image, ImageID: s.ImageID, State: corev1.ContainerState{Waiting: s.State.Waiting}}
+	}
+	return kept
+}
+
+// StripPeerPod is the cache.TransformFunc for the pods of peers.
+func StripPeerPod(object any) (any, error) {
+	if pod, ok := object.(*corev1.Pod); ok {
+		*pod = corev1.Pod{
+			ObjectMeta: metadata(&pod.ObjectMeta), Spec: corev1.PodSpec{NodeName: pod.Spec.NodeName},
+			Status: corev1.PodStatus{PodIP: pod.Status.PodIP, Conditions: pod.Status.Conditions},
+		}
+	}
+	return object, nil
+}
