@@ -10,16 +10,16 @@ image:
   # Names of pull secrets for this image, in the release's namespace.
   pullSecrets: []
 
-# Copies of each image, for namespaces without the annotation
+# Replicas of each image, for namespaces without the annotation
 # kuik-mesh.io/replication-factor. A smaller cluster keeps one on every node.
 replicationFactor: 3
 
 # The most that each namespace's pods, workloads and ImageSets may pin. 0 is no
 # limit. What is over the cap is still pulled, and cached while there is room.
 namespaceCaps:
-  # Copies of an image.
+  # Replicas of an image.
   copies: 0
-  # The sum of each image's size times its copies, such as 200Gi.
+  # The sum of each image's size times its replicas, such as 200Gi.
   bytes: 0
   # Other values for some namespaces, such as {ml: {bytes: 2Ti}}.
   overrides: {}
@@ -93,7 +93,7 @@ prePull:
   # Let ImageSets pull into nodes' runtimes. The controller then may write DaemonSets in every namespace.
   enabled: true
   # The pods that pull start from kuik-mesh's image, without its pull secrets. That works where
-  # the kubelet may reuse the peer's copy. Elsewhere, name a copy that needs no login.
+  # the kubelet may reuse the peer's copy. Elsewhere, name a copy that needs no credential.
   image: ""
   # For each container of those pods: one for each image.
   resources:
@@ -133,15 +133,15 @@ upstream:
   mirrors: []
   # TLS client certificates, such as {host: registry.example, secretName: a-tls-secret}.
   clientCertificates: []
-  # A kubernetes.io/dockerconfigjson Secret with the peers' own logins. Every pod may pull what they can.
+  # A kubernetes.io/dockerconfigjson Secret with the peers' own credentials. Every pod may pull what they can.
   dockerConfigSecret: ""
   # The kubelet's credential plugins, as paths on the nodes. Give a preset, or the next two.
   credentialProvider:
     # eks, gke or aks: where those keep them. The values below win over it or add to it.
     preset: ""
-    # The CredentialProviderConfig file or folder.
+    # The CredentialProviderConfig file or directory.
     configPath: ""
-    # The folder with the plugins.
+    # The directory with the plugins.
     binDir: ""
     # Other files and folders that the plugins read, such as libraries. They appear at the same paths, read-only.
     hostPaths: []
@@ -167,15 +167,15 @@ ports:
   webhook: 9443
 
 peer:
-  # The folder on each node that holds the cache.
+  # The directory on each node that holds the cache.
   dataPath: /var/lib/kuik-mesh
-  # Cap on that folder: a size such as 50Gi, or a share of its disk.
+  # Cap on that directory: a size such as 50Gi, or a share of its disk.
   maxSize: 10%
   # Free space to leave on the disk, so that the kubelet never evicts because of the cache. 0 turns it off.
   minFree: 17%
   # How long an unused, unpinned image stays.
   expiry: 720h
-  # How long a vanished holder may take to come back before its copies are made again.
+  # How long a vanished holder may take to come back before its replicas are made again.
   repairDelay: 2m
   # How long a tag may be served without asking upstream.
   tagTTL: 0s
@@ -183,17 +183,17 @@ peer:
   peerTimeout: 400ms
   # Platforms to keep, such as linux/arm64. Empty means those of the live peers.
   platforms: []
-  # Bytes a second that each peer may spend on making copies.
+  # Bytes a second that each peer may spend on making replicas.
   backgroundRate: 50MiB
-  # Bytes a second that each peer may read to check its own copies. 0 turns that off.
+  # Bytes a second that each peer may read to check its own replicas. 0 turns that off.
   scrubRate: 8MiB
   # The node label that names its failure domain.
   zoneLabel: topology.kubernetes.io/zone
   # One zone for every node, in place of that label.
   zone: ""
-  # A label selector, such as karpenter.sh/capacity-type=on-demand. Every image keeps a copy on a node that matches.
+  # A label selector, such as karpenter.sh/capacity-type=on-demand. Every image keeps a replica on a node that matches.
   durableNodes: ""
-  # Move a node's copies elsewhere while it is cordoned.
+  # Move a node's replicas elsewhere while it is cordoned.
   drainCordoned: true
   # Keys of taints that do the same, besides those of the usual autoscalers.
   drainTaints: []
@@ -332,5 +332,5 @@ monitoring:
     namespace: ""
     # What the sidecar looks for.
     labels: {grafana_dashboard: "1"}
-    # Such as the one by which the sidecar picks a folder.
+    # Such as the one by which the sidecar picks a directory.
     annotations: {}

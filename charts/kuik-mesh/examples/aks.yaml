@@ -4,7 +4,7 @@ upstream:
     preset: aks
 peer:
   durableNodes: kubernetes.azure.com/scalesetpriority!=spot
-  # A spot node gives next to no notice, so copies are made again quickly.
+  # A spot node gives next to no notice, so replicas are made again quickly.
   backgroundRate: 200MiB
 startupTaint:
   enabled: true

@@ -5,7 +5,7 @@ upstream:
 peer:
   # For Karpenter. With managed node groups it is eks.amazonaws.com/capacityType=ON_DEMAND.
   durableNodes: karpenter.sh/capacity-type=on-demand
-  # A spot node has two minutes in which to hand over its copies.
+  # A spot node has two minutes in which to hand over its replicas.
   backgroundRate: 200MiB
 # With Karpenter, also list the taint in each NodePool's startupTaints.
 startupTaint:

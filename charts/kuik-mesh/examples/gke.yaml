@@ -4,7 +4,7 @@ upstream:
     preset: gke
 peer:
   durableNodes: cloud.google.com/gke-spot!=true,cloud.google.com/gke-preemptible!=true
-  # A Spot VM gives next to no notice, so copies are made again quickly.
+  # A Spot VM gives next to no notice, so replicas are made again quickly.
   backgroundRate: 200MiB
 startupTaint:
   enabled: true

@@ -9,22 +9,22 @@ groups:
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: No live peer has a complete copy of an image.
+          summary: No live peer has a complete replica of an image.
           description: Bring back a peer that held it, or pull it again while its registry answers. The status page names it.
       - alert: KuikImagesShortOfCopies
         expr: max by (code) (kuik_problem{code=~"UnderReplicated|Incomplete|NoDurableCopy"}) == 1
         for: 30m
         labels: {severity: warning}
         annotations:
-          summary: "Images stay short of copies: {{ $labels.code }}."
+          summary: "Images stay short of replicas: {{ $labels.code }}."
           description: Run kuik-peer doctor on a peer that reports it.
       - alert: KuikOutOfRoom
         expr: max by (code) (kuik_problem{code=~"PinnedImagesDoNotFit|NoRoom"}) == 1
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "No peer has room for a wanted copy: {{ $labels.code }}."
-          description: Raise peer.maxSize, add nodes or want fewer copies.
+          summary: "No peer has room for a wanted replica: {{ $labels.code }}."
+          description: Raise peer.maxSize, add nodes or want fewer replicas.
       - alert: KuikPinnedImageMissing
         expr: max by (code) (kuik_problem{code="PinnedImageMissing"}) == 1
         for: 30m
@@ -74,14 +74,14 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "The peer on {{ $labels.instance }} takes no copies: {{ $labels.code }}."
+          summary: "The peer on {{ $labels.instance }} takes no replicas: {{ $labels.code }}."
           description: Check that the disk of peer.dataPath is not full, read-only or broken.
       - alert: KuikDamagedBlobs
         expr: sum by (instance) (increase(kuik_damaged_blobs_total[1h])) > 0
         labels: {severity: warning}
         annotations:
           summary: The peer on {{ $labels.instance }} found damaged content on its disk.
-          description: The copies are made again. Check the disk, and what else writes to peer.dataPath.
+          description: The replicas are made again. Check the disk, and what else writes to peer.dataPath.
 
       - alert: KuikRegistryFailing
         expr: max by (registry) (kuik_upstream_failing) == 1
@@ -104,4 +104,4 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A registry's rate limit is nearly spent.
-          description: Give the peers a login for it, or a mirror. The status page names it.
+          description: Give the peers a credential for it, or a mirror. The status page names it.

@@ -32,7 +32,7 @@
 {{- define "kuik.nodeMounts" -}}
 {{- $paths := include "kuik.nodePaths" . | fromJson -}}
 {{- $mounts := list -}}
-{{- /* The whole folder, for the files that config.toml imports. */ -}}
+{{- /* The whole directory, for the files that config.toml imports. */ -}}
 {{- if and $paths.config (ne (dir $paths.config) $paths.hosts) -}}
   {{- $mounts = append $mounts (dict "name" "containerd-config" "path" (dir $paths.config) "type" "DirectoryOrCreate" "readOnly" true) -}}
 {{- end -}}

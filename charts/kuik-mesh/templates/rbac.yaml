@@ -47,7 +47,7 @@ metadata:
   name: {{ $name }}-controller
   labels: {{- include "kuik.labels" (list $ "controller") | nindent 4 }}
 rules:
-  # Which images are in use, with which logins, and how many copies they get.
+  # Which images are in use, with which credentials, and how many replicas they get.
   - {apiGroups: [""], resources: [pods, namespaces, serviceaccounts], verbs: [get, list, watch]}
   - {apiGroups: [apps], resources: [deployments, statefulsets, daemonsets, replicasets], verbs: [list, watch]}
   - {apiGroups: [batch], resources: [jobs, cronjobs], verbs: [list, watch]}
