@@ -17,7 +17,7 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/imageset"
 )
 
-// HubConfig makes the cluster a hub, if it has Listen.
+// HubConfig makes the cluster a hub, if Listen is set.
 type HubConfig struct {
 	Listen string
 	// Namespaces are those whose ImageSets may be placed.
@@ -25,7 +25,7 @@ type HubConfig struct {
 	Heartbeat  time.Duration
 }
 
-// MemberConfig makes the cluster a member, if it has Hub.
+// MemberConfig makes the cluster a member of a fleet, if Hub is set.
 type MemberConfig struct {
 	// Hub is HOST:PORT.
 	Hub, Name, Version string

@@ -106,7 +106,7 @@ func (e eventRoutes) settingsChanged(from *corev1.ConfigMap) {
 }
 
 // onChange calls changed for every event. old is nil for an object that was added, and current for one that was deleted.
-func onChange[Kind client.Object](changed func(old, current Kind)) toolscache.ResourceEventHandler {
+func onChange[Kind any](changed func(old, current Kind)) toolscache.ResourceEventHandler {
 	var none Kind
 	return toolscache.ResourceEventHandlerFuncs{
 		AddFunc:    func(object any) { changed(none, object.(Kind)) },
@@ -124,9 +124,6 @@ func onChange[Kind client.Object](changed func(old, current Kind)) toolscache.Re
 }
 
 // onAny calls changed with the last known state of an object that was added, updated or deleted.
-func onAny[Kind interface {
-	client.Object
-	comparable
-}](changed func(Kind)) toolscache.ResourceEventHandler {
+func onAny[Kind comparable](changed func(Kind)) toolscache.ResourceEventHandler {
 	return onChange(func(old, current Kind) { changed(cmp.Or(current, old)) })
 }

@@ -46,7 +46,7 @@ func (o Originals) Of(endpoint, container, image string) (string, bool) {
 // Source is where a container pulls from.
 type Source string
 
-// The two sources.
+// A container pulls either through the mesh or from its registry.
 const (
 	SourceMesh     Source = "mesh"
 	SourceUpstream Source = "upstream"

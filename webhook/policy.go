@@ -75,8 +75,8 @@ func compile(setting string, patterns []string) ([]*regexp.Regexp, error) {
 		var err error
 		compiled[i], err = regexp.Compile(pattern)
 		if err != nil {
-			const advice = "write .* where a shell would have *"
-			return nil, fmt.Errorf("%s has %q, which is not a regular expression (%w); %s", setting, pattern, err, advice)
+			return nil, fmt.Errorf("%s has %q, which is not a regular expression (%w); write .* where a shell would have *",
+				setting, pattern, err)
 		}
 	}
 	return compiled, nil

@@ -237,7 +237,8 @@ func TestAnnotationsAreNotTrusted(t *testing.T) {
 	for _, text := range []string{"{", "null", "[1]", `{"c0": 5}`, `{"c0": "elsewhere.example/other", "gone": "x"}`} {
 		pod := podOf(nginx)
 		pod.Annotations = map[string]string{OriginalImagesAnnotation: text, RescuesAnnotation: text}
-		assert.Equal(t, map[string]string{OriginalImagesAnnotation: `{"c0":"docker.io/library/nginx"}`}, newCluster().create(t, pod).Annotations)
+		want := map[string]string{OriginalImagesAnnotation: `{"c0":"docker.io/library/nginx"}`}
+		assert.Equal(t, want, newCluster().create(t, pod).Annotations)
 	}
 }
 
@@ -323,7 +324,8 @@ func TestBadInput(t *testing.T) {
 		c.handler(t).ServeHTTP(recorder, httptest.NewRequest(http.MethodPost, "/", strings.NewReader(body)))
 		assert.Equal(t, http.StatusBadRequest, recorder.Code)
 	}
-	_, response := c.send(t, admissionv1.AdmissionRequest{Operation: admissionv1.Create, Object: runtime.RawExtension{Raw: []byte(`{"spec": 5}`)}})
+	notAPod := runtime.RawExtension{Raw: []byte(`{"spec": 5}`)}
+	_, response := c.send(t, admissionv1.AdmissionRequest{Operation: admissionv1.Create, Object: notAPod})
 	assert.Empty(t, response.Patch)
 
 	_, err := NewPolicy(Settings{Endpoint: endpoint, IgnoredImages: []string{"*.example"}})

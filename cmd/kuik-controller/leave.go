@@ -15,7 +15,11 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/controller/leave"
 )
 
-// podScope picks the pods that dependents and restore look at.
+const restartWarning = `
+Warning: a new image name restarts the container, at once and regardless of disruption budgets.
+In a pod that never restarts containers, it ends the container. kubectl rollout restart is gentler.`
+
+// podScope picks the pods that the commands dependents and restore work on.
 type podScope struct{ namespace, endpoint string }
 
 func (s *podScope) addFlags(cmd *cobra.Command) {
@@ -80,8 +84,7 @@ func restoreCommand(target *cluster) *cobra.Command {
 			if err != nil || len(dependents) == 0 {
 				return err
 			}
-			fmt.Fprintln(cmd.ErrOrStderr(), "\nWarning: a new image name restarts the container, at once and regardless of disruption budgets.\n"+
-				"In a pod that never restarts containers, it ends the container. kubectl rollout restart is gentler.")
+			fmt.Fprintln(cmd.ErrOrStderr(), restartWarning)
 			if !confirmed {
 				return errors.New("nothing was changed; add --yes to go ahead")
 			}

@@ -27,7 +27,8 @@ func Wipe(ctx context.Context, dir string) error {
 	}
 	for _, name := range []string{formatFile, identityFile} {
 		if !slices.ContainsFunc(entries, func(e os.DirEntry) bool { return e.Name() == name }) {
-			return fmt.Errorf("%s has no file named %q, so it is not a peer's data directory and nothing was removed; check the path", dir, name)
+			return fmt.Errorf("%s has no file named %q, so it is not a peer's data directory and nothing was removed; check the path",
+				dir, name)
 		}
 	}
 	lock, err := os.Open(dir)

@@ -172,7 +172,7 @@ func awaitSummed(b *testing.B, hub *cluster, name string) {
 	if name != "" {
 		only["metadata.name"] = name
 	}
-	require.NoError(b, poll.Until(b.Context(), 2*patience, func(ctx context.Context) error {
+	require.NoError(b, poll.Until(b.Context(), 2*waitTimeout, func(ctx context.Context) error {
 		var list v1alpha1.ImageSetList
 		err := hub.List(ctx, &list, only)
 		for _, set := range list.Items {

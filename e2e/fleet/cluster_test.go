@@ -39,8 +39,8 @@ import (
 const (
 	chart  = "../../charts/kuik-mesh"
 	system = "kuik-system"
-	// patience is far longer than any step takes.
-	patience = time.Minute
+	// waitTimeout is far longer than any step takes.
+	waitTimeout = time.Minute
 )
 
 // Every process has a loopback address of its own, as a pod would, so the ports can be fixed.
@@ -97,7 +97,7 @@ func (l *lab) start(log string, env []string, words ...string) (*proc.Process, e
 // await fails the test unless check comes to return nil.
 func await(t testing.TB, check func(context.Context) error) {
 	t.Helper()
-	require.NoError(t, poll.Until(t.Context(), patience, check))
+	require.NoError(t, poll.Until(t.Context(), waitTimeout, check))
 }
 
 func together(t testing.TB, steps ...func() error) {

@@ -204,7 +204,7 @@ func (w *world) placementAndContent(t *testing.T) {
 	w.app = w.up.PushNew("shop/app", "v1", mib)
 }
 
-func (c *cluster) login(t *testing.T, user, password string) {
+func (c *cluster) setPullSecret(t *testing.T, user, password string) {
 	t.Helper()
 	require.NoError(t, c.apply(fmt.Sprintf(`{apiVersion: v1, kind: Secret, metadata: {namespace: shop, name: login}, type: kubernetes.io/dockerconfigjson,
     stringData: {.dockerconfigjson: '{"auths": {%q: {"username": %q, "password": %q}}}'}}`, registry, user, password)))
@@ -221,24 +221,24 @@ func (w *world) privateImages(t *testing.T) {
 	const hubLogin = "hub:hub-password"
 	private := w.up.PushNew("shop/private", "v1", mib)
 	w.up.Restrict("shop/private", hubLogin)
-	w.hub.login(t, "hub", "hub-password")
+	w.hub.setPullSecret(t, "hub", "hub-password")
 	const spec = `{images: [%s], imagePullSecrets: [%s], placement: {clusterSelector: {matchLabels: {kuik-mesh.io/cluster: %s}}}}`
 	require.NoError(t, w.hub.apply(setText("private", fmt.Sprintf(spec, nameOf(private), "{name: login}", "paris"))))
 	w.hub.awaitSet(t, "private", says("FetchFailed", "paris", "login"))
 	w.hub.awaitEvent(t, "private", "FetchFailed", "Cluster paris")
 	require.NoError(t, w.hub.apply(setText("no-login", fmt.Sprintf(spec, nameOf(private), "", "berlin"))))
 
-	w.paris.login(t, "paris", "first")
+	w.paris.setPullSecret(t, "paris", "first")
 	w.hub.awaitSet(t, "private", says("Ready"))
-	pull := func(login string) error {
-		_, err := w.paris.peers[1].client(registry+"/shop/private", login).Pull(t.Context(), "v1")
+	pull := func(credential string) error {
+		_, err := w.paris.peers[1].client(registry+"/shop/private", credential).Pull(t.Context(), "v1")
 		return err
 	}
 	assert.NoError(t, pull("paris:first"))
-	for _, login := range []string{"", "paris:second", hubLogin} {
-		assert.Error(t, pull(login), "%q can read it", login)
+	for _, credential := range []string{"", "paris:second", hubLogin} {
+		assert.Error(t, pull(credential), "%q can read it", credential)
 	}
-	w.paris.login(t, "paris", "second")
+	w.paris.setPullSecret(t, "paris", "second")
 	await(t, func(context.Context) error { return pull("paris:second") })
 
 	// The hub's mesh has the image, but this set's logins cannot read it.

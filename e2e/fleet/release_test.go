@@ -51,7 +51,7 @@ func (c *cluster) install(values string, replicas int) error {
 	if err := c.apply(objects); err != nil {
 		return err
 	}
-	err = poll.Until(c.lab.Context(), patience, func(ctx context.Context) error {
+	err = poll.Until(c.lab.Context(), waitTimeout, func(ctx context.Context) error {
 		if err := cmp.Or(c.List(ctx, &v1alpha1.ImageSetList{}), c.List(ctx, &v1alpha1.CachedImageList{})); err != nil || c.name != "hub" {
 			return err
 		}
@@ -108,15 +108,15 @@ type peer struct {
 	address string
 }
 
-func (p *peer) client(name, login string) *testregistry.Client {
-	return &testregistry.Client{Address: p.address + endpointPort, Repository: name, Login: login}
+func (p *peer) client(name, credential string) *testregistry.Client {
+	return &testregistry.Client{Address: p.address + endpointPort, Repository: name, Login: credential}
 }
 
 // startPeers gives them the secret that the controller has made, and a pod each for it to find.
 func (c *cluster) startPeers(count int, env []string, flags ...string) error {
 	ctx := c.lab.Context()
 	var stored corev1.Secret
-	if err := poll.Until(ctx, patience, func(ctx context.Context) error { return c.Get(ctx, ours("secret"), &stored) }); err != nil {
+	if err := poll.Until(ctx, waitTimeout, func(ctx context.Context) error { return c.Get(ctx, ours("secret"), &stored) }); err != nil {
 		return err
 	}
 	ring, err := secret.Parse(stored.Data["secret"])

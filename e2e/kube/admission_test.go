@@ -37,7 +37,7 @@ func TestAdmission(t *testing.T) {
 		pod := n.running("app", "")
 		n.kubectl("set", "image", "pod/app", "app="+app.name)
 		n.kubectl("debug", "app", "--image", app.name, "--profile", "general")
-		eventually(t, patience, func(ctx context.Context) error {
+		eventually(t, waitTimeout, func(ctx context.Context) error {
 			var now corev1.Pod
 			err := c.Get(ctx, n.key("app"), &now)
 			statuses := now.Status.EphemeralContainerStatuses
@@ -48,7 +48,7 @@ func TestAdmission(t *testing.T) {
 	})
 
 	t.Run("an image volume goes through the mesh on request", func(t *testing.T) {
-		n, data, s := c.newTenant(t, "2"), c.pushBare(t, c.registry+"/data-"+unique()+":v1", login{}), spec(app.name, c.nodes[0])
+		n, data, s := c.newTenant(t, "2"), c.pushBare(t, c.registry+"/data-"+unique()+":v1", credential{}), spec(app.name, c.nodes[0])
 		s.Volumes = []corev1.Volume{{Name: "data", VolumeSource: corev1.VolumeSource{Image: &corev1.ImageVolumeSource{Reference: data.name}}}}
 		s.Containers[0].VolumeMounts = []corev1.VolumeMount{{Name: "data", MountPath: "/data"}}
 		unasked := &corev1.Pod{ObjectMeta: n.meta("unasked"), Spec: *s.DeepCopy()}
@@ -102,7 +102,7 @@ func TestAdmission(t *testing.T) {
 		n, other := c.newTenant(t, ""), c.newTenant(t, "")
 		becomes := func(n *tenant, image, want string) {
 			t.Helper()
-			eventually(t, patience, func(context.Context) error {
+			eventually(t, waitTimeout, func(context.Context) error {
 				return expect(n.admitted(image) == want, "%s does not become %s", image, want)
 			})
 		}

@@ -28,7 +28,7 @@ const (
 // TestCloudCluster is one story, since it replaces every node: a step that fails ends it.
 func TestCloudCluster(t *testing.T) {
 	c := testbed(t)
-	token := c.newLogin(t)
+	token := c.newCredential(t)
 	for _, node := range c.nodes {
 		c.giveIdentity(t, node, token, true)
 	}
@@ -88,7 +88,7 @@ func TestCloudCluster(t *testing.T) {
 	})
 
 	// No node that is left at the end has seen the token under which the private image was cached.
-	token = c.newLogin(t)
+	token = c.newCredential(t)
 	var lastLabels map[string]string
 	step("every node is cordoned and removed in turn", func(t *testing.T) {
 		for _, node := range c.nodes {
@@ -110,7 +110,7 @@ func TestCloudCluster(t *testing.T) {
 	})
 
 	step("the start-up taint holds pods off a new node until its peer is ready", func(t *testing.T) {
-		eventually(t, patience, func(ctx context.Context) error { return controller.AwaitRewriting(ctx, c, system) })
+		eventually(t, waitTimeout, func(ctx context.Context) error { return controller.AwaitRewriting(ctx, c, system) })
 		c.control(t, "start", "node4")
 		require.True(t, slices.ContainsFunc(c.register(t, "node4", lastLabels).Spec.Taints, webhook.IsStartupTaint))
 		for n, image := range map[*tenant]image{shop: private, frugal: lone, careful: triple} {
@@ -119,7 +119,7 @@ func TestCloudCluster(t *testing.T) {
 			n.pod("new", s)
 		}
 		// Its peer has no image yet, so nothing but the taint holds the node.
-		eventually(t, patience, func(context.Context) error {
+		eventually(t, waitTimeout, func(context.Context) error {
 			taints, err := run("kubectl", "get", "node", "node4", "-o", "jsonpath={.spec.taints[*].key}")
 			return errors.Join(err, expect(taints == webhook.StartupTaint, "the taints are %q", taints))
 		})
@@ -139,22 +139,22 @@ func TestCloudCluster(t *testing.T) {
 		app := c.push(t, privateRegistry+"/kubelet-only/app-"+unique()+":v1", token, nil)
 		shop.pod("rescued", spec(app.name, "node4"))
 		assert.Equal(t, app.name, shop.running("rescued", "").Spec.Containers[0].Image)
-		eventually(t, patience, func(context.Context) error {
+		eventually(t, waitTimeout, func(context.Context) error {
 			return expect(shop.admitted(app.name) == app.name, "it is still rewritten")
 		})
 		assert.Equal(t, private.rewritten(), shop.admitted(private.name))
 	})
 }
 
-func kuikV1PodsPull(t *testing.T, c *cluster, token login) {
+func kuikV1PodsPull(t *testing.T, c *cluster, token credential) {
 	n, app := c.newTenant(t, "2"), c.push(t, privateRegistry+"/cloud/old-"+unique()+":v1", token, nil)
-	owner := c.newLogin(t)
+	owner := c.newCredential(t)
 	secretive := c.newPrivateImage(t, owner)
 	n.pullSecret("login", owner.dockerConfig(privateRegistry))
 	// The old opt-out label keeps the webhook from giving these pods names of its own.
 	const oldLabel = "kube-image-keeper.enix.io/image-caching-policy"
 	n.kubectl("label", "namespace", n.name, oldLabel+"=ignore")
-	eventually(t, patience, func(context.Context) error { return expect(n.admitted(app.name) == app.name, "it is still rewritten") })
+	eventually(t, waitTimeout, func(context.Context) error { return expect(n.admitted(app.name) == app.name, "it is still rewritten") })
 	theirs := func(image image) string { return endpoint + strings.Replace(image.name, ":5000/", "-5000/", 1) }
 	for name, pod := range map[string]corev1.PodSpec{"served": spec(theirs(app), "node3"), "rescued": spec(theirs(secretive), "node4", "login")} {
 		meta := n.meta(name)
@@ -175,7 +175,7 @@ func TestAPortThatAPodHasTakenIsAClearError(t *testing.T) {
 	c := testbed(t)
 	busybox, err := os.ReadFile("/bin/busybox")
 	require.NoError(t, err)
-	n, proxy := c.newTenant(t, ""), c.push(t, c.registry+"/proxy-"+unique()+":v1", login{}, map[string]string{"bin/httpd": string(busybox)})
+	n, proxy := c.newTenant(t, ""), c.push(t, c.registry+"/proxy-"+unique()+":v1", credential{}, map[string]string{"bin/httpd": string(busybox)})
 	s := spec(proxy.name, "node2")
 	s.Containers[0].Command = []string{"httpd", "-f", "-p", "17439"}
 	s.Containers[0].Ports = []corev1.ContainerPort{{ContainerPort: 17439, HostPort: 17439, HostIP: "127.0.0.1"}}

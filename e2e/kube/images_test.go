@@ -32,16 +32,16 @@ func (i image) rewritten() string { return endpoint + strings.Replace(i.name, ":
 
 func (i image) byDigest() string { return i.name[:strings.LastIndex(i.name, ":")] + "@" + i.digest }
 
-type login struct{ user, password string }
+type credential struct{ user, password string }
 
-func (l login) dockerConfig(key string) []byte {
+func (l credential) dockerConfig(key string) []byte {
 	return fmt.Appendf(nil, `{"auths": {%q: {"auth": %q}}}`, key, base64.StdEncoding.EncodeToString([]byte(l.user+":"+l.password)))
 }
 
-// newLogin returns one that the private registry accepts.
-func (c *cluster) newLogin(t testing.TB) login {
+// newCredential returns one that the private registry accepts.
+func (c *cluster) newCredential(t testing.TB) credential {
 	t.Helper()
-	l := login{unique(), rand.Text()}
+	l := credential{unique(), rand.Text()}
 	hash, err := bcrypt.GenerateFromPassword([]byte(l.password), bcrypt.MinCost)
 	require.NoError(t, err)
 	file, err := os.OpenFile(filepath.Join(c.dir, "htpasswd"), os.O_APPEND|os.O_WRONLY, 0)
@@ -57,16 +57,16 @@ func unique() string { return strings.ToLower(rand.Text()[:8]) }
 // newImage pushes one that sleeps, to a repository of its own.
 func (c *cluster) newImage(t testing.TB) image {
 	t.Helper()
-	return c.push(t, c.registry+"/app-"+unique()+":v1", login{}, nil)
+	return c.push(t, c.registry+"/app-"+unique()+":v1", credential{}, nil)
 }
 
-func (c *cluster) newPrivateImage(t testing.TB, as login) image {
+func (c *cluster) newPrivateImage(t testing.TB, as credential) image {
 	t.Helper()
 	return c.push(t, privateRegistry+"/team/app-"+unique()+":v1", as, nil)
 }
 
 // push makes a new image of busybox, random bytes and the given programs.
-func (c *cluster) push(t testing.TB, name string, as login, programs map[string]string) image {
+func (c *cluster) push(t testing.TB, name string, as credential, programs map[string]string) image {
 	t.Helper()
 	busybox, err := os.ReadFile("/bin/busybox")
 	require.NoError(t, err)
@@ -78,12 +78,12 @@ func (c *cluster) push(t testing.TB, name string, as login, programs map[string]
 }
 
 // pushBare makes a new image with no program in it, not even the one that it says to run.
-func (c *cluster) pushBare(t testing.TB, name string, as login) image {
+func (c *cluster) pushBare(t testing.TB, name string, as credential) image {
 	t.Helper()
 	return c.pushFiles(t, name, as, map[string][]byte{})
 }
 
-func (c *cluster) pushFiles(t testing.TB, name string, as login, files map[string][]byte) image {
+func (c *cluster) pushFiles(t testing.TB, name string, as credential, files map[string][]byte) image {
 	t.Helper()
 	files["noise"] = make([]byte, 2<<20)
 	_, _ = rand.Read(files["noise"])
@@ -112,7 +112,7 @@ func (c *cluster) pushFiles(t testing.TB, name string, as login, files map[strin
 	}
 	dir := t.TempDir()
 	require.NoError(t, crane.Save(built, name, dir+"/image.tar"))
-	if as != (login{}) {
+	if as != (credential{}) {
 		require.NoError(t, os.WriteFile(dir+"/config.json", as.dockerConfig(privateRegistry), 0o600))
 	}
 	_, digest, _ := strings.Cut(c.control(t, "exec", "cp", "env", "DOCKER_CONFIG="+dir, "crane", "push", dir+"/image.tar", name), "@")

@@ -41,7 +41,7 @@ func (n *tenant) imageSet(name, spec string, args ...any) {
 func (n *tenant) awaitSet(name string, check func(setStatus) bool) setStatus {
 	n.t.Helper()
 	var status setStatus
-	eventually(n.t, patience, func(ctx context.Context) error {
+	eventually(n.t, waitTimeout, func(ctx context.Context) error {
 		var set v1alpha1.ImageSet
 		err := n.Get(ctx, n.key(name), &set)
 		status = set.Status
@@ -52,7 +52,7 @@ func (n *tenant) awaitSet(name string, check func(setStatus) bool) setStatus {
 
 func (n *tenant) waitReady(name string) {
 	n.t.Helper()
-	_, err := run("kubectl", "-n", n.name, "wait", "imageset/"+name, "--for=condition=Ready", "--timeout", patience.String())
+	_, err := run("kubectl", "-n", n.name, "wait", "imageset/"+name, "--for=condition=Ready", "--timeout", waitTimeout.String())
 	if err != nil {
 		require.NoError(n.t, err, n.kubectl("get", "imageset,daemonset,pods", "-o", "yaml"))
 	}
@@ -76,7 +76,7 @@ func (c *cluster) inRuntime(t testing.TB, node string, image image) bool {
 
 func TestImageSets(t *testing.T) {
 	c := testbed(t)
-	owner, hook := c.newLogin(t), c.receiveNotifications(t)
+	owner, hook := c.newCredential(t), c.receiveNotifications(t)
 	capped := "e2e-capped-" + unique()
 	must(t, c.helm("--no-hooks", "--set", "notifications.source=e2e,notifications.secretName="+hook.secret+",notifications.url="+hook.url,
 		"--set", fmt.Sprintf("namespaceCaps.overrides.%[1]s.copies=2,namespaceCaps.overrides.%[1]s.bytes=7Mi", capped))...)
@@ -87,7 +87,7 @@ func TestImageSets(t *testing.T) {
 		n := c.newTenant(t, "2")
 		n.kubectl("label", "namespace", n.name, "pod-security.kubernetes.io/enforce=restricted")
 		n.pullSecret("login", owner.dockerConfig(privateRegistry))
-		bare, private := c.pushBare(t, c.registry+"/bare-"+unique()+":v1", login{}), c.pushBare(t, privateRegistry+"/team/bare-"+unique()+":v1", owner)
+		bare, private := c.pushBare(t, c.registry+"/bare-"+unique()+":v1", credential{}), c.pushBare(t, privateRegistry+"/team/bare-"+unique()+":v1", owner)
 		n.kubectl("label", "node", "node2", n.name+"=true")
 		const spec = `{images: [%s, %s, %s], replicas: 1, refresh: 10s, imagePullSecrets: [{name: login}], prePull: {nodeSelector: {%s: "true"}}}`
 		n.imageSet("warm", spec, `"Not/An:Image!", registry.test/typo:v1`, bare.name, private.name, n.name)
@@ -114,7 +114,7 @@ func TestImageSets(t *testing.T) {
 		untaint()
 		assert.True(t, c.inRuntime(t, "node4", bare) && c.inRuntime(t, "node4", private))
 
-		moved := c.pushBare(t, bare.name, login{})
+		moved := c.pushBare(t, bare.name, credential{})
 		n.awaitSet("warm", func(s setStatus) bool { return s.Images[0].Digest == moved.digest && readyOn("2/2")(s) })
 		assert.True(t, c.inRuntime(t, "node2", moved) && c.inRuntime(t, "node4", moved))
 		c.awaitEvent(t, n.name, "warm", "TagMoved", moved.digest)
@@ -128,7 +128,7 @@ func TestImageSets(t *testing.T) {
 		assert.Empty(t, n.kubectl("get", "imageset", "warm", "-o", "jsonpath={.metadata.finalizers}"))
 		n.kubectl("delete", "imageset", "warm", "--timeout=10s")
 		c.awaitCached(t, private, func(s cachedStatus) bool { return s.ExpiresAt != nil })
-		eventually(t, patience, func(ctx context.Context) error {
+		eventually(t, waitTimeout, func(ctx context.Context) error {
 			var pods corev1.PodList
 			return errors.Join(c.List(ctx, &pods, client.InNamespace(n.name)), expect(len(pods.Items) == 0, "the set's pods outlive it"))
 		})
@@ -137,7 +137,7 @@ func TestImageSets(t *testing.T) {
 	t.Run("caps and notifications", func(t *testing.T) {
 		t.Parallel()
 		n := c.namedTenant(t, capped, "")
-		first, second := c.pushBare(t, c.registry+"/first-"+unique()+":v1", login{}), c.pushBare(t, c.registry+"/second-"+unique()+":v1", login{})
+		first, second := c.pushBare(t, c.registry+"/first-"+unique()+":v1", credential{}), c.pushBare(t, c.registry+"/second-"+unique()+":v1", credential{})
 		n.imageSet("greedy", `{images: [%s, %s], replicas: all}`, first.name, second.name)
 		status := n.awaitSet("greedy", func(s setStatus) bool {
 			return inStates("OverCap", "OverCap")(s) && strings.Contains(s.Images[1].Message, "4.0 MiB of the 7.0 MiB allowed")

@@ -38,11 +38,11 @@ func TestReplicationFactorIsFollowed(t *testing.T) {
 	assert.Regexp(t, `IMAGE +COPIES +PODS +SIZE +EXPIRES +RETAIN\n\S+ +\S+ +[23]/2 +1 +[0-9.]+ MiB +false`, n.kubectl("get", "cachedimage", cached.Name))
 
 	for _, step := range []struct {
-		factor string
-		copies int
+		factor   string
+		replicas int
 	}{{"3", 3}, {"all", 4}, {"two", 3}} {
 		n.kubectl("annotate", "--overwrite", "namespace", n.name, factorAnnotation+"="+step.factor)
-		c.awaitCached(t, app, c.pinnedWith(step.copies))
+		c.awaitCached(t, app, c.pinnedWith(step.replicas))
 	}
 	assert.Equal(t, corev1.EventTypeWarning, c.awaitEvent(t, n.name, n.name, "InvalidReplicationFactor", factorAnnotation+` is "two"`).Type)
 }
@@ -76,12 +76,12 @@ func TestRunningDigestStaysPinnedWhenItsTagMoves(t *testing.T) {
 	n.running("old", "")
 	c.awaitCached(t, old, c.pinnedWith(2))
 
-	moved := c.push(t, old.name, login{}, nil)
+	moved := c.push(t, old.name, credential{}, nil)
 	c.control(t, "exec", "cp", "crane", "delete", old.byDigest())
 	n.pod("new", spec(old.name, "node2"))
 	assert.Contains(t, n.running("new", "").Status.ContainerStatuses[0].ImageID, moved.digest)
 	c.awaitCached(t, moved, c.pinnedWith(2))
-	eventually(t, patience, func(ctx context.Context) error {
+	eventually(t, waitTimeout, func(ctx context.Context) error {
 		row, err := c.meshImage(ctx, old.digest)
 		return errors.Join(err, expect(row.Pinned && row.Name == old.byDigest(), "the old digest is %+v", row))
 	})
@@ -106,7 +106,7 @@ func TestNoPullDependsOnACachedImage(t *testing.T) {
 	assert.Equal(t, app.rewritten(), n.running("second", "").Spec.Containers[0].Image)
 
 	n.kubectl("patch", "cachedimage", cached.Name, "--type=merge", "-p", `{"metadata": {"finalizers": null}}`)
-	eventually(t, patience, func(ctx context.Context) error {
+	eventually(t, waitTimeout, func(ctx context.Context) error {
 		var again v1alpha1.CachedImage
 		err := c.Get(ctx, client.ObjectKeyFromObject(&cached), &again)
 		return expect(!apierrors.IsNotFound(err) && again.UID != cached.UID && again.Status.Pods == 2, "it is not made again: %v", err)

@@ -19,7 +19,7 @@ import (
 )
 
 // pluginConfig has two plugins at the paths of AKS. Each is the machine's shell, which like the real
-// one needs the node's libraries, and answers with the login in a file. Peers are not given the second's file.
+// one needs the node's libraries, and answers with the credential in a file. Peers are not given the second's file.
 const pluginConfig = `
 apiVersion: kubelet.config.k8s.io/v1
 kind: CredentialProviderConfig
@@ -42,7 +42,7 @@ providers:
 `
 
 // giveIdentity installs those plugins on a node's disk. Its kubelet uses them from its next boot.
-func (c *cluster) giveIdentity(t testing.TB, node string, token login, running bool) {
+func (c *cluster) giveIdentity(t testing.TB, node string, token credential, running bool) {
 	t.Helper()
 	shell, err := os.ReadFile("/bin/sh")
 	require.NoError(t, err)
@@ -80,7 +80,7 @@ func (c *cluster) deleteNode(t testing.TB, name string) map[string]string {
 // register waits for a booted machine's Node, and gives it labels.
 func (c *cluster) register(t testing.TB, name string, labels map[string]string) (node corev1.Node) {
 	t.Helper()
-	eventually(t, patience, func(ctx context.Context) error {
+	eventually(t, waitTimeout, func(ctx context.Context) error {
 		if err := c.Get(ctx, client.ObjectKey{Name: name}, &node); err != nil {
 			return err
 		}
@@ -99,7 +99,7 @@ func (c *cluster) loadOwnImage(t testing.TB, node string) {
 // awaitState waits until the peer on one node sees that of another in a state.
 func awaitState(t testing.TB, asked, node, state string) {
 	t.Helper()
-	eventually(t, patience, func(context.Context) error {
+	eventually(t, waitTimeout, func(context.Context) error {
 		status, err := statusOn(asked)
 		seen := slices.ContainsFunc(status.Peers, func(p api.Peer) bool { return p.Name == node && p.State == state })
 		return errors.Join(err, expect(seen, "%s does not see %s %s: %+v", asked, node, state, status.Peers))
@@ -109,7 +109,7 @@ func awaitState(t testing.TB, asked, node, state string) {
 // awaitHolders asks the peer on a node, which needs no controller, until check accepts the holders of every image.
 func (c *cluster) awaitHolders(t testing.TB, asked string, check func(holders []string) bool, images ...image) (last []string) {
 	t.Helper()
-	eventually(t, patience, func(ctx context.Context) error {
+	eventually(t, waitTimeout, func(ctx context.Context) error {
 		all, err := askPeer[api.Images](ctx, c, asked, "images")
 		for _, image := range images {
 			i := slices.IndexFunc(all.Images, func(row api.Image) bool { return row.Digest == image.digest })

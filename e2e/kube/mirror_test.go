@@ -37,7 +37,7 @@ func TestOnPremisesCluster(t *testing.T) {
 		t.Cleanup(func() { c.control(t, "exec", node, "rm", "-r", hostsDir+"/"+alias) })
 		settings[node] = c.hostSettings(t, node)
 	}
-	owner := c.newLogin(t)
+	owner := c.newCredential(t)
 	n, public, private := c.newTenant(t, "3"), c.newImage(t), c.newPrivateImage(t, owner)
 	n.pullSecret("login", owner.dockerConfig(privateRegistry))
 	n.pod("public", spec(public.name, "node2"))
@@ -46,7 +46,7 @@ func TestOnPremisesCluster(t *testing.T) {
 	n.running("private", "")
 	proxy, tunnels := startProxy(t)
 
-	step("an install with the registry stopped gets running images to their copies", func(t *testing.T) {
+	step("an install with the registry stopped gets running images to their replicas", func(t *testing.T) {
 		c.stopRegistry(t)
 		c.install(t, "-f", examples+"on-premises.yaml", "-f", examples+"edge.yaml", "--set-file", "upstream.caBundle=/dev/null",
 			"--set", "proxy.http="+proxy+",proxy.https="+proxy+",upstream.retry=0s,upstream.backgroundRate=0")
@@ -70,7 +70,7 @@ func TestOnPremisesCluster(t *testing.T) {
 
 	step("a runtime that would ignore its peer is reported", func(t *testing.T) {
 		ignored := func(want bool) {
-			eventually(t, patience, func(context.Context) error {
+			eventually(t, waitTimeout, func(context.Context) error {
 				status, err := statusOn("node4")
 				is := slices.ContainsFunc(status.Problems, func(p api.Problem) bool { return p.Code == api.CodeMirrorIgnored })
 				return errors.Join(err, expect(is == want, "the problems are %+v", status.Problems))
@@ -90,7 +90,7 @@ func TestOnPremisesCluster(t *testing.T) {
 		firewall("-I")
 		defer firewall("-D")
 		n.pod("direct", spec(c.newImage(t).name, "node2"))
-		_, took := n.runningWithin(patience, "direct", "")
+		_, took := n.runningWithin(waitTimeout, "direct", "")
 		t.Logf("with a silent proxy, the pod ran after %v", took)
 		assert.Empty(t, n.kubectl("get", "events", "-o", "name", "--field-selector", "reason=Failed,involvedObject.name=direct"))
 	})
@@ -103,7 +103,7 @@ func TestOnPremisesCluster(t *testing.T) {
 		c.awaitPeers(t)
 		must(t, "helm", "uninstall", release, "-n", system, "--wait")
 		for _, node := range c.nodes {
-			eventually(t, patience, func(context.Context) error {
+			eventually(t, waitTimeout, func(context.Context) error {
 				now := c.hostSettings(t, node)
 				return expect(now == settings[node], "%s has:\n%s", node, now)
 			})

@@ -27,7 +27,7 @@ func TestScalingWithTheRegistryAndAHolderGone(t *testing.T) {
 // scaleInAnOutage takes the name that pods should have for an image.
 func scaleInAnOutage(t *testing.T, c *cluster, nameInPod func(image) string) {
 	const victim = "node3"
-	owner := c.newLogin(t)
+	owner := c.newCredential(t)
 	shop, stranger := c.newTenant(t, "2"), c.newTenant(t, "2")
 	shop.pullSecret("login", owner.dockerConfig(privateRegistry))
 	apps := map[string]image{"public": c.newImage(t), "private": c.newPrivateImage(t, owner)}
@@ -56,14 +56,14 @@ func scaleInAnOutage(t *testing.T, c *cluster, nameInPod func(image) string) {
 		shop.kubectl("scale", "deployment", name, "--replicas=2")
 	}
 	for name, app := range apps {
-		pod, took := shop.runningWithin(patience, name, fresh[name])
+		pod, took := shop.runningWithin(waitTimeout, name, fresh[name])
 		assert.Equal(t, nameInPod(app), pod.Spec.Containers[0].Image)
 		assert.Empty(t, pod.Annotations[webhook.RescuesAnnotation])
 		t.Logf("the %s image ran on %s after %v", name, fresh[name], took)
 	}
 
 	// The node that has just pulled the private image is the likeliest to give it away.
-	stranger.pullSecret("guess", login{owner.user, "wrong"}.dockerConfig(privateRegistry))
+	stranger.pullSecret("guess", credential{owner.user, "wrong"}.dockerConfig(privateRegistry))
 	stranger.pod("anonymous", spec(apps["private"].name, fresh["private"]))
 	stranger.pod("guessing", spec(apps["private"].name, fresh["private"], "guess"))
 	for _, name := range []string{"anonymous", "guessing"} {
@@ -90,7 +90,7 @@ func TestKilledPeerComesBackWithoutRegistryOrAPIServer(t *testing.T) {
 	c.control(t, "api", "stop")
 	t.Cleanup(func() { c.control(t, "api", "start") })
 	c.control(t, "exec", node, "ctr", "-n", "k8s.io", "tasks", "kill", "-s", "KILL", container)
-	took := eventually(t, patience, func(context.Context) error {
+	took := eventually(t, waitTimeout, func(context.Context) error {
 		tasks, err := run(testbedScript, "exec", node, "ctr", "-n", "k8s.io", "tasks", "ls", "-q")
 		if err != nil || strings.Contains(tasks, container) {
 			return errors.Join(err, errors.New("the old container is still there"))
@@ -129,7 +129,7 @@ func TestWithoutTheController(t *testing.T) {
 	}
 	scale(0)
 	t.Cleanup(func() { scale(2) })
-	eventually(t, patience, func(ctx context.Context) error {
+	eventually(t, waitTimeout, func(ctx context.Context) error {
 		pods, err := c.podsOf(ctx, "controller")
 		return errors.Join(err, expect(len(pods) == 0, "%d controllers remain", len(pods)))
 	})
@@ -165,7 +165,7 @@ func TestNodeWithoutAPeer(t *testing.T) {
 	n.pod("early", spec(app.name, node))
 	c.awaitEvent(t, n.name, "early", "Failed", `"`+app.name+`"`)
 	restorePeer()
-	early, took := n.runningWithin(patience, "early", node)
+	early, took := n.runningWithin(waitTimeout, "early", node)
 	assert.Equal(t, app.rewritten(), early.Spec.Containers[0].Image)
 	c.awaitEvent(t, n.name, "early", "Rescued", "through the mesh")
 	t.Logf("with the registry stopped, the pod ran %v after its node was given a peer", took)

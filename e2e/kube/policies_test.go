@@ -31,7 +31,7 @@ func apply(t testing.TB, manifest string) (remove func()) {
 // awaitRefusal waits until the API server has begun to enforce a policy against an image.
 func (n *tenant) awaitRefusal(image, why string) {
 	n.t.Helper()
-	eventually(n.t, patience, func(ctx context.Context) error {
+	eventually(n.t, waitTimeout, func(ctx context.Context) error {
 		err := n.Create(ctx, &corev1.Pod{ObjectMeta: n.meta("refused"), Spec: spec(image, "")}, client.DryRunAll)
 		return expect(err != nil && strings.Contains(err.Error(), why), "the answer for %s is %v", image, err)
 	})
@@ -72,7 +72,7 @@ spec: {policyName: no-localhost, validationActions: [Deny]}`, n.name, system))
 			"pods keep their image names: PolicyRefusesRewriting")
 
 		remove()
-		eventually(t, patience, func(context.Context) error {
+		eventually(t, waitTimeout, func(context.Context) error {
 			return expect(n.admitted(app.name) == app.rewritten(), "it is not rewritten yet")
 		})
 	})

@@ -70,7 +70,7 @@ func (c *cluster) receiveNotifications(t testing.TB) *receiver {
 
 func (r *receiver) await(t testing.TB, kind, subject string) {
 	t.Helper()
-	eventually(t, patience, func(context.Context) error {
+	eventually(t, waitTimeout, func(context.Context) error {
 		r.mu.Lock()
 		defer r.mu.Unlock()
 		accepted := r.attempts[min(1, len(r.attempts)):]

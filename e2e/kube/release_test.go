@@ -29,7 +29,7 @@ const (
 	endpoint = "localhost:7439/"
 	// noPeerLabel on a node keeps the peer off it; see testdata/values.yaml.
 	noPeerLabel = "e2e.kuik-mesh.io/no-peer"
-	patience    = 90 * time.Second
+	waitTimeout = 90 * time.Second
 )
 
 type cachedStatus = v1alpha1.CachedImageStatus
@@ -98,7 +98,7 @@ func alive(status api.Status) int {
 func (c *cluster) awaitHealthy(t testing.TB) {
 	t.Helper()
 	c.awaitPeers(t)
-	eventually(t, patience, func(ctx context.Context) error { return controller.AwaitRewriting(ctx, c, system) })
+	eventually(t, waitTimeout, func(ctx context.Context) error { return controller.AwaitRewriting(ctx, c, system) })
 }
 
 func (c *cluster) awaitPeers(t testing.TB) {
@@ -128,7 +128,7 @@ func (c *cluster) meshImage(ctx context.Context, digest string) (api.Image, erro
 func (c *cluster) awaitCached(t testing.TB, image image, check func(cachedStatus) bool) v1alpha1.CachedImage {
 	t.Helper()
 	var found v1alpha1.CachedImage
-	eventually(t, patience, func(ctx context.Context) error {
+	eventually(t, waitTimeout, func(ctx context.Context) error {
 		var list v1alpha1.CachedImageList
 		err := c.List(ctx, &list)
 		i := slices.IndexFunc(list.Items, func(o v1alpha1.CachedImage) bool { return o.Status.Digest == image.digest })
@@ -141,10 +141,10 @@ func (c *cluster) awaitCached(t testing.TB, image image, check func(cachedStatus
 	return found
 }
 
-// pinnedWith accepts an image that is pinned with that many copies, and has them.
-func (c *cluster) pinnedWith(copies int) func(cachedStatus) bool {
+// pinnedWith accepts an image that is pinned with that many replicas, and has them.
+func (c *cluster) pinnedWith(replicas int) func(cachedStatus) bool {
 	return func(s cachedStatus) bool {
-		return s.Wanted == copies && len(s.Holders) >= min(copies, len(c.nodes)) && s.ExpiresAt == nil
+		return s.Wanted == replicas && len(s.Holders) >= min(replicas, len(c.nodes)) && s.ExpiresAt == nil
 	}
 }
 
@@ -162,7 +162,7 @@ func (c *cluster) removePeer(t testing.TB, node string) (restore func()) {
 	must(t, "kubectl", "label", "node", node, noPeerLabel+"=true")
 	restore = func() { must(t, "kubectl", "label", "node", node, noPeerLabel+"-") }
 	t.Cleanup(restore)
-	eventually(t, patience, func(ctx context.Context) error {
+	eventually(t, waitTimeout, func(ctx context.Context) error {
 		pods, err := c.podsOf(ctx, "peer")
 		return errors.Join(err, expect(!slices.ContainsFunc(pods, func(p corev1.Pod) bool { return p.Spec.NodeName == node }), "%s still has a peer", node))
 	})

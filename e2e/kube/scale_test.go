@@ -3,6 +3,7 @@
 package kube
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -10,10 +11,10 @@ import (
 	"strconv"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sync/errgroup"
+	coordinationv1 "k8s.io/api/coordination/v1"
 	corev1 "k8s.io/api/core/v1"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
@@ -52,8 +53,8 @@ func BenchmarkTenThousandPods(b *testing.B) {
 	require.NoError(b, creators.Wait())
 	must(b, "kubectl", "rollout", "restart", "-n", system, "deployment/kuik-mesh-controller")
 	must(b, "kubectl", "rollout", "status", "-n", system, "deployment/kuik-mesh-controller", "--timeout=5m")
-	time.Sleep(time.Minute) // an election, an audit and several surveys
-	eventually(b, patience, func(ctx context.Context) error {
+	c.awaitPollByNewLeader(b)
+	eventually(b, waitTimeout, func(ctx context.Context) error {
 		var list v1alpha1.CachedImageList
 		err, counted := c.List(ctx, &list), 0
 		for _, object := range list.Items {
@@ -65,7 +66,7 @@ func BenchmarkTenThousandPods(b *testing.B) {
 	fastBefore, allBefore := admissionCounts(b)
 	for b.Loop() {
 		for range admissions {
-			pod := typicalPod(tenants[0], "trial", 0)
+			pod := typicalPod(tenants[0], "dry-run", 0)
 			require.NoError(b, c.Create(b.Context(), pod, client.DryRunAll))
 			require.Contains(b, pod.Spec.Containers[0].Image, endpoint)
 		}
@@ -75,6 +76,27 @@ func BenchmarkTenThousandPods(b *testing.B) {
 	fast, all = c.ownAdmissionCounts(b)
 	b.ReportMetric(100*fast/all, "%-in-5ms-at-controller")
 	b.ReportMetric(c.controllerPeak(b), "peak-MiB")
+}
+
+// awaitPollByNewLeader waits until a current controller pod leads, and has polled the mesh: only a poll recreates a CachedImage.
+func (c *cluster) awaitPollByNewLeader(b *testing.B) {
+	var list v1alpha1.CachedImageList
+	eventually(b, waitTimeout, func(ctx context.Context) error {
+		var lease coordinationv1.Lease
+		var leader corev1.Pod
+		if err := c.Get(ctx, client.ObjectKey{Namespace: system, Name: "kuik-mesh-controller"}, &lease); err != nil {
+			return err
+		}
+		name, _, _ := strings.Cut(*cmp.Or(lease.Spec.HolderIdentity, new("")), "_")
+		err := errors.Join(c.Get(ctx, client.ObjectKey{Namespace: system, Name: name}, &leader), c.List(ctx, &list))
+		return errors.Join(err, expect(leader.DeletionTimestamp == nil, "the old leader %s still leads", name),
+			expect(len(list.Items) > 0, "there is no CachedImage"))
+	})
+	deleted := &list.Items[0]
+	require.NoError(b, c.Delete(b.Context(), deleted))
+	eventually(b, waitTimeout, func(ctx context.Context) error {
+		return c.Get(ctx, client.ObjectKeyFromObject(deleted), &v1alpha1.CachedImage{})
+	})
 }
 
 func typicalPod(n *tenant, name string, variant int) *corev1.Pod {
@@ -105,7 +127,7 @@ func (c *cluster) ownAdmissionCounts(t testing.TB) (fast, all float64) {
 	require.NoError(t, err)
 	for _, pod := range pods {
 		metrics := must(t, "kubectl", "get", "--raw", "/api/v1/namespaces/"+system+"/pods/"+pod.Name+":8080/proxy/metrics")
-		// The API server keeps its connection, so one replica may have had no request.
+		// The API server keeps its connection, so one controller pod may have had no request.
 		if strings.Contains(metrics, "kuik_admission_duration_seconds_count") {
 			fast += number(t, metrics, `kuik_admission_duration_seconds_bucket\{le="0.005"\} (\S+)`)
 			all += number(t, metrics, `kuik_admission_duration_seconds_count (\S+)`)

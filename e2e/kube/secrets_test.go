@@ -27,7 +27,7 @@ func (n *tenant) throughMesh(name string, app image) {
 
 func TestPullSecrets(t *testing.T) {
 	c := testbed(t)
-	first, second := c.newLogin(t), c.newLogin(t)
+	first, second := c.newCredential(t), c.newCredential(t)
 	app := c.newPrivateImage(t, first)
 	shop, lab := c.newTenant(t, "2"), c.newTenant(t, "2")
 
@@ -35,13 +35,13 @@ func TestPullSecrets(t *testing.T) {
 	shop.pod("app", spec(app.name, "node1", "login"))
 	shop.throughMesh("app", app)
 
-	// Another namespace has another login for the same repository, from its service account,
+	// Another namespace has another credential for the same repository, from its service account,
 	// under a wildcard, and beside one that is wrong.
 	lab.pullSecret("account", []byte(strings.Replace(string(second.dockerConfig("*.test:5000")), `{"auths": {`,
 		`{"auths": {"`+privateRegistry+`": {"username": "stale", "password": "stale"}, `, 1)))
 	lab.kubectl("patch", "serviceaccount", "default", "-p", `{"imagePullSecrets": [{"name": "account"}]}`)
-	eventually(t, patience, func(context.Context) error {
-		return expect(len(lab.pod("trial", spec(app.name, ""), client.DryRunAll).Spec.ImagePullSecrets) == 2, "the account's secret gets no companion")
+	eventually(t, waitTimeout, func(context.Context) error {
+		return expect(len(lab.pod("dry-run", spec(app.name, ""), client.DryRunAll).Spec.ImagePullSecrets) == 2, "the account's secret gets no companion")
 	})
 	lab.pod("app", spec(app.name, "node2"))
 	lab.throughMesh("app", app)
@@ -52,22 +52,22 @@ func TestPullSecrets(t *testing.T) {
 	c.awaitCached(t, app, c.pinnedWith(2))
 
 	awaitLoans := func(count int) {
-		eventually(t, patience, func(context.Context) error {
+		eventually(t, waitTimeout, func(context.Context) error {
 			log, err := run("kubectl", "logs", "-n", system, "-l", "app.kubernetes.io/component=controller", "--tail=-1")
-			lent := strings.Count(log, `"fetched an image" namespace=`+shop.name+" image="+app.byDigest())
-			return errors.Join(err, expect(lent >= count, "%d logins were lent", lent))
+			used := strings.Count(log, `"prefetched an image" namespace=`+shop.name+" image="+app.byDigest())
+			return errors.Join(err, expect(used >= count, "%d credentials were used", used))
 		})
 	}
 	awaitLoans(1)
-	// No pod pulls with the new login while the registry is up.
-	rotated := c.newLogin(t)
+	// No pod pulls with the new credential while the registry is up.
+	rotated := c.newCredential(t)
 	secret.Data[corev1.DockerConfigJsonKey] = rotated.dockerConfig(privateRegistry)
 	require.NoError(t, c.Update(t.Context(), secret))
-	eventually(t, patience, func(ctx context.Context) error {
+	eventually(t, waitTimeout, func(ctx context.Context) error {
 		var companion corev1.Secret
 		err := c.Get(ctx, shop.key("kuik-mesh-login"), &companion)
 		encoded := base64.StdEncoding.EncodeToString([]byte(rotated.user + ":" + rotated.password))
-		return errors.Join(err, expect(strings.Contains(string(companion.Data[corev1.DockerConfigJsonKey]), encoded), "the companion has the old login"))
+		return errors.Join(err, expect(strings.Contains(string(companion.Data[corev1.DockerConfigJsonKey]), encoded), "the companion has the old credential"))
 	})
 	awaitLoans(2)
 	c.stopRegistry(t)

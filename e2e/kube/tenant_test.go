@@ -45,7 +45,7 @@ func (c *cluster) namedTenant(t testing.TB, name, factor string) *tenant {
 		}
 	})
 	n := &tenant{c, t, namespace.Name}
-	eventually(t, patience, func(ctx context.Context) error { return c.Get(ctx, n.key("default"), &corev1.ServiceAccount{}) })
+	eventually(t, waitTimeout, func(ctx context.Context) error { return c.Get(ctx, n.key("default"), &corev1.ServiceAccount{}) })
 	return n
 }
 
@@ -85,7 +85,7 @@ func (n *tenant) pod(name string, spec corev1.PodSpec, options ...client.CreateO
 // admitted returns the name that an image gets, without making a pod.
 func (n *tenant) admitted(image string) string {
 	n.t.Helper()
-	return n.pod("trial", spec(image, ""), client.DryRunAll).Spec.Containers[0].Image
+	return n.pod("dry-run", spec(image, ""), client.DryRunAll).Spec.Containers[0].Image
 }
 
 func (n *tenant) deployment(name string, replicas int32, spec corev1.PodSpec) {
@@ -107,7 +107,7 @@ func (n *tenant) pullSecret(name string, config []byte) *corev1.Secret {
 // running waits for a ready pod whose name begins with prefix, on node if that is not empty.
 func (n *tenant) running(prefix, node string) *corev1.Pod {
 	n.t.Helper()
-	pod, _ := n.runningWithin(patience, prefix, node)
+	pod, _ := n.runningWithin(waitTimeout, prefix, node)
 	return pod
 }
 
@@ -142,7 +142,7 @@ func (n *tenant) untouched(before *corev1.Pod) {
 func (c *cluster) awaitEvent(t testing.TB, namespace, about, reason, text string) corev1.Event {
 	t.Helper()
 	var found corev1.Event
-	eventually(t, patience, func(ctx context.Context) error {
+	eventually(t, waitTimeout, func(ctx context.Context) error {
 		var events corev1.EventList
 		err := c.List(ctx, &events, client.InNamespace(namespace), client.MatchingFields{"involvedObject.name": about, "reason": reason})
 		i := slices.IndexFunc(events.Items, func(e corev1.Event) bool { return strings.Contains(e.Message, text) })

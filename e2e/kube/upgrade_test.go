@@ -49,7 +49,7 @@ func TestUpgradesFailNoPull(t *testing.T) {
 	for _, app := range images {
 		n.deployment("idle-"+unique(), 0, spec(app.name, ""))
 	}
-	crashing := c.push(t, "registry.test/kuik-mesh:crash", login{}, map[string]string{
+	crashing := c.push(t, "registry.test/kuik-mesh:crash", credential{}, map[string]string{
 		"bin/kuik-peer": "#!/bin/sh\nexit 2\n", "bin/kuik-controller": "#!/bin/sh\nexit 2\n",
 	})
 	c.control(t, "exec", "cp", "crane", "pull", crashing.name, c.dir+"/crash.tar")
@@ -92,7 +92,7 @@ func TestUpgradesFailNoPull(t *testing.T) {
 			before := peerNames()
 			c.whilePulling(t, images, func() {
 				must(t, "helm", "upgrade", release, chart, "-n", system, "--reuse-values", "--set", bad.value)
-				eventually(t, patience, func(ctx context.Context) error {
+				eventually(t, waitTimeout, func(ctx context.Context) error {
 					pods, err := c.podsOf(ctx, "peer")
 					return errors.Join(err, expect(slices.ContainsFunc(pods, func(pod corev1.Pod) bool {
 						return !slices.Contains(before, pod.Name) && len(pod.Status.ContainerStatuses) > 0 && pod.Status.ContainerStatuses[0].RestartCount > 0

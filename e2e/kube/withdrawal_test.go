@@ -23,7 +23,7 @@ func TestLeavingAndComingBack(t *testing.T) {
 	program := filepath.Join(t.TempDir(), "kuik-controller")
 	must(t, "go", "build", "-o", program, root+"/cmd/kuik-controller")
 	n, app, later := c.newTenant(t, "2"), c.newImage(t), c.newImage(t)
-	n.pullSecret("login", login{"user", "password"}.dockerConfig("elsewhere.example"))
+	n.pullSecret("login", credential{"user", "password"}.dockerConfig("elsewhere.example"))
 	n.pod("before", spec(app.name, "", "login"))
 	n.imageSet("warm", `{images: [%s], prePull: {nodeSelector: {kubernetes.io/hostname: %s}}}`, app.name, c.nodes[0])
 	before := n.running("before", "")
@@ -49,7 +49,7 @@ func TestLeavingAndComingBack(t *testing.T) {
 	assert.Equal(t, later.name, n.pod("after", spec(later.name, "")).Spec.Containers[0].Image)
 	after := n.running("after", "")
 	n.untouched(before)
-	eventually(t, patience, func(context.Context) error {
+	eventually(t, waitTimeout, func(context.Context) error {
 		return expect(n.kubectl("get", "daemonsets,pods", "-l", "kuik-mesh.io/pre-pull", "-o", "name") == "", "the set's pods outlive the uninstall")
 	})
 	var secrets corev1.SecretList
@@ -79,7 +79,7 @@ func TestLeavingAndComingBack(t *testing.T) {
 	assert.Equal(t, later.name, c.awaitCached(t, later, c.pinnedWith(2)).Spec.Image)
 	n.untouched(after)
 	assert.NotContains(t, must(t, "kubectl", "get", "secrets", "-n", system, "-o", "name"), "kuik-mesh-secret")
-	eventually(t, patience, func(ctx context.Context) error {
+	eventually(t, waitTimeout, func(ctx context.Context) error {
 		var pod corev1.Pod
 		err := c.Get(ctx, n.key("before"), &pod)
 		return errors.Join(err, expect(isReady(&pod) && pod.Spec.Containers[0].Image == app.name && pod.Status.ContainerStatuses[0].RestartCount == 1,

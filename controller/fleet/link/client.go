@@ -62,7 +62,7 @@ func (c *Client) Image(ctx context.Context, name string) (Image, error) {
 	return call[Image](ctx, c, ImagePath, ImageRequest{Image: name}, callTimeout)
 }
 
-// OpenPart reads a part of such an image, for as long as ctx allows.
+// OpenPart reads a part of an image that is placed on this member. It has no timeout besides that of ctx.
 func (c *Client) OpenPart(ctx context.Context, request ImageRequest) (io.ReadCloser, error) {
 	return open(ctx, c, PartPath, request)
 }

@@ -60,13 +60,13 @@ type Assignment struct {
 	Spec *v1alpha1.ImageSetSpec `json:"spec,omitempty"`
 }
 
-// Key is as in v1alpha1.CopyStatus.
+// Key returns NAMESPACE/NAME, as in the field Set of v1alpha1.CopyStatus.
 func (a Assignment) Key() string { return a.Namespace + "/" + a.Name }
 
 // Report is a heartbeat.
 type Report struct {
 	Vitals v1alpha1.Vitals `json:"vitals"`
-	// Sets count only in pull mode.
+	// Sets is ignored in push mode, where the hub reads the copies itself.
 	Sets []v1alpha1.CopyStatus `json:"sets,omitempty"`
 }
 

@@ -50,8 +50,9 @@ func AwaitRewriting(ctx context.Context, cluster client.Client, namespace, image
 }
 
 func probe(ctx context.Context, cluster client.Client, namespace, image string) error {
+	labels := map[string]string{webhook.ProbeLabel: "true"}
 	pod := &corev1.Pod{
-		ObjectMeta: metav1.ObjectMeta{Namespace: namespace, GenerateName: "kuik-mesh-probe-", Labels: map[string]string{webhook.ProbeLabel: "true"}},
+		ObjectMeta: metav1.ObjectMeta{Namespace: namespace, GenerateName: "kuik-mesh-probe-", Labels: labels},
 		Spec:       corev1.PodSpec{Containers: []corev1.Container{{Name: "probe", Image: image}}},
 	}
 	if err := cluster.Create(ctx, pod, client.DryRunAll); err != nil {

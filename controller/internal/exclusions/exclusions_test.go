@@ -22,8 +22,9 @@ import (
 
 const (
 	badGateway = `failed to resolve reference "localhost:7439/reg.example/app:v1": unexpected status code [manifests v1]: 502 Bad Gateway`
-	refused    = `failed to resolve reference "localhost:7439/reg.example/app:v1": pull access denied, repository does not exist or may require authorization`
-	notHTTPS   = `pinging container registry localhost:7439: Get "https://localhost:7439/v2/": http: server gave HTTP response to HTTPS client`
+	refused    = `failed to resolve reference "localhost:7439/reg.example/app:v1": ` +
+		`pull access denied, repository does not exist or may require authorization`
+	notHTTPS = `pinging container registry localhost:7439: Get "https://localhost:7439/v2/": http: server gave HTTP response to HTTPS client`
 )
 
 type world struct {

@@ -21,7 +21,7 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/oci/ref"
 )
 
-// Annotation, on the settings' ConfigMap, has the entries as JSON. That is how the leader shares them with the other controller pods.
+// Annotation is on the settings' ConfigMap, and has the entries as JSON. The leader shares them with the other pods that way.
 const Annotation = "kuik-mesh.io/bypassed"
 
 var (

@@ -122,8 +122,9 @@ func TestPatchComesFromAStrippedAndPerhapsStalePod(t *testing.T) {
 		}
 		observed := &observer{}
 		r := Reconciler{
-			Client: interceptor.NewClient(cluster, interceptor.Funcs{Get: getCached}), Cluster: policyOnly{policy: fixture.Settings(t).Get().Policy},
-			Peers: &peers.Tracker{}, Observer: observed, Events: events.NewFakeRecorder(1),
+			Client:  interceptor.NewClient(cluster, interceptor.Funcs{Get: getCached}),
+			Cluster: policyOnly{policy: fixture.Settings(t).Get().Policy},
+			Peers:   &peers.Tracker{}, Observer: observed, Events: events.NewFakeRecorder(1),
 		}
 		_, err = r.Reconcile(t.Context(), reconcile.Request{NamespacedName: key})
 		require.NoError(t, err)

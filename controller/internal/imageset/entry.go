@@ -87,7 +87,7 @@ func (p *pass) entry(ctx context.Context, name string, before v1alpha1.ImageStat
 		row = &api.Image{}
 	}
 	if len(row.Holders) > 0 {
-		e.SizeBytes = row.Size // it grows when the cluster gains a platform
+		e.SizeBytes = row.Size // it grows when a node of another platform joins
 	}
 	replicas, capped := p.allowance.Replicas(usage.Replicas(p.set))
 	e.Copies = len(row.Holders)

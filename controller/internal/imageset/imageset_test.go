@@ -139,7 +139,8 @@ func TestCaps(t *testing.T) {
 	inWorld(t, wanted, "namespaceCaps: {copies: 2, bytes: 300}", func(t *testing.T, w *world) {
 		set := w.settle()
 		assert.Equal(t, "The set asks for 3 replicas. The cap of 2 applies.", set.Status.Images[0].Message)
-		assert.Equal(t, "It needs 2 times 100 B, and 200 B of the 300 B allowed are pinned, counting every replica.", set.Status.Images[1].Message)
+		assert.Equal(t, "It needs 2 times 100 B, and 200 B of the 300 B allowed are pinned, counting every replica.",
+			set.Status.Images[1].Message)
 		assert.Contains(t, conditionOf(set, "Ready"), "False OverCap")
 		assert.Contains(t, w.raised(), "OverCap")
 

@@ -44,7 +44,7 @@ func (r *prePullStatus) condition(images []v1alpha1.ImageStatus) condition {
 	case !r.current:
 		return condition{reason: "PrePulling", message: "The pods that pull are not there yet."}
 	case r.selected == 0:
-		// A pool that is scaled to zero must not hold up a release.
+		// A node pool that is scaled to zero must not block a deployment that waits for the set to be ready.
 		return condition{true, "NoMatchingNodes", "No node matches prePull at present."}
 	case len(lacking) > 0:
 		message := fmt.Sprintf("On %d of %d nodes.", lacking[0].Nodes, r.selected)

@@ -65,7 +65,8 @@ func TestPrePull(t *testing.T) {
 		w.schedule(2, "n1")
 		assert.Contains(t, conditionOf(w.settle(), "Ready"), "False PrePulling: "+app+" and 1 more: On 1 of 2 nodes.")
 		w.raised()
-		assert.Contains(t, conditionOf(w.advance(startTimeout), "Ready"), "False PrePullFailed: On 1 of 2 nodes the pod that pulls has not started")
+		assert.Contains(t, conditionOf(w.advance(startTimeout), "Ready"),
+			"False PrePullFailed: On 1 of 2 nodes the pod that pulls has not started")
 		assert.Equal(t, []string{"PrePullFailed"}, w.raised())
 
 		w.schedule(2, "n1", "broken")

@@ -211,7 +211,8 @@ func (r *Reconciler) warn(namespace *corev1.Namespace, problems []api.Problem) {
 			r.warned[key] = time.Now()
 			// Kubernetes merges Events that differ only in their note, so the action has a checksum of the note.
 			action := fmt.Sprintf("Pin %08x", crc32.ChecksumIEEE([]byte(problem.Message)))
-			r.config.Events.Eventf(about, nil, corev1.EventTypeWarning, string(problem.Code), action, "%.900s", problem.Message+" "+problem.Cure)
+			r.config.Events.Eventf(about, nil, corev1.EventTypeWarning, string(problem.Code), action,
+				"%.900s", problem.Message+" "+problem.Cure)
 		}
 	}
 }

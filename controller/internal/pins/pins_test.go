@@ -132,7 +132,8 @@ func TestPinsKeepToTheCap(t *testing.T) {
 		}}, api.Status{}))
 		reconciler.InventoryChanged()
 		mesh.after(0, func() { require.Len(t, recorder.Events, 1) })
-		assert.Contains(t, <-recorder.Events, "Warning OverCap Images that do not fit: 1, such as a.example/large:v1. 100 B of the 1.0 KiB allowed")
+		assert.Contains(t, <-recorder.Events,
+			"Warning OverCap Images that do not fit: 1, such as a.example/large:v1. 100 B of the 1.0 KiB allowed")
 		mesh.after(warnInterval/2, func() { assert.Equal(t, fits, mesh.sets["namespace/shop"]) })
 		assert.Empty(t, recorder.Events)
 		mesh.after(warnInterval, func() { assert.Len(t, recorder.Events, 1, "it is said again before Kubernetes forgets it") })

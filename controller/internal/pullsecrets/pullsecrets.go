@@ -100,8 +100,8 @@ func (m *Manager) prepare(ctx context.Context, original *corev1.Secret, need web
 		return m.write(ctx, original, config, need.Repositories, need.DryRun)
 	}
 	if slices.ContainsFunc(need.Repositories, func(r ref.Repository) bool { return len(usable(config.Match(r))) > 0 }) {
-		const advice = "no companion can be added to a pod that exists; recreate the pod"
-		return fmt.Errorf("they need the pull secret %s, and %s", original.Name, advice)
+		return fmt.Errorf("they need the pull secret %s, and no companion can be added to a pod that exists; recreate the pod",
+			original.Name)
 	}
 	return nil
 }

@@ -42,8 +42,8 @@ func parse(s *corev1.Secret) (login.DockerConfig, error) {
 	}
 	config, err := login.ParseDockerConfig(s.Data[key])
 	if err != nil {
-		const advice = "make it again with kubectl create secret docker-registry"
-		return config, fmt.Errorf("the pull secret %s is not readable (%w); %s", s.Name, err, advice)
+		return config, fmt.Errorf("the pull secret %s is not readable (%w); make it again with kubectl create secret docker-registry",
+			s.Name, err)
 	}
 	return config, nil
 }

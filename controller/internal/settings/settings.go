@@ -35,7 +35,7 @@ type Settings struct {
 	Notifications     Notifications
 	// CredentialPlugins is whether the peers have the kubelet's credential plugins.
 	CredentialPlugins bool
-	// StartupTimeout is the longest that the start-up taint holds a node.
+	// StartupTimeout is how long a new node may keep the start-up taint.
 	StartupTimeout time.Duration
 	// ImportFromRuntime means that peers can import images from their nodes' runtimes.
 	ImportFromRuntime bool
@@ -46,7 +46,7 @@ type Settings struct {
 // PrePull holds the operator's choices for the pods that pre-pull an ImageSet.
 type PrePull struct {
 	Enabled bool `json:"enabled"`
-	// Image has the program kuik-pause.
+	// Image must contain the program kuik-pause.
 	Image     string                      `json:"image"`
 	Resources corev1.ResourceRequirements `json:"resources"`
 }

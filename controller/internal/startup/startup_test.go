@@ -40,7 +40,8 @@ func TestNoNodeStaysTaintedForEver(t *testing.T) {
 		cluster := fixture.Cluster(t, node)
 		recorder := events.NewFakeRecorder(1)
 		r := Reconciler{
-			Cache: cluster, Live: cluster, Peers: &peers.Tracker{}, Events: recorder, Settings: fixture.Settings(t, "startupTimeoutSeconds: 300"),
+			Cache: cluster, Live: cluster, Peers: &peers.Tracker{}, Events: recorder,
+			Settings: fixture.Settings(t, "startupTimeoutSeconds: 300"),
 		}
 		pod := fixture.Pod("peer", "", "")
 		pod.Status.PodIP = "192.0.2.1"

@@ -30,8 +30,9 @@ func NewInformer(source cache.ListerWatcher, example runtime.Object, resync time
 	paged := &cache.ListWatch{
 		WatchFuncWithContext: full.WatchWithContext,
 		ListWithContextFunc: func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
-			// Asked for version "0", the API server ignores the limit.
-			options.ResourceVersion, options.ResourceVersionMatch, options.Limit = "", "", pageSize
+			// An informer asks for resource version "0", for which the API server ignores the limit.
+			options.ResourceVersion, options.ResourceVersionMatch = "", ""
+			options.Limit = pageSize
 			page, err := full.ListWithContext(ctx, options)
 			if err != nil {
 				return nil, err
@@ -123,8 +124,8 @@ func relevant(all map[string]string) map[string]string {
 	var kept map[string]string
 	for key, value := range all {
 		// The informer needs InitialEventsAnnotationKey, which marks the end of a streaming list.
-		if strings.HasPrefix(key, "kuik-mesh.io/") || strings.HasPrefix(key, "kube-image-keeper.enix.io/") || webhook.IsKuikV1Annotation(key) ||
-			key == corev1.MirrorPodAnnotationKey || key == metav1.InitialEventsAnnotationKey {
+		if strings.HasPrefix(key, "kuik-mesh.io/") || strings.HasPrefix(key, "kube-image-keeper.enix.io/") ||
+			webhook.IsKuikV1Annotation(key) || key == corev1.MirrorPodAnnotationKey || key == metav1.InitialEventsAnnotationKey {
 			if kept == nil {
 				kept = map[string]string{}
 			}
@@ -173,7 +174,8 @@ func podStatus(s *corev1.PodStatus) corev1.PodStatus {
 func statuses(all []corev1.ContainerStatus) []corev1.ContainerStatus {
 	kept := make([]corev1.ContainerStatus, len(all))
 	for i, s := range all {
-		kept[i] = corev1.ContainerStatus{Name: s.Name, Image: s.Image, ImageID: s.ImageID, State: corev1.ContainerState{Waiting: s.State.Waiting}}
+		kept[i] = corev1.ContainerStatus{Name: s.Name, Image: s.Image, ImageID: s.ImageID}
+		kept[i].State.Waiting = s.State.Waiting
 	}
 	return kept
 }

@@ -66,7 +66,7 @@ func (b *Budget) charge(digest string, size int64, replicas int) bool {
 	if b.limit == 0 || more <= 0 {
 		return true
 	}
-	if size > (b.limit-b.used)/more { // a product could overflow
+	if size > (b.limit-b.used)/more { // it divides, because size*more could overflow
 		b.rejected[digest] = true
 		return false
 	}

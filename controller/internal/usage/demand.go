@@ -15,7 +15,7 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/oci/ref"
 )
 
-// Demand is a reason to keep an image.
+// Demand is one reason to keep an image: pods, a workload's template, an ImageSet or a retained CachedImage names it.
 type Demand struct {
 	// Namespace is empty for a retained image.
 	Namespace string

@@ -39,7 +39,7 @@ type use struct {
 	entry   setEntry
 }
 
-// Index counts uses. Its work for a change does not grow with the cluster.
+// Index counts the uses in each namespace. The cost of an update does not grow with the cluster.
 type Index struct {
 	mu         sync.RWMutex
 	namespaces map[string]map[use]int

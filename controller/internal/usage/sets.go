@@ -41,7 +41,7 @@ func Replicas(set *v1alpha1.ImageSet) string {
 	return set.Spec.Replicas.String()
 }
 
-// SecretsOf returns the pull secrets that a pod would have in the set's place.
+// SecretsOf returns a set's pull secrets, or those of the default service account if it lists none.
 func (d *Demands) SecretsOf(ctx context.Context, set *v1alpha1.ImageSet) []string {
 	return d.secrets(ctx, set.Namespace, secretsIn(&corev1.PodSpec{ImagePullSecrets: set.Spec.ImagePullSecrets}, false))
 }

@@ -90,7 +90,8 @@ func (r *Reconciler) awaitChange(ctx context.Context, limit time.Duration, clust
 	defer done()
 	if version != "" {
 		watching.Go(func() {
-			changes, err := cluster.Watch(ctx, &v1alpha1.ImageSetList{}, &client.ListOptions{Raw: &metav1.ListOptions{ResourceVersion: version}})
+			since := &client.ListOptions{Raw: &metav1.ListOptions{ResourceVersion: version}}
+			changes, err := cluster.Watch(ctx, &v1alpha1.ImageSetList{}, since)
 			if err != nil {
 				return // the next pass will meet the same fault, and report it
 			}

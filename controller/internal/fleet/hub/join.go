@@ -186,7 +186,8 @@ func (s *server) enrol(
 		err = s.hub.deps.Live.Create(ctx, existing)
 	}
 	if err == nil {
-		s.hub.deps.Events.Eventf(existing, nil, corev1.EventTypeNormal, "Joined", "Join", "The cluster has joined, with the key %s.", caller.Key)
+		s.hub.deps.Events.Eventf(existing, nil, corev1.EventTypeNormal, "Joined", "Join",
+			"The cluster has joined, with the key %s.", caller.Key)
 	} else if apierrors.ReasonForError(err) != metav1.StatusReasonUnknown && !apierrors.IsTimeout(err) && !apierrors.IsInternalError(err) {
 		// The API server has definitely refused the write, so the token may be used again.
 		delete(record.Data, usedEntry)

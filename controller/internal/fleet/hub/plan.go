@@ -141,8 +141,10 @@ func (h *Hub) newMember(object *v1alpha1.MemberCluster, old *plan, now time.Time
 
 func (h *Hub) readiness(m *member, now time.Time) metav1.Condition {
 	condition := func(status metav1.ConditionStatus, reason, format string, args ...any) metav1.Condition {
-		message := fmt.Sprintf(format, args...)
-		return metav1.Condition{Type: v1alpha1.ConditionReady, Status: status, Reason: reason, Message: message, ObservedGeneration: m.Generation}
+		return metav1.Condition{
+			Type: v1alpha1.ConditionReady, Status: status, Reason: reason, Message: fmt.Sprintf(format, args...),
+			ObservedGeneration: m.Generation,
+		}
 	}
 	heard := m.Status.LastHeartbeat
 	switch {
@@ -150,7 +152,8 @@ func (h *Hub) readiness(m *member, now time.Time) metav1.Condition {
 		return condition(metav1.ConditionFalse, "NotJoined",
 			"No cluster has joined under this name. Make its token with kuik-controller fleet token --cluster %s.", m.Name)
 	case !m.Spec.Accepted || m.DeletionTimestamp != nil:
-		return condition(metav1.ConditionFalse, "NotAccepted", "It gets nothing until spec.accepted is true. Check its labels and its key first.")
+		return condition(metav1.ConditionFalse, "NotAccepted",
+			"It gets nothing until spec.accepted is true. Check its labels and its key first.")
 	case heard == nil:
 		return condition(metav1.ConditionUnknown, "NotHeardYet", "The member has not reported since it was accepted.")
 	// The extra second allows for the stored time being rounded down.

@@ -81,7 +81,7 @@ func (p *pusher) member() *member {
 	return nil
 }
 
-// Allow accepts every set. In push mode, the member's RBAC and its own controller enforce its limits.
+// Allow accepts every set. In push mode, an admission policy in the member's cluster enforces its limits.
 func (*pusher) Allow(link.Assignment) error { return nil }
 
 // Connect returns a client for the kubeconfig in the member's Secret, which it reads again once in each heartbeat.

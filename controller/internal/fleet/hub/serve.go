@@ -96,7 +96,8 @@ func refuse(status int, format string, args ...any) error {
 
 func decode[Request any](w http.ResponseWriter, r *http.Request, limit int64) (request Request, _ error) {
 	if err := json.NewDecoder(http.MaxBytesReader(w, r.Body, limit)).Decode(&request); err != nil {
-		return request, refuse(http.StatusBadRequest, "the request is not the JSON that %s takes, or is larger than %d bytes", r.URL.Path, limit)
+		return request, refuse(http.StatusBadRequest,
+			"the request is not the JSON that %s takes, or is larger than %d bytes", r.URL.Path, limit)
 	}
 	// The request is read, so lift ReadTimeout, which would otherwise cancel a long poll or a transfer.
 	_ = http.NewResponseController(w).SetReadDeadline(time.Time{})

@@ -32,7 +32,8 @@ func (c ownCluster) Report(_ context.Context, statuses []v1alpha1.CopyStatus, er
 		m.options.Log.Warn("reconciling the copies of the hub's sets", "error", err)
 		message := "The member cannot use its own API server: " + err.Error()
 		for _, set := range orders.Sets {
-			statuses = append(statuses, v1alpha1.CopyStatus{Set: set.Key(), Revision: set.Revision, State: v1alpha1.StateUnknown, Message: message})
+			unknown := v1alpha1.CopyStatus{Set: set.Key(), Revision: set.Revision, State: v1alpha1.StateUnknown, Message: message}
+			statuses = append(statuses, unknown)
 		}
 	}
 	old := m.statuses.Swap(&statuses)

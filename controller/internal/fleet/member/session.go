@@ -91,7 +91,8 @@ func (s *session) connect(ctx context.Context) (token link.Token, tokenErr, _ er
 	}
 	token, tokenErr = link.ParseToken(string(given.Data[tokenEntry]))
 	if len(given.Data[tokenEntry]) == 0 {
-		tokenErr = fmt.Errorf("there is no join token in fleet.member.token, or under the key %s of the Secret %s", tokenEntry, m.secret("token"))
+		tokenErr = fmt.Errorf("there is no join token in fleet.member.token, or under the key %s of the Secret %s",
+			tokenEntry, m.secret("token"))
 	}
 	fingerprint := cmp.Or(token.Hub, string(own.Data[hubEntry]), s.fingerprint)
 	if fingerprint == "" {

@@ -38,7 +38,8 @@ func (m *Member) ImportFromHub(ctx context.Context, image ref.Image) error {
 	if err == nil {
 		return nil
 	}
-	// If the hub is unreachable and the mesh already has the image under that name, as when a deleted copy is recreated, all is well.
+	// If the hub is unreachable and the mesh already has the image under that name, as when a deleted copy is recreated,
+	// nothing is needed from the hub.
 	named := image
 	if image.Tag != "" {
 		named.Digest = ""
