@@ -99,7 +99,7 @@ func (f *mixedFleet) observeHub(t *testing.T, round string, paths []string) surf
 }
 
 func httpClient(config *tls.Config) *http.Client {
-	return &http.Client{Transport: &http.Transport{TLSClientConfig: config, DisableKeepAlives: true}, Timeout: patience}
+	return &http.Client{Transport: &http.Transport{TLSClientConfig: config, DisableKeepAlives: true}, Timeout: waitTimeout}
 }
 
 // webhookClient trusts the webhook as the API server would, which cannot reach it here for lack of a Service network.

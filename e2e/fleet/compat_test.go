@@ -83,7 +83,7 @@ items:
   - {apiVersion: v1, kind: Namespace, metadata: {name: shop}}
   - {apiVersion: v1, kind: ServiceAccount, metadata: {namespace: shop, name: default}}
   - {apiVersion: v1, kind: Secret, metadata: {namespace: %[1]s, name: hooks}, stringData: {secret: a-signing-key-of-enough-length}}`, system)))
-		c.login(t, c.name, "password")
+		c.setPullSecret(t, c.name, "password")
 	}
 	return f
 }
@@ -121,7 +121,7 @@ func (c *cluster) installVersion(v version.Version, values string) error {
 		lists = append(lists, &v1alpha1.MemberClusterList{})
 	}
 	for _, list := range lists {
-		if err := poll.Until(ctx, patience, func(ctx context.Context) error { return c.List(ctx, list) }); err != nil {
+		if err := poll.Until(ctx, waitTimeout, func(ctx context.Context) error { return c.List(ctx, list) }); err != nil {
 			return err
 		}
 	}
@@ -169,7 +169,7 @@ func (c *cluster) stopPrograms() error {
 		if err := process.Signal(syscall.SIGTERM); err != nil {
 			return err
 		}
-		if err := process.Wait(patience); err != nil {
+		if err := process.Wait(waitTimeout); err != nil {
 			return err
 		}
 	}
