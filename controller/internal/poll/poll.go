@@ -93,7 +93,9 @@ func (p *Poller) Run(ctx context.Context) error {
 		}
 		due := time.After(interval.Delay(quietPolls))
 		// Not even Wake shortens this part of the interval.
-		loop.Sleep(ctx, min(max(interval.Initial, costFactor*cost), interval.Max))
+		if !loop.Sleep(ctx, min(max(interval.Initial, costFactor*cost), interval.Max)) {
+			return nil
+		}
 		select {
 		case <-ctx.Done():
 			return nil
