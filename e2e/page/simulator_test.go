@@ -36,14 +36,14 @@ func TestTheSimulatorsReport(t *testing.T) {
 			assert.Equal(t, nodes, eval[int](b, `document.querySelectorAll('.nodes i').length`))
 			b.inspect("simulator-" + example)
 
-			const downloading = `[...document.querySelectorAll('.nodes i:not(.whole, .dead)')].filter(e => e.title.includes(', from ')).length`
+			const downloading = `[...document.querySelectorAll('.nodes i:not(.complete, .dead)')].filter(e => e.title.includes(', from ')).length`
 			assert.Positive(t, eval[int](b, downloading), "it opens in mid-rollout")
 			b.tabTo("#play")
 			b.press("\r")
 			b.await("#play", "Pause")
 			b.await("#play", "Play")
 			assert.Zero(t, eval[int](b, downloading))
-			assert.Positive(t, eval[int](b, `document.querySelectorAll('.nodes .whole').length`))
+			assert.Positive(t, eval[int](b, `document.querySelectorAll('.nodes .complete').length`))
 		})
 	}
 }
