@@ -12,18 +12,18 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/node/api"
 )
 
-// completionPatience is how long a shell waits for a peer.
-const completionPatience = 2 * time.Second
+// completionTimeout is how long shell completion waits for a peer.
+const completionTimeout = 2 * time.Second
 
-// completeFrom offers what a peer knows, and nothing if it does not answer.
+// completeFrom returns a completion function that offers the words list gets from a peer, and none if the peer does not respond.
 func (f *remoteFlags) completeFrom(list func(context.Context, *api.Client) []string) cobra.CompletionFunc {
 	return func(cmd *cobra.Command, given []string, begun string) ([]cobra.Completion, cobra.ShellCompDirective) {
-		_ = applyEnvironment(cmd.Flags()) // completion runs no hook, and has nobody to tell
+		_ = applyEnvironment(cmd.Flags()) // cobra runs no hooks for completion, and an error cannot be shown
 		client, err := f.client()
 		if err != nil {
 			return nil, cobra.ShellCompDirectiveNoFileComp
 		}
-		ctx, cancel := context.WithTimeout(cmd.Context(), completionPatience)
+		ctx, cancel := context.WithTimeout(cmd.Context(), completionTimeout)
 		defer cancel()
 		words := slices.DeleteFunc(list(ctx, client), func(word string) bool {
 			return !strings.HasPrefix(word, begun) || slices.Contains(given, word) || strings.ContainsFunc(word, meansSomethingToAShell)
@@ -60,7 +60,8 @@ func pinnedNames(ctx context.Context, client *api.Client) (names []string) {
 func lossNames(ctx context.Context, client *api.Client) (names []string) {
 	status, _ := client.Status(ctx)
 	for _, peer := range status.Peers {
-		if names = append(names, "node="+peer.Name); peer.Zone != "" {
+		names = append(names, "node="+peer.Name)
+		if peer.Zone != "" {
 			names = append(names, "zone="+peer.Zone)
 		}
 	}
@@ -71,7 +72,8 @@ func lossNames(ctx context.Context, client *api.Client) (names []string) {
 func completeChoices(cmd *cobra.Command) {
 	cmd.Flags().VisitAll(func(flag *pflag.Flag) {
 		if choice, ok := flag.Value.(choiceValue); ok {
-			_ = cmd.RegisterFlagCompletionFunc(flag.Name, cobra.FixedCompletions(choice.choices, cobra.ShellCompDirectiveNoFileComp)) // it exists
+			choices := cobra.FixedCompletions(choice.choices, cobra.ShellCompDirectiveNoFileComp)
+			_ = cmd.RegisterFlagCompletionFunc(flag.Name, choices) // fails only for an unknown flag
 		}
 	})
 	for _, sub := range cmd.Commands() {

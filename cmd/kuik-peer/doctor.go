@@ -18,7 +18,7 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/oci/ref"
 )
 
-// doctorTimeout is longer than the peer's own limit, so that it can say which step hangs.
+// doctorTimeout is longer than the peer's own timeout, so that the peer can still report which step hangs.
 const doctorTimeout = 90 * time.Second
 
 func doctorCommand() *cobra.Command {
@@ -27,9 +27,9 @@ func doctorCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "doctor [IMAGE]",
 		Short: "Try each step of a pull, and name the one that fails",
-		Long: "Have a peer try each step of a pull, and name the one that fails: the runtime's set-up, the endpoint, the disk, the ports\n" +
-			"between peers, the clocks, and the proxy, CA and logins for a registry. Nothing is cached. It exits 0 if no step fails.\n" +
-			"Your Docker login for the image's registry, if you have one, is lent to the peer.",
+		Long: "Have a peer try each step of a pull, and name the one that fails: the runtime's set-up, the endpoint, the disk,\n" +
+			"the ports between peers, the clocks, and the proxy, CA and credentials for a registry. Nothing is cached.\n" +
+			"It exits 0 if no step fails. Your Docker credential for the image's registry, if you have one, is sent to the peer.",
 		Example: "  kuik-peer doctor\n  kuik-peer doctor ghcr.io/team/app:v1",
 		Args:    cobra.MaximumNArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
@@ -38,8 +38,9 @@ func doctorCommand() *cobra.Command {
 				return err
 			}
 			if info, err := os.Stat(hostRoot); hostRoot != "" && (err != nil || !info.IsDir()) {
-				return misuse(cmd, "--host-root %q is not a folder", hostRoot)
-			} else if hostRoot == "" && remote.isLocal() {
+				return misuse(cmd, "--host-root %q is not a directory", hostRoot)
+			}
+			if hostRoot == "" && remote.isLocal() {
 				hostRoot = "/"
 			}
 			ctx, cancel := context.WithTimeout(cmd.Context(), doctorTimeout)
@@ -61,7 +62,8 @@ func doctorCommand() *cobra.Command {
 	}
 	remote.add(cmd.Flags())
 	cmd.ValidArgsFunction = remote.completeFrom(imageNames)
-	cmd.Flags().StringVar(&hostRoot, "host-root", "", "where the node's files are, to check its runtime's settings (default: / if the peer is on this host)")
+	cmd.Flags().StringVar(&hostRoot, "host-root", "",
+		"where the node's files are, to check its runtime's settings (default: / if the peer is on this host)")
 	return cmd
 }
 
@@ -70,7 +72,7 @@ func (f *remoteFlags) isLocal() bool {
 	return host == "localhost" || net.ParseIP(host).IsLoopback()
 }
 
-// diagnose adds to the peer's own findings those that need the node's files or the whole mesh.
+// diagnose runs the peer's own checks, and adds those that need the node's files or the entire mesh.
 func diagnose(ctx context.Context, client *api.Client, name, hostRoot string) (api.Diagnosis, error) {
 	var request api.FetchRequest
 	var image ref.Image
@@ -79,10 +81,11 @@ func diagnose(ctx context.Context, client *api.Client, name, hostRoot string) (a
 		if err != nil {
 			return api.Diagnosis{}, err
 		}
-		if image, err = parseImage(name); err != nil {
+		image, err = parseImage(name)
+		if err != nil {
 			return api.Diagnosis{}, err
 		}
-		request = requestWithLogin(ctx, keychain, image)
+		request = requestWithCredential(ctx, keychain, image)
 	}
 	status, err := client.Status(ctx)
 	if err != nil {
@@ -100,35 +103,45 @@ func diagnose(ctx context.Context, client *api.Client, name, hostRoot string) (a
 		if err != nil {
 			return diagnosis, err
 		}
-		diagnosis.Checks = append(diagnosis.Checks, copiesCheck(listed, image))
+		diagnosis.Checks = append(diagnosis.Checks, replicasCheck(listed, image))
 	}
 	diagnosis.Checks = append(diagnosis.Checks, healthChecks(status)...)
 	return diagnosis, nil
 }
 
-func copiesCheck(listed api.Images, image ref.Image) api.Check {
+func replicasCheck(listed api.Images, image ref.Image) api.Check {
 	check := api.Check{Step: api.StepCopies, Result: api.ResultSkipped, Message: "the mesh does not have it, so a pull needs the registry"}
 	row, found := findImage(listed, image)
 	if !found {
 		return check
 	}
-	check.Result, check.Message = api.ResultOK, fmt.Sprintf("%d of %d, on %s, so it can be pulled while the registry is down", len(row.Holders), row.Wanted, few(row.Holders))
-	if row.Private {
-		check.Message += ", with a login that the registry has accepted"
-	}
 	if len(row.Holders) == 0 {
-		check.Result, check.Message, check.Cure = api.ResultWarning, "no live peer has all of it", "Bring back a peer that held it, or pull it again while its registry answers."
+		check.Result = api.ResultWarning
+		check.Message = "no live peer has all of it"
+		check.Cure = api.CodeImageLost.Kind().Cure
+		return check
+	}
+	check.Result = api.ResultOK
+	check.Message = fmt.Sprintf("%d of %d, on %s, so it can be pulled while the registry is down",
+		len(row.Holders), row.Wanted, few(row.Holders))
+	if row.Private {
+		check.Message += ", with a credential that the registry has accepted"
 	}
 	return check
 }
 
-// healthChecks passes the peer's problems on. Peers that have never met cannot be probed, so those problems stand in for the probe.
+// healthChecks turns the peer's problems into checks. The ports of peers that have never joined cannot
+// be probed, so a problem about such peers counts as a failure of the ports step.
 func healthChecks(status api.Status) (checks []api.Check) {
 	for _, problem := range status.Problems {
-		check := api.Check{Step: api.StepHealth, Result: api.ResultWarning, Message: fmt.Sprintf("%s: %s", problem.Code, problem.Message), Cure: problem.Cure}
+		check := api.Check{
+			Step: api.StepHealth, Result: api.ResultWarning,
+			Message: fmt.Sprintf("%s: %s", problem.Code, problem.Message), Cure: problem.Cure,
+		}
 		switch problem.Code {
 		case api.CodeAlone, api.CodePeersUnreachable, api.CodePeersUnknown:
-			check.Step, check.Result = api.StepPorts, api.ResultFailed
+			check.Step = api.StepPorts
+			check.Result = api.ResultFailed
 		}
 		if problem.Health != api.HealthOK {
 			checks = append(checks, check)
@@ -150,12 +163,12 @@ func stepsWith(diagnosis api.Diagnosis, result api.Result) (steps []string) {
 }
 
 func printDiagnosis(out io.Writer, diagnosis api.Diagnosis) error {
-	verdict := paint(out, green, "No step fails")
+	summary := paint(out, green, "No step fails")
 	if failed := stepsWith(diagnosis, api.ResultFailed); len(failed) > 0 {
-		verdict = paint(out, red, "Failed: "+strings.Join(failed, ", "))
+		summary = paint(out, red, "Failed: "+strings.Join(failed, ", "))
 	}
 	var text strings.Builder
-	fmt.Fprintf(&text, "%s, as %s finds it\n\n", verdict, oneLine(diagnosis.Peer))
+	fmt.Fprintf(&text, "%s, as %s finds it\n\n", summary, oneLine(diagnosis.Peer))
 	colours := map[api.Result]colour{api.ResultOK: green, api.ResultWarning: yellow, api.ResultFailed: red}
 	for _, check := range diagnosis.Checks {
 		result := paint(out, cmp.Or(colours[check.Result], faint), fmt.Sprintf("%-7s", oneLine(string(check.Result))))

@@ -16,9 +16,9 @@ func drainCommand() *cobra.Command {
 	timeout := time.Hour
 	cmd := &cobra.Command{
 		Use:   "drain",
-		Short: "Move a peer's copies elsewhere",
-		Long: "Move a peer's copies elsewhere, and return when it is safe to remove.\n" +
-			"It goes on serving pulls, and takes no new copies until it restarts or the drain is cancelled.",
+		Short: "Move a peer's replicas elsewhere",
+		Long: "Move a peer's replicas elsewhere, and return when it is safe to remove.\n" +
+			"It goes on serving pulls, and accepts no new replicas until it restarts or the drain is cancelled.",
 		Example: "  kuik-peer drain --addr 10.0.0.5:7438 --secret-file secret",
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
@@ -26,7 +26,8 @@ func drainCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			bar, most := newProgress(cmd.ErrOrStderr(), "Moving images", inPieces), 0
+			bar := newProgress(cmd.ErrOrStderr(), "Moving images", inPieces)
+			most := 0
 			var last api.DrainResult
 			err = within(cmd.Context(), timeout, func(ctx context.Context) error {
 				defer bar.finish()
@@ -35,8 +36,10 @@ func drainCommand() *cobra.Command {
 					if err != nil || result == last {
 						return result.Remaining == 0, err
 					}
-					last, most = result, max(most, result.Remaining)
-					if bar.set(int64(most-last.Remaining), int64(most)); last.Remaining > 0 && !remote.json() && terminalWidth(cmd.ErrOrStderr()) == 0 {
+					last = result
+					most = max(most, result.Remaining)
+					bar.set(int64(most-last.Remaining), int64(most))
+					if last.Remaining > 0 && !remote.json() && terminalWidth(cmd.ErrOrStderr()) == 0 {
 						cmd.PrintErrln("Images that still depend on this peer:", last.Remaining)
 					}
 					return last.Remaining == 0, nil
@@ -44,13 +47,14 @@ func drainCommand() *cobra.Command {
 			})
 			switch {
 			case err != nil && last.Remaining > 0:
-				return fmt.Errorf("%w; it is not safe to remove: %d images still depend on this peer, which goes on draining; check that other peers run and have room", err, last.Remaining)
+				return fmt.Errorf("%w; it is not safe to remove: %d images still depend on this peer, which goes on draining; "+
+					"check that other peers run and have room", err, last.Remaining)
 			case err != nil:
 				return err
 			case remote.json():
 				return printJSON(cmd.OutOrStdout(), last)
 			case undo:
-				_, err = fmt.Fprintln(cmd.OutOrStdout(), "This peer takes copies again.")
+				_, err = fmt.Fprintln(cmd.OutOrStdout(), "This peer accepts replicas again.")
 			default:
 				_, err = fmt.Fprintln(cmd.OutOrStdout(), "This peer is safe to remove.")
 			}

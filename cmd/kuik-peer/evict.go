@@ -19,14 +19,15 @@ func evictCommand() *cobra.Command {
 	var all bool
 	cmd := &cobra.Command{
 		Use:   "evict IMAGE... | --all",
-		Short: "Remove images from the whole mesh",
-		Long: "Remove images from the whole mesh. A * matches anything in the names that 'kuik-peer images' shows.\n" +
+		Short: "Remove images from the entire mesh",
+		Long: "Remove images from the entire mesh. A * matches anything in the names that 'kuik-peer images' shows.\n" +
 			"A pinned image is refused if it is named, and left alone if it only matches. A later pull brings an image back.",
 		Example: "  kuik-peer evict nginx:1.26 'ghcr.io/team/*'",
 		RunE: func(cmd *cobra.Command, names []string) error {
 			if all == (len(names) > 0) {
 				return misuse(cmd, "give either the images to evict, or --all for every unpinned one")
-			} else if all {
+			}
+			if all {
 				names = []string{"*"}
 			}
 			client, err := remote.client()
@@ -40,7 +41,8 @@ func evictCommand() *cobra.Command {
 				if err == nil && len(digests) == 0 && !all {
 					err = fmt.Errorf("no unpinned image matches %s; list them with: kuik-peer images", name)
 				}
-				evicted.Digests, failures = append(evicted.Digests, digests...), append(failures, err)
+				evicted.Digests = append(evicted.Digests, digests...)
+				failures = append(failures, err)
 			}
 			if remote.json() {
 				return errors.Join(append(failures, printJSON(cmd.OutOrStdout(), evicted))...)
@@ -71,9 +73,10 @@ func evict(ctx context.Context, client *api.Client, name string) (digests []stri
 	if err != nil {
 		return nil, err
 	}
-	for _, image := range slices.DeleteFunc(listed.Images, func(image api.Image) bool { return image.Pinned || !pattern.MatchString(image.Name) }) {
+	skip := func(image api.Image) bool { return image.Pinned || !pattern.MatchString(image.Name) }
+	for _, image := range slices.DeleteFunc(listed.Images, skip) {
 		result, err := client.Evict(ctx, api.EvictRequest{Image: image.Name})
-		// It may have gone already, under another of its names.
+		// Not found is no failure: the image may have just been evicted under another of its names.
 		if refusal, refused := errors.AsType[*api.Error](err); err != nil && (!refused || refusal.Status != http.StatusNotFound) {
 			return digests, err
 		}

@@ -10,7 +10,7 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/node/api"
 )
 
-// Scripts rely on these.
+// The exit codes. Scripts rely on them, so they must not change.
 const (
 	exitFailed   = 1
 	exitUsage    = 2
@@ -28,7 +28,7 @@ const exitCodesHelp = `Exit codes:
   5  --timeout has passed`
 
 var (
-	// errReported ends a command that has already said what is wrong.
+	// errReported makes a command fail without another message, when it has already printed what is wrong.
 	errReported = errors.New("reported")
 	errTimedOut = errors.New("--timeout has passed")
 )

@@ -33,10 +33,10 @@ func applyEnvironment(flags *pflag.FlagSet) (err error) {
 	return err
 }
 
-// listValue is a repeatable flag. One value may hold several, apart by commas or line ends.
+// listValue is a repeatable flag. One value may hold several, separated by commas or newlines.
 type listValue struct {
 	list *[]string
-	// pairs keeps the comma of KEY=A,B.
+	// pairs keeps KEY=A,B as one item instead of splitting it at the comma.
 	pairs bool
 }
 
@@ -46,7 +46,8 @@ func (v listValue) Type() string   { return "list" }
 func (v listValue) Set(text string) error {
 	first := len(*v.list)
 	for _, item := range strings.FieldsFunc(text, func(r rune) bool { return r == ',' || r == '\n' }) {
-		switch item = strings.TrimSpace(item); {
+		item = strings.TrimSpace(item)
+		switch {
 		case item == "":
 		case v.pairs && len(*v.list) > first && !strings.Contains(item, "="):
 			(*v.list)[len(*v.list)-1] += "," + item
@@ -67,14 +68,15 @@ func (v choiceValue) String() string { return *v.value }
 func (v choiceValue) Type() string   { return strings.Join(v.choices, "|") }
 
 func (v choiceValue) Set(text string) error {
-	if text = strings.ToLower(strings.TrimSpace(text)); !slices.Contains(v.choices, text) {
+	text = strings.ToLower(strings.TrimSpace(text))
+	if !slices.Contains(v.choices, text) {
 		return fmt.Errorf("give one of %s", strings.Join(v.choices, ", "))
 	}
 	*v.value = text
 	return nil
 }
 
-// durationValue adds days to Go's durations.
+// durationValue is a duration flag that also accepts days, as in 30d.
 type durationValue struct{ value *time.Duration }
 
 func (v durationValue) String() string {
@@ -101,7 +103,9 @@ func parseDuration(text string) (time.Duration, error) {
 		if err != nil || hours < 0 || hours > longest/24 || strings.ContainsFunc(count, unicode.IsLetter) {
 			return 0, invalid
 		}
-		if days, text = 24*hours, rest; rest == "" {
+		days = 24 * hours
+		text = rest
+		if rest == "" {
 			return days, nil
 		}
 	}
@@ -114,7 +118,7 @@ func parseDuration(text string) (time.Duration, error) {
 
 func withoutSpaces(text string) string { return strings.Join(strings.Fields(text), "") }
 
-// sizeValue is bytes or a share of the disk.
+// sizeValue is a flag that takes a number of bytes or a percentage of the disk.
 type sizeValue struct{ value *node.Size }
 
 func (v sizeValue) Type() string { return "size" }
@@ -136,13 +140,14 @@ func (v sizeValue) Set(text string) (err error) {
 		return nil
 	}
 	*v.value = node.Size{}
-	if v.value.Bytes, err = parseBytes(text); err != nil {
+	v.value.Bytes, err = parseBytes(text)
+	if err != nil {
 		return fmt.Errorf("%w, or a share of the disk such as 10%%", err)
 	}
 	return nil
 }
 
-// rateValue is bytes a second.
+// rateValue is a flag that takes bytes per second.
 type rateValue struct{ value *int64 }
 
 func (v rateValue) String() string { return withoutSpaces(bytesText(*v.value)) }

@@ -23,7 +23,9 @@ func TestSizesAndDurationsAsPeopleTypeThem(t *testing.T) {
 	for _, text := range []string{"", "big", "-1GB", "1,5GB", "101%", "NaN%", "9999EB", "10Gbit"} {
 		require.ErrorContains(t, sizeValue{new(node.Size)}.Set(text), "give a", text)
 	}
-	for text, want := range map[string]time.Duration{"0": 0, "720h": 720 * time.Hour, "30d": 720 * time.Hour, "1d 12h": 36 * time.Hour, "0.5d": 12 * time.Hour} {
+	for text, want := range map[string]time.Duration{
+		"0": 0, "720h": 720 * time.Hour, "30d": 720 * time.Hour, "1d 12h": 36 * time.Hour, "0.5d": 12 * time.Hour,
+	} {
 		got, err := parseDuration(text)
 		require.NoError(t, err, text)
 		assert.Equal(t, want, got, text)
@@ -37,7 +39,7 @@ func TestSizesAndDurationsAsPeopleTypeThem(t *testing.T) {
 func TestTheEnvironmentFillsInForFlags(t *testing.T) {
 	cfg, flags := node.DefaultConfig(), pflag.NewFlagSet("", pflag.ContinueOnError)
 	addPeerFlags(flags, &cfg)
-	addKeepingFlags(flags, &cfg)
+	addStorageFlags(flags, &cfg)
 	addUpstreamFlags(flags, &cfg)
 	t.Setenv("KUIK_ZONE", "from-environment")
 	t.Setenv("KUIK_DATA_DIR", " /data\r\n")

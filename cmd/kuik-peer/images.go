@@ -22,9 +22,10 @@ const (
 func imagesCommand() *cobra.Command {
 	var remote remoteFlags
 	cmd := &cobra.Command{
-		Use:     "images [FILTER]",
-		Short:   "List the images of the whole mesh",
-		Long:    "List the images of the whole mesh, or those whose name or digest contains FILTER.\nOnly complete copies on live peers are counted.",
+		Use:   "images [FILTER]",
+		Short: "List the images of the entire mesh",
+		Long: "List the images of the entire mesh, or those whose name or digest contains FILTER.\n" +
+			"Only complete replicas on live peers are counted.",
 		Example: "  kuik-peer images nginx",
 		Args:    cobra.MaximumNArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
@@ -55,15 +56,15 @@ func imagesCommand() *cobra.Command {
 }
 
 func printImages(out io.Writer, images []api.Image) error {
-	rows := [][]string{{"IMAGE", "DIGEST", "COPIES", "SIZE", "LAST USED", "HOLDERS", "NOTES"}}
+	rows := [][]string{{"IMAGE", "DIGEST", "REPLICAS", "SIZE", "LAST USED", "HOLDERS", "NOTES"}}
 	for _, image := range images {
 		holders := strings.Join(image.Holders[:min(len(image.Holders), shownHolders)], ",")
 		if more := len(image.Holders) - shownHolders; more > 0 {
 			holders += fmt.Sprintf(",+%d", more)
 		}
 		rows = append(rows, []string{
-			shortName(image), shortened(image.Digest),
-			fmt.Sprintf("%d/%d", len(image.Holders), image.Wanted), bytesText(image.Size), humanize.Time(image.LastUsed), cmp.Or(holders, "-"), notes(image),
+			shortName(image), shortened(image.Digest), fmt.Sprintf("%d/%d", len(image.Holders), image.Wanted),
+			bytesText(image.Size), humanize.Time(image.LastUsed), cmp.Or(holders, "-"), notes(image),
 		})
 	}
 	return printTable(out, rows)
@@ -72,7 +73,7 @@ func printImages(out io.Writer, images []api.Image) error {
 func shortName(image api.Image) string { return strings.TrimSuffix(image.Name, "@"+image.Digest) }
 func shortened(digest string) string   { return digest[:min(len(digest), shortDigest)] }
 
-// findImage goes by the digest if the name has one, else by the tag.
+// findImage looks an image up by its digest if the name has one, and otherwise by its tag.
 func findImage(listed api.Images, name ref.Image) (api.Image, bool) {
 	digest := name.Digest.String()
 	for _, image := range listed.Images {

@@ -33,16 +33,18 @@ func main() {
 
 func rootCommand() *cobra.Command {
 	root := &cobra.Command{
-		Use:           "kuik-peer",
-		Short:         "A peer-to-peer cache that keeps container images available",
-		Long:          "A peer-to-peer cache that keeps container images available.\n\nEach flag can also be set in the environment: --data-dir is KUIK_DATA_DIR.\n\n" + exitCodesHelp,
+		Use:   "kuik-peer",
+		Short: "A peer-to-peer cache that keeps container images available",
+		Long: "A peer-to-peer cache that keeps container images available.\n\n" +
+			"Each flag can also be set in the environment: --data-dir is KUIK_DATA_DIR.\n\n" + exitCodesHelp,
 		Example:       "  kuik-peer status\n  kuik-peer doctor nginx:1.27",
 		SilenceUsage:  true,
 		SilenceErrors: true,
 		Args: func(cmd *cobra.Command, args []string) error {
 			if len(args) == 0 {
 				return nil
-			} else if similar := cmd.SuggestionsFor(args[0]); len(similar) > 0 {
+			}
+			if similar := cmd.SuggestionsFor(args[0]); len(similar) > 0 {
 				return fmt.Errorf("there is no command %q, but there is %q", args[0], similar[0])
 			}
 			return fmt.Errorf("there is no command %q", args[0])

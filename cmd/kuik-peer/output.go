@@ -18,7 +18,7 @@ func printJSON[T any](out io.Writer, value T) error {
 	return encoder.Encode(value)
 }
 
-// plain keeps text from registries and other peers from steering the terminal.
+// plain replaces control characters, so that text from registries and other peers cannot send commands to the terminal.
 func plain(text string) string {
 	return strings.Map(func(r rune) rune {
 		if unicode.IsPrint(r) || r == '\n' {
@@ -28,10 +28,10 @@ func plain(text string) string {
 	}, text)
 }
 
-// oneLine also keeps it from posing as a line of ours.
+// oneLine is plain with newlines replaced too, so that such text cannot look like a line of our own output.
 func oneLine(text string) string { return plain(strings.ReplaceAll(text, "\n", " ")) }
 
-// few names the first of many.
+// few joins the first few names, and says how many more there are.
 func few(names []string) string {
 	const shown = 5
 	if len(names) <= shown {
@@ -48,7 +48,7 @@ func printTable(out io.Writer, rows [][]string) error {
 		for i, cell := range row {
 			row[i] = oneLine(cell)
 		}
-		_, _ = fmt.Fprintln(table, strings.Join(row, "\t")) // Flush reports it
+		_, _ = fmt.Fprintln(table, strings.Join(row, "\t")) // Flush returns any error
 	}
 	return table.Flush()
 }

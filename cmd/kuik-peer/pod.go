@@ -25,7 +25,7 @@ const (
 	probeTimeout = 4 * time.Second
 )
 
-// podFlags are those that the chart sets.
+// podFlags are the flags for running in a Kubernetes pod. The chart sets them.
 type podFlags struct {
 	handover               bool
 	probeSocket, apiServer string
@@ -33,19 +33,24 @@ type podFlags struct {
 }
 
 func (f *podFlags) add(flags *pflag.FlagSet) {
-	flags.BoolVar(&f.handover, "handover", false, "take over from a peer that runs on the same data folder, failing no pull, and allow the next to (Linux)")
+	flags.BoolVar(&f.handover, "handover", false,
+		"take over from a peer that runs on the same data directory without failing a pull, and let the next do the same (Linux)")
 	flags.StringVar(&f.probeSocket, "probe-socket", "", "Unix socket on which to answer kuik-peer probe")
 	flags.StringVar(&f.kube.Namespace, "kube-namespace", "", "in a pod: find the other peers among the pods of this namespace")
-	flags.StringVar(&f.kube.Selector, "kube-selector", "app.kubernetes.io/name=kuik-mesh,app.kubernetes.io/component=peer", "labels of those pods")
-	flags.StringVar(&f.kube.ZoneLabel, "kube-zone-label", "topology.kubernetes.io/zone", "label with the zone of the node called --name, unless --zone is given")
-	flags.StringVar(&f.kube.DurableSelector, "kube-durable-nodes", "", "label selector for the nodes of which one keeps a copy of every image")
+	flags.StringVar(&f.kube.Selector, "kube-selector", "app.kubernetes.io/name=kuik-mesh,app.kubernetes.io/component=peer",
+		"labels of those pods")
+	flags.StringVar(&f.kube.ZoneLabel, "kube-zone-label", "topology.kubernetes.io/zone",
+		"label with the zone of the node called --name, unless --zone is given")
+	flags.StringVar(&f.kube.DurableSelector, "kube-durable-nodes", "",
+		"label selector for the nodes of which one keeps a replica of every image")
 	flags.BoolVar(&f.kube.DrainCordoned, "kube-drain-cordoned", true, "drain while the node is cordoned")
-	flags.Var(listValue{list: &f.kube.DrainTaints}, "kube-drain-taint", "drain while the node has a taint with this key, as for those of autoscalers; repeatable")
+	flags.Var(listValue{list: &f.kube.DrainTaints}, "kube-drain-taint",
+		"drain while the node has a taint with this key, as for those of autoscalers; repeatable")
 	flags.StringVar(&f.apiServer, "kube-api-server", "", "URL of the API server (default: its Service address)")
 }
 
 func (f *podFlags) serve(ctx context.Context, cfg node.Config) error {
-	around := node.Surroundings{Handover: f.handover}
+	options := node.Surroundings{Handover: f.handover}
 	if f.kube.Namespace != "" {
 		cluster, err := f.cluster(cfg)
 		if err != nil {
@@ -55,11 +60,14 @@ func (f *podFlags) serve(ctx context.Context, cfg node.Config) error {
 		if f.kube.ZoneLabel != "" {
 			cfg.Zone = machine.Zone
 		}
-		cfg.Durable, cfg.Leaving, cfg.AwaitRemoval = machine.Durable, machine.Leaving, cluster.AwaitRemoval
+		cfg.Durable = machine.Durable
+		cfg.Leaving = machine.Leaving
+		cfg.AwaitRemoval = cluster.AwaitRemoval
 		cfg.Logins.PluginsOptional = true // one DaemonSet covers every kind of node
-		cfg.Seeds, cfg.Problems = cluster.Seeds, cluster.Problems
+		cfg.Seeds = cluster.Seeds
+		cfg.Problems = cluster.Problems
 		cfg.Runtime.Images = cluster.Images
-		around.Accompany = func(ctx context.Context, peer *node.Peer) { cluster.Follow(ctx, peer) }
+		options.Accompany = func(ctx context.Context, peer *node.Peer) { cluster.Follow(ctx, peer) }
 	}
 	if f.probeSocket != "" {
 		var serving atomic.Bool
@@ -68,9 +76,9 @@ func (f *podFlags) serve(ctx context.Context, cfg node.Config) error {
 			return err
 		}
 		defer stop()
-		around.Serving = func() { serving.Store(true) }
+		options.Serving = func() { serving.Store(true) }
 	}
-	return node.Serve(ctx, cfg, around)
+	return node.Serve(ctx, cfg, options)
 }
 
 func (f *podFlags) cluster(cfg node.Config) (*kube.Cluster, error) {
@@ -79,13 +87,16 @@ func (f *podFlags) cluster(cfg node.Config) (*kube.Cluster, error) {
 	}
 	_, port, _ := net.SplitHostPort(cfg.MeshListen)
 	var err error
-	if f.kube.MeshPort, err = strconv.Atoi(port); err != nil || f.kube.MeshPort == 0 {
+	f.kube.MeshPort, err = strconv.Atoi(port)
+	if err != nil || f.kube.MeshPort == 0 {
 		return nil, fmt.Errorf("--mesh-listen %q has no fixed port, so other peers cannot be found; try :7440", cfg.MeshListen)
 	}
 	if cfg.Zone != "" {
 		f.kube.ZoneLabel = ""
 	}
-	f.kube.Node, f.kube.ZoneFile, f.kube.Log = cfg.Name, filepath.Join(cfg.DataDir, "zone"), cfg.Log
+	f.kube.Node = cfg.Name
+	f.kube.ZoneFile = filepath.Join(cfg.DataDir, "zone")
+	f.kube.Log = cfg.Log
 	server, err := kube.InCluster(f.apiServer)
 	if err != nil {
 		return nil, err
@@ -93,15 +104,15 @@ func (f *podFlags) cluster(cfg node.Config) (*kube.Cluster, error) {
 	return kube.New(server, f.kube)
 }
 
-// answerProbes goes on after the process has handed over: it stands by then,
-// and must not be restarted.
+// answerProbes answers kuik-peer probe on a Unix socket. It keeps answering after the process has
+// handed over, because the process is then a standby and the kubelet must not restart it.
 func answerProbes(path string, serving *atomic.Bool) (stop func(), err error) {
 	if info, err := os.Lstat(path); err == nil && info.Mode().Type() == os.ModeSocket {
 		_ = os.Remove(path) // left by a crash
 	}
 	listener, err := net.Listen("unix", path)
 	if err != nil {
-		return nil, fmt.Errorf("--probe-socket: %w; give a short path in a folder that only this process uses", err)
+		return nil, fmt.Errorf("--probe-socket: %w; give a short path in a directory that only this process uses", err)
 	}
 	var answering sync.WaitGroup
 	answering.Go(func() {
@@ -109,8 +120,9 @@ func answerProbes(path string, serving *atomic.Bool) (stop func(), err error) {
 			conn, err := listener.Accept()
 			if errors.Is(err, net.ErrClosed) {
 				return
-			} else if err != nil {
-				time.Sleep(100 * time.Millisecond) // out of descriptors
+			}
+			if err != nil {
+				time.Sleep(100 * time.Millisecond) // probably out of file descriptors, so wait for some to be freed
 				continue
 			}
 			if serving.Load() {

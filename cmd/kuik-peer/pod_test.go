@@ -29,7 +29,8 @@ func pod(t *testing.T, dir, name string, port int, flags ...string) (stop func()
 	root.SetErr(t.Output())
 	root.SetArgs(append([]string{
 		"serve", "--handover", probe, "--name=n", "--min-free=0", "--data-dir=" + filepath.Join(dir, "data"),
-		fmt.Sprint("--listen=127.0.0.1:", port), fmt.Sprint("--status-listen=127.0.0.1:", port+1), fmt.Sprint("--mesh-listen=127.0.0.1:", port+2),
+		fmt.Sprint("--listen=127.0.0.1:", port), fmt.Sprint("--status-listen=127.0.0.1:", port+1),
+		fmt.Sprint("--mesh-listen=127.0.0.1:", port+2),
 	}, flags...))
 	ctx, cancel := context.WithCancel(t.Context())
 	ended := make(chan error, 1)

@@ -10,7 +10,7 @@ import (
 
 const (
 	redrawEvery = 100 * time.Millisecond
-	// barAndFigures is what a line needs besides its label.
+	// barAndFigures is how many columns a line needs besides its label.
 	barAndFigures = 52
 )
 
@@ -21,7 +21,7 @@ const (
 	inPieces unit = false
 )
 
-// progress is one line on a terminal, and nothing elsewhere. Its methods may be called side by side.
+// progress draws a one-line progress bar on a terminal, and nothing on other outputs. It is safe for concurrent use.
 type progress struct {
 	out   io.Writer
 	label string
@@ -37,7 +37,7 @@ func newProgress(out io.Writer, label string, u unit) *progress {
 	if width == 0 {
 		return &progress{}
 	}
-	// A line that wraps cannot be drawn over. The end of a name tells the most.
+	// A line that wraps cannot be redrawn, so shorten the label. Keep its end, which says the most about an image.
 	runes := []rune(oneLine(label))
 	if room := max(width-barAndFigures, 8); len(runes) > room {
 		runes = append([]rune("…"), runes[len(runes)-room+1:]...)
@@ -45,7 +45,7 @@ func newProgress(out io.Writer, label string, u unit) *progress {
 	return &progress{out: out, label: string(runes), unit: u}
 }
 
-// set takes a total of 0 as not known.
+// set updates the bar. A total of 0 means that the total is unknown.
 func (p *progress) set(done, total int64) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -68,7 +68,7 @@ func (p *progress) draw() {
 	if total == 0 {
 		total, done = -1, p.done
 	}
-	// Errors of the bar are those of the terminal, which has no other way to hear of them.
+	// Errors from the bar mean that the terminal cannot be written, so there is nowhere to report them.
 	if p.bar == nil || p.bar.GetMax64() != total {
 		p.erase()
 		p.bar = progressbar.NewOptions64(total,
@@ -92,10 +92,11 @@ func (p *progress) finish() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.erase()
-	p.out, p.bar = nil, nil
+	p.out = nil
+	p.bar = nil
 }
 
-// Write counts.
+// Write adds the length of data to the progress, and discards the data.
 func (p *progress) Write(data []byte) (int, error) {
 	p.add(len(data))
 	return len(data), nil

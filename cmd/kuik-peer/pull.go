@@ -21,9 +21,9 @@ import (
 
 const (
 	pinOwner = "cli"
-	// passingOwner holds the pin that --replicas needs while the copies are made, when none is to stay.
-	passingOwner = "cli/pulling"
-	// Listing the images asks every peer, so it is not done often.
+	// temporaryPinOwner owns the pin that --replicas without --pin needs while the replicas are being made.
+	temporaryPinOwner = "cli/pulling"
+	// imagesInterval is long because listing the images sends a request to every peer.
 	imagesInterval = 500 * time.Millisecond
 )
 
@@ -43,18 +43,20 @@ func pullCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "pull IMAGE...",
 		Short: "Fetch images into the mesh",
-		Long: "Fetch images into the mesh, and return when their copies exist.\n" +
-			"Your Docker login for the registry, if you have one, is lent to the peer.",
+		Long: "Fetch images into the mesh, and return when their replicas exist.\n" +
+			"Your Docker credential for the registry, if you have one, is sent to the peer.",
 		Example: "  kuik-peer pull nginx:1.27 --replicas 5 --pin",
 		Args:    cobra.MinimumNArgs(1),
 		RunE: func(cmd *cobra.Command, names []string) (err error) {
 			if cmd.Flags().Changed("replicas") && p.replicas < 1 {
 				return misuse(cmd, "--replicas is %d; give 1 or more", p.replicas)
 			}
-			if p.client, err = remote.client(); err != nil {
+			p.client, err = remote.client()
+			if err != nil {
 				return err
 			}
-			if p.keychain, err = userKeychain(); err != nil {
+			p.keychain, err = userKeychain()
+			if err != nil {
 				return err
 			}
 			p.terminal = cmd.ErrOrStderr()
@@ -74,7 +76,7 @@ func pullCommand() *cobra.Command {
 	}
 	remote.add(cmd.Flags())
 	cmd.ValidArgsFunction = remote.completeFrom(imageNames)
-	cmd.Flags().IntVar(&p.replicas, "replicas", 0, "copies to make (default: the mesh's)")
+	cmd.Flags().IntVar(&p.replicas, "replicas", 0, "replicas to make (default: the mesh's)")
 	cmd.Flags().BoolVar(&p.pin, "pin", false, "keep that many until unpin, however long they go unused")
 	cmd.Flags().Var(durationValue{&timeout}, "timeout", "how long to wait")
 	return cmd
@@ -83,7 +85,8 @@ func pullCommand() *cobra.Command {
 func reportImages(out io.Writer, remote remoteFlags, listed api.Images) error {
 	if remote.json() {
 		return printJSON(out, listed)
-	} else if len(listed.Images) == 0 {
+	}
+	if len(listed.Images) == 0 {
 		return nil
 	}
 	return printImages(out, listed.Images)
@@ -94,14 +97,14 @@ func (p puller) pull(ctx context.Context, name string) (_ api.Image, err error) 
 	if err != nil {
 		return api.Image{}, err
 	}
-	// Fetching comes first, so that a mistyped name leaves no pin.
-	fetched, err := p.fetch(ctx, requestWithLogin(ctx, p.keychain, image))
+	// Fetch before pinning, so that a mistyped name leaves no pin behind.
+	fetched, err := p.fetch(ctx, requestWithCredential(ctx, p.keychain, image))
 	if err != nil {
 		return api.Image{}, err
 	}
 	change := api.PinChange{Owner: pinOwner, Add: []api.Pin{{Image: image.String(), Copies: p.replicas}}}
 	if !p.pin {
-		change.Owner = passingOwner
+		change.Owner = temporaryPinOwner
 	}
 	if p.pin || p.replicas > 0 {
 		if _, err := p.client.ChangePins(ctx, change); err != nil {
@@ -110,7 +113,8 @@ func (p puller) pull(ctx context.Context, name string) (_ api.Image, err error) 
 	}
 	if !p.pin && p.replicas > 0 {
 		defer func() {
-			_, unpinErr := p.client.ChangePins(context.WithoutCancel(ctx), api.PinChange{Owner: passingOwner, Remove: []string{change.Add[0].Image}})
+			unpin := api.PinChange{Owner: temporaryPinOwner, Remove: []string{change.Add[0].Image}}
+			_, unpinErr := p.client.ChangePins(context.WithoutCancel(ctx), unpin)
 			err = errors.Join(err, unpinErr)
 		}()
 	}
@@ -127,7 +131,7 @@ func (p puller) fetch(ctx context.Context, request api.FetchRequest) (api.FetchR
 		ctx, stop := context.WithCancel(ctx)
 		defer stop()
 		following.Go(func() {
-			_ = poll(ctx, redrawEvery, func() (bool, error) { // the fetch reports what goes wrong
+			_ = poll(ctx, redrawEvery, func() (bool, error) { // Fetch itself reports any failure
 				now, err := p.client.Progress(ctx, request.Image)
 				if err == nil {
 					bar.set(now.Bytes, now.Size)
@@ -139,9 +143,9 @@ func (p puller) fetch(ctx context.Context, request api.FetchRequest) (api.FetchR
 	return p.client.Fetch(ctx, request)
 }
 
-// awaitCopies takes a name with a digest.
+// awaitCopies waits until an image has its wanted replicas, or one on every live peer. name must have a digest.
 func (p puller) awaitCopies(ctx context.Context, name ref.Image) (row api.Image, _ error) {
-	bar := newProgress(p.terminal, name.Repository.String()+" copies", inPieces)
+	bar := newProgress(p.terminal, name.Repository.String()+" replicas", inPieces)
 	defer bar.finish()
 	goal := 1
 	err := poll(ctx, imagesInterval, func() (bool, error) {
@@ -152,12 +156,13 @@ func (p puller) awaitCopies(ctx context.Context, name ref.Image) (row api.Image,
 			return false, err
 		}
 		able := slices.DeleteFunc(status.Peers, func(peer api.Peer) bool { return peer.State != "alive" })
-		row, goal = current, max(1, min(max(current.Wanted, p.replicas), len(able)))
+		row = current
+		goal = max(1, min(max(current.Wanted, p.replicas), len(able)))
 		bar.set(int64(len(row.Holders)), int64(goal))
 		return len(row.Holders) >= goal, nil
 	})
 	if errors.Is(err, errTimedOut) {
-		err = fmt.Errorf("%w with %d of %d copies made; see what holds it up with: kuik-peer status", err, len(row.Holders), goal)
+		err = fmt.Errorf("%w with %d of %d replicas made; see what holds it up with: kuik-peer status", err, len(row.Holders), goal)
 	}
 	return row, err
 }
@@ -178,7 +183,8 @@ func unpinCommand() *cobra.Command {
 			set, err := client.ChangePins(cmd.Context(), api.PinChange{Owner: pinOwner, Remove: names})
 			if err != nil {
 				return err
-			} else if remote.json() {
+			}
+			if remote.json() {
 				return printJSON(cmd.OutOrStdout(), set)
 			}
 			_, err = fmt.Fprintln(cmd.OutOrStdout(), "unpinned", oneLine(strings.Join(names, ", ")))

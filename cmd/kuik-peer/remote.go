@@ -20,7 +20,7 @@ import (
 
 const defaultStatusPort = "7438"
 
-// remoteFlags are those of the commands that talk to a running peer.
+// remoteFlags are the flags of the commands that talk to a running peer.
 type remoteFlags struct{ addr, secretFile, output string }
 
 func (f *remoteFlags) add(flags *pflag.FlagSet) {
@@ -34,7 +34,7 @@ func (f *remoteFlags) addOutput(flags *pflag.FlagSet) {
 	flags.VarP(choiceValue{&f.output, []string{"text", "json"}}, "output", "o", "form of the output")
 }
 
-// defaultAddr follows the peer's own setting, so that no flag is needed beside it.
+// defaultAddr uses KUIK_STATUS_LISTEN if it is set, so that a command run in the peer's own environment needs no --addr.
 func defaultAddr() string {
 	host, port, err := net.SplitHostPort(os.Getenv("KUIK_STATUS_LISTEN"))
 	if err != nil {
@@ -52,7 +52,8 @@ func (f *remoteFlags) ring() (secret.Ring, error) {
 	if f.secretFile != "" {
 		return secret.Load(f.secretFile)
 	}
-	// A mesh of one has made its own. If there is none, commands that need it say so.
+	// A peer started without a secret has generated one in its data directory.
+	// If there is none, the commands that need a secret report that.
 	ring, _ := secret.Load(filepath.Join(cmp.Or(os.Getenv("KUIK_DATA_DIR"), defaultDataDir()), "secret"))
 	return ring, nil
 }
@@ -62,7 +63,7 @@ func (f *remoteFlags) client() (*api.Client, error) {
 	return api.NewClient(f.address(), ring), err
 }
 
-// address takes a URL too, and a host without the usual port.
+// address returns --addr as HOST:PORT. It also accepts a URL, and a host without a port.
 func (f *remoteFlags) address() string {
 	address := strings.TrimSuffix(strings.TrimPrefix(strings.TrimSpace(f.addr), "http://"), "/")
 	if _, _, err := net.SplitHostPort(address); err != nil {
@@ -71,7 +72,7 @@ func (f *remoteFlags) address() string {
 	return address
 }
 
-// within runs work for at most timeout, and then says that this is why it failed.
+// within runs work with a timeout. If work fails after the timeout has passed, the error wraps errTimedOut.
 func within(ctx context.Context, timeout time.Duration, work func(context.Context) error) error {
 	ctx, cancel := context.WithTimeoutCause(ctx, timeout, errTimedOut)
 	defer cancel()

@@ -13,7 +13,7 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/oci/ref"
 )
 
-// parseImage also takes the name that a rewritten pod shows, since that is the one people copy.
+// parseImage parses an image name. It also accepts a rewritten name, since people paste the one that a pod shows.
 func parseImage(name string) (ref.Image, error) {
 	name = strings.TrimSpace(name)
 	if image, rewritten := ref.Original(cmp.Or(os.Getenv("KUIK_LISTEN"), "localhost:7439"), name); rewritten {
@@ -27,7 +27,7 @@ func parseImage(name string) (ref.Image, error) {
 }
 
 func userKeychain() (*login.Keychain, error) {
-	home, _ := os.UserHomeDir() // without one there is no login to find
+	home, _ := os.UserHomeDir() // without a home directory there is no credential to find
 	cfg := login.Config{Log: slog.New(slog.DiscardHandler)}
 	path := filepath.Join(cmp.Or(os.Getenv("DOCKER_CONFIG"), filepath.Join(home, ".docker")), "config.json")
 	if _, err := os.Stat(path); err == nil {
@@ -36,8 +36,8 @@ func userKeychain() (*login.Keychain, error) {
 	return login.New(cfg)
 }
 
-// requestWithLogin lends the user's login for the image's registry, if there is one.
-func requestWithLogin(ctx context.Context, keychain *login.Keychain, image ref.Image) api.FetchRequest {
+// requestWithCredential returns a request that carries the user's credential for the image's registry, if there is one.
+func requestWithCredential(ctx context.Context, keychain *login.Keychain, image ref.Image) api.FetchRequest {
 	request := api.FetchRequest{Image: image.String()}
 	for _, identity := range keychain.For(image.Repository) {
 		if credential, err := identity.Credential(ctx); err == nil && credential.Password != "" {

@@ -14,11 +14,14 @@ func addRuntimeFlags(flags *pflag.FlagSet, cfg *node.Config) {
 	runtime := &cfg.Runtime
 	flags.StringVar(&runtime.Root, "host-root", "/", "where the node's files are; the next three paths are under it")
 	flags.StringVar(&runtime.Hosts, "containerd-hosts", "", "containerd's config_path, whose CAs and mirrors the peer then uses")
-	flags.StringVar(&runtime.ConfigFile, "containerd-config", "", "containerd's config.toml, to check that it reads that folder")
-	flags.StringVar(&runtime.Content, "containerd-content", "", "containerd's content store, from which running images are taken without a download")
+	flags.StringVar(&runtime.ConfigFile, "containerd-config", "", "containerd's config.toml, to check that it reads that directory")
+	flags.StringVar(&runtime.Content, "containerd-content", "",
+		"containerd's content store, from which running images are imported without a download")
 	modes := []string{string(node.NoMirror), string(node.MirrorByThePeer), string(node.MirrorByTheOperator)}
-	flags.Var(choiceValue{(*string)(&runtime.Mirror), modes}, "mirror", "be the runtime's mirror: registered in --containerd-hosts while the peer runs, or by you")
-	flags.Var(durationValue{&cfg.MirrorTimeout}, "mirror-timeout", "how long a mirror waits for a silent registry before the runtime goes on without it")
+	flags.Var(choiceValue{(*string)(&runtime.Mirror), modes}, "mirror",
+		"be the runtime's mirror: registered in --containerd-hosts while the peer runs, or by you")
+	flags.Var(durationValue{&cfg.MirrorTimeout}, "mirror-timeout",
+		"how long a mirror waits for a registry to respond before the runtime goes on without it")
 }
 
 func unregisterCommand() *cobra.Command {
@@ -26,9 +29,9 @@ func unregisterCommand() *cobra.Command {
 	var form remoteFlags
 	cmd := &cobra.Command{
 		Use:   "unregister",
-		Short: "Take a peer that was killed out of containerd's host configuration",
-		Long: "Take a peer out of containerd's host configuration on this node, which leaves each file as it was before.\n" +
-			"A peer that stops in good order does that by itself.",
+		Short: "Remove a peer that was killed from containerd's host configuration",
+		Long: "Remove a peer from containerd's host configuration on this node, which leaves each file as it was before.\n" +
+			"A peer that shuts down cleanly does that by itself.",
 		Example: "  kuik-peer unregister --containerd-hosts /var/lib/rancher/k3s/agent/etc/containerd/certs.d",
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {

@@ -13,7 +13,7 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/node"
 )
 
-// gcPercent trades a little CPU for memory, which a peer takes from every node.
+// gcPercent spends a little more CPU to use less memory, because a peer's memory is a cost on every node.
 const gcPercent = 50
 
 func serveCommand() *cobra.Command {
@@ -23,7 +23,8 @@ func serveCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "serve",
 		Short: "Run a peer",
-		Long:  "Run a peer. With no flags it is a mesh of one.\n\nEach flag can also be set in the environment: --data-dir is KUIK_DATA_DIR.",
+		Long: "Run a peer. With no flags it is a mesh of one.\n\n" +
+			"Each flag can also be set in the environment: --data-dir is KUIK_DATA_DIR.",
 		Example: `  kuik-peer serve
   kuik-peer serve --secret-file /etc/kuik/secret --join 10.0.0.5:7440 --zone a`,
 		Args: cobra.NoArgs,
@@ -31,14 +32,15 @@ func serveCommand() *cobra.Command {
 			if os.Getenv("GOGC") == "" {
 				debug.SetGCPercent(gcPercent)
 			}
-			cfg.Version, cfg.Log = release(), newLogger(cmd.ErrOrStderr(), logLevel, logFormat)
+			cfg.Version = release()
+			cfg.Log = newLogger(cmd.ErrOrStderr(), logLevel, logFormat)
 			return pod.serve(cmd.Context(), cfg)
 		},
 	}
 	flags := cmd.Flags()
 	flags.SortFlags = false
 	addPeerFlags(flags, &cfg)
-	addKeepingFlags(flags, &cfg)
+	addStorageFlags(flags, &cfg)
 	addUpstreamFlags(flags, &cfg)
 	addRuntimeFlags(flags, &cfg)
 	pod.add(flags)
@@ -58,23 +60,26 @@ func defaultDataDir() string {
 func addPeerFlags(flags *pflag.FlagSet, cfg *node.Config) {
 	hostname, _ := os.Hostname() // without one, the peer asks for --name
 	flags.StringVar(&cfg.Name, "name", hostname, "this peer's name, unique in the mesh")
-	flags.StringVar(&cfg.DataDir, "data-dir", defaultDataDir(), "folder for all state, created if missing")
+	flags.StringVar(&cfg.DataDir, "data-dir", defaultDataDir(), "directory for all state, created if missing")
 	flags.StringVar(&cfg.Listen, "listen", cfg.Listen, "the pull endpoint, on loopback; localhost means both 127.0.0.1 and ::1")
 	flags.BoolVar(&cfg.KuikV1Names, "kuik-v1-names", false, "also serve the image names that kube-image-keeper v1 wrote")
 	flags.StringVar(&cfg.StatusListen, "status-listen", cfg.StatusListen, "status, health and metrics")
 	flags.StringVar(&cfg.MeshListen, "mesh-listen", cfg.MeshListen, "where other peers reach this one; the next two ports are used too")
-	flags.StringVar(&cfg.AdvertiseAddress, "advertise-address", "", "IP address given to other peers (default: the host of --mesh-listen, else the first interface's)")
+	flags.StringVar(&cfg.AdvertiseAddress, "advertise-address", "",
+		"IP address given to other peers (default: the host of --mesh-listen, else the first interface's)")
 	flags.Var(listValue{list: &cfg.Join}, "join", "another peer's --mesh-listen, or a DNS name for several; repeatable")
-	flags.StringVar(&cfg.SecretFile, "secret-file", "", "the mesh secret, 32 or more characters; needed with --join (default: one made in the data folder)")
+	flags.StringVar(&cfg.SecretFile, "secret-file", "",
+		"the mesh secret, 32 or more characters; needed with --join (default: one made in the data directory)")
 	flags.StringVar(&cfg.Zone, "zone", "", "failure domain")
-	flags.Var(durationValue{&cfg.Patience}, "peer-timeout", "how long a silent peer holds up a pull before it is passed over")
+	flags.Var(durationValue{&cfg.Patience}, "peer-timeout", "how long a pull waits for a peer to respond before it tries another source")
 }
 
-func addKeepingFlags(flags *pflag.FlagSet, cfg *node.Config) {
-	flags.IntVar(&cfg.Replicas, "replicas", cfg.Replicas, "copies of an image that has no pin")
+func addStorageFlags(flags *pflag.FlagSet, cfg *node.Config) {
+	flags.IntVar(&cfg.Replicas, "replicas", cfg.Replicas, "replicas of an image that has no pin")
 	flags.Var(durationValue{&cfg.RepairDelay}, "repair-delay", "how long a vanished holder may take to come back")
-	flags.Var(listValue{list: &cfg.Platforms}, "platform", "platform to keep, such as linux/arm64; repeatable (default: those of the live peers)")
-	flags.Var(sizeValue{&cfg.MaxSize}, "max-size", "cap on the data folder: 32MiB, 50Gi, 20GB, or a share of the disk")
+	flags.Var(listValue{list: &cfg.Platforms}, "platform",
+		"platform to keep, such as linux/arm64; repeatable (default: those of the live peers)")
+	flags.Var(sizeValue{&cfg.MaxSize}, "max-size", "cap on the data directory: 32MiB, 50Gi, 20GB, or a share of the disk")
 	flags.Var(sizeValue{&cfg.MinFree}, "min-free", "space to leave free on the disk, clear of the kubelet's eviction threshold")
 	flags.Var(durationValue{&cfg.Expiry}, "expiry", "how long an unused, unpinned image stays")
 	flags.Var(durationValue{&cfg.TagTTL}, "tag-ttl", "how long a tag may be served without asking upstream")
@@ -85,14 +90,18 @@ func addKeepingFlags(flags *pflag.FlagSet, cfg *node.Config) {
 func addUpstreamFlags(flags *pflag.FlagSet, cfg *node.Config) {
 	flags.Var(listValue{list: &cfg.Upstream.Insecure}, "insecure-registry", "HOST[:PORT] that may be reached over plain HTTP; repeatable")
 	flags.Var(listValue{list: &cfg.Upstream.CAFiles}, "registry-ca", "PEM file, trusted in addition to the system's roots; repeatable")
-	flags.Var(listValue{&cfg.Upstream.ClientCerts, true}, "registry-client-cert", "HOST=CERT,KEY: the PEM files to present to a registry; repeatable")
+	flags.Var(listValue{&cfg.Upstream.ClientCerts, true}, "registry-client-cert",
+		"HOST=CERT,KEY: the PEM files to present to a registry; repeatable")
 	flags.Var(listValue{list: &cfg.Upstream.Mirrors}, "registry-mirror", "REGISTRY=URL: reach a registry by way of another; repeatable")
 	flags.Var(listValue{list: &cfg.Upstream.Allowed}, "allowed-registry", "serve only this registry; repeatable (default: any)")
-	flags.Var(durationValue{&cfg.Upstream.Retry}, "upstream-retry", "how long a registry that cannot be reached is tried again, for a link that drops")
-	flags.Var(rateValue{&cfg.UpstreamBackgroundRate}, "upstream-background-rate", "cap on downloads from registries that no runtime waits for, in bytes a second (default: --background-rate)")
-	flags.StringVar(&cfg.Logins.DockerConfig, "docker-config", "", "Docker config file with the peer's own logins, which every caller on this node may use")
-	flags.StringVar(&cfg.Logins.PluginConfig, "credential-provider-config", "", "the kubelet's CredentialProviderConfig file or folder")
-	flags.StringVar(&cfg.Logins.PluginDir, "credential-provider-dir", "", "folder of the kubelet's credential provider plugins")
+	flags.Var(durationValue{&cfg.Upstream.Retry}, "upstream-retry",
+		"how long a registry that cannot be reached is tried again, for a link that drops")
+	flags.Var(rateValue{&cfg.UpstreamBackgroundRate}, "upstream-background-rate",
+		"cap on downloads from registries that no runtime waits for, in bytes a second (default: --background-rate)")
+	flags.StringVar(&cfg.Logins.DockerConfig, "docker-config", "",
+		"Docker config file with the peer's own credentials, which every caller on this node may use")
+	flags.StringVar(&cfg.Logins.PluginConfig, "credential-provider-config", "", "the kubelet's CredentialProviderConfig file or directory")
+	flags.StringVar(&cfg.Logins.PluginDir, "credential-provider-dir", "", "directory of the kubelet's credential provider plugins")
 }
 
 func newLogger(out io.Writer, level, format string) *slog.Logger {

@@ -22,8 +22,8 @@ func statusCommand() *cobra.Command {
 	var without []string
 	cmd := &cobra.Command{
 		Use:   "status",
-		Short: "Show the verdict, the peers and the problems",
-		Long: "Show the verdict, the peers and the problems, as one peer sees them. It exits 0 only when the health is ok.\n" +
+		Short: "Show the health, the peers and the problems",
+		Long: "Show the health, the peers and the problems, as one peer sees them. It exits 0 only when the health is ok.\n" +
 			"With --without it lists the images that would be lost with those peers, and exits 0 only if there are none.",
 		Example: "  kuik-peer status --wait 1m\n  kuik-peer status --without zone=a,node=worker-7",
 		Args:    cobra.NoArgs,
@@ -53,11 +53,11 @@ func statusCommand() *cobra.Command {
 	remote.add(cmd.Flags())
 	cmd.Flags().Var(durationValue{&wait}, "wait", "how long to wait for the health to be ok")
 	cmd.Flags().Var(listValue{list: &without}, "without", "zone=NAME or node=NAME: what would be lost with it; repeatable")
-	_ = cmd.RegisterFlagCompletionFunc("without", remote.completeFrom(lossNames)) // it exists
+	_ = cmd.RegisterFlagCompletionFunc("without", remote.completeFrom(lossNames)) // fails only for an unknown flag
 	return cmd
 }
 
-// awaitHealth returns the last state, healthy or not.
+// awaitHealth polls the status until it is healthy or wait has passed, and returns the last result.
 func awaitHealth(ctx context.Context, client *api.Client, wait time.Duration) (api.Status, error) {
 	for deadline := time.Now().Add(wait); ; {
 		status, err := client.Status(ctx)
@@ -83,16 +83,19 @@ func printStatus(out io.Writer, status api.Status) error {
 			peer.State += " (durable)"
 		}
 		rows = append(rows, []string{
-			peer.Name, cmp.Or(peer.Zone, "-"), peer.State, humanize.Time(peer.Since), peer.Address, bytesText(peer.Capacity), bytesText(peer.Room),
+			peer.Name, cmp.Or(peer.Zone, "-"), peer.State, humanize.Time(peer.Since),
+			peer.Address, bytesText(peer.Capacity), bytesText(peer.Room),
 		})
 	}
 	var text strings.Builder
-	fmt.Fprintf(&text, "Mesh %s: %d of %d peers running, as %s sees it\n\n", paintHealth(out, status.Health, string(status.Health)), running, len(status.Peers), oneLine(status.Name))
+	fmt.Fprintf(&text, "Mesh %s: %d of %d peers running, as %s sees it\n\n", paintHealth(out, status.Health, string(status.Health)),
+		running, len(status.Peers), oneLine(status.Name))
 	if err := printTable(&text, rows); err != nil {
 		return err
 	}
 	for _, problem := range status.Problems {
-		fmt.Fprintf(&text, "\n%s: %s\n  %s\n", paintHealth(out, problem.Health, string(problem.Code)), oneLine(problem.Message), oneLine(problem.Cure))
+		fmt.Fprintf(&text, "\n%s: %s\n  %s\n", paintHealth(out, problem.Health, string(problem.Code)),
+			oneLine(problem.Message), oneLine(problem.Cure))
 	}
 	_, err := io.WriteString(out, text.String())
 	return err

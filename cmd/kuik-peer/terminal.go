@@ -7,7 +7,7 @@ import (
 	"golang.org/x/term"
 )
 
-// colour is an SGR code.
+// colour is an ANSI SGR (select graphic rendition) code.
 type colour string
 
 const (
@@ -30,9 +30,10 @@ func terminalWidth(out io.Writer) int {
 	return usual
 }
 
-// paint makes text plain, and colours it for a terminal. Colour never says what the words do not.
+// paint makes text plain, and colours it if out is a terminal. The text must be understandable without the colour.
 func paint(out io.Writer, c colour, text string) string {
-	if text = plain(text); terminalWidth(out) == 0 || os.Getenv("NO_COLOR") != "" {
+	text = plain(text)
+	if terminalWidth(out) == 0 || os.Getenv("NO_COLOR") != "" {
 		return text
 	}
 	return "\x1b[" + string(c) + "m" + text + "\x1b[0m"

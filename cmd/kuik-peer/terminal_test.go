@@ -39,7 +39,7 @@ func TestOnlyATerminalGetsBarsAndColour(t *testing.T) {
 
 	out, err := onTerminal(t, "pull", m.name("shop"), "--replicas", "3")
 	require.NoError(t, err)
-	assert.Regexp(t, `(?s)copies +\d+% \|.*\r\x1b\[KIMAGE`, out)
+	assert.Regexp(t, `(?s)replicas +\d+% \|.*\r\x1b\[KIMAGE`, out)
 	assert.NotRegexp(t, `[\r\x1b]`, m.succeeds("pull", m.name("shop")))
 
 	out, _ = onTerminal(t, "status") // of either health

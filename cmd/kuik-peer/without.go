@@ -17,7 +17,7 @@ import (
 type loss struct {
 	// Without names those peers.
 	Without []string `json:"without"`
-	// Lost images would have no copy, and Reduced ones fewer than wanted. Holders are those that would remain.
+	// Lost images would have no replica, and Reduced ones fewer than wanted. Holders are those that would remain.
 	Lost    []api.Image `json:"lost"`
 	Reduced []api.Image `json:"reduced"`
 	// Unaffected counts the others.
@@ -46,7 +46,7 @@ func reportLoss(cmd *cobra.Command, remote remoteFlags, client *api.Client, stat
 	return err
 }
 
-// selectPeers refuses a selector that matches nothing, since a typing error would look like good news.
+// selectPeers returns the peers that match. It rejects a selector that matches none, since a typo would look like no loss.
 func selectPeers(peers []api.Peer, selectors []string) (names []string, _ error) {
 	if len(selectors) == 0 {
 		return nil, errors.New("give zone=NAME or node=NAME")
@@ -63,11 +63,13 @@ func selectPeers(peers []api.Peer, selectors []string) (names []string, _ error)
 			if kind == "zone" {
 				has = peer.Zone
 			}
-			if known = append(known, cmp.Or(has, "(none)")); has == value {
+			known = append(known, cmp.Or(has, "(none)"))
+			if has == value {
 				names = append(names, peer.Name)
 			}
 		}
-		if slices.Sort(known); !slices.Contains(known, value) {
+		slices.Sort(known)
+		if !slices.Contains(known, value) {
 			return nil, fmt.Errorf("the mesh has no %s %q, only %s", kind, value, few(slices.Compact(known)))
 		}
 	}
@@ -92,20 +94,21 @@ func lossOf(listed api.Images, gone []string) loss {
 			found.Unaffected++
 		}
 	}
-	// What workloads need comes first.
+	// List pinned images first, because workloads need them.
 	slices.SortStableFunc(found.Lost, func(a, b api.Image) int { return cmp.Compare(min(len(b.PinnedBy), 1), min(len(a.PinnedBy), 1)) })
 	return found
 }
 
 func printLoss(out io.Writer, found loss, selectors string) error {
-	verdict, total := paint(out, green, "no image would be lost"), len(found.Lost)+len(found.Reduced)+found.Unaffected
+	summary := paint(out, green, "no image would be lost")
+	total := len(found.Lost) + len(found.Reduced) + found.Unaffected
 	if len(found.Lost) > 0 {
-		verdict = paint(out, red, fmt.Sprintf("%d of %s would be lost", len(found.Lost), counted(total, "image")))
+		summary = paint(out, red, fmt.Sprintf("%d of %s would be lost", len(found.Lost), counted(total, "image")))
 	}
 	var text strings.Builder
-	fmt.Fprintf(&text, "Without %s (%s): %s\n", plain(selectors), counted(len(found.Without), "peer"), verdict)
+	fmt.Fprintf(&text, "Without %s (%s): %s\n", plain(selectors), counted(len(found.Without), "peer"), summary)
 	if len(found.Reduced) > 0 {
-		fmt.Fprintf(&text, "%s would have fewer copies than wanted until repaired.\n", counted(len(found.Reduced), "image"))
+		fmt.Fprintf(&text, "%s would have fewer replicas than wanted until repaired.\n", counted(len(found.Reduced), "image"))
 	}
 	if len(found.Silent) > 0 {
 		fmt.Fprintf(&text, "Not counted, as they did not answer: %s\n", plain(few(found.Silent)))
@@ -113,13 +116,15 @@ func printLoss(out io.Writer, found loss, selectors string) error {
 	if len(found.Lost) > 0 {
 		rows := [][]string{{"IMAGE", "DIGEST", "SIZE", "NEEDED BY", "NOTES"}}
 		for _, image := range found.Lost {
-			rows = append(rows, []string{shortName(image), shortened(image.Digest), bytesText(image.Size), cmp.Or(few(image.PinnedBy), "-"), notes(image)})
+			rows = append(rows, []string{
+				shortName(image), shortened(image.Digest), bytesText(image.Size), cmp.Or(few(image.PinnedBy), "-"), notes(image),
+			})
 		}
 		text.WriteString("\n")
 		if err := printTable(&text, rows); err != nil {
 			return err
 		}
-		text.WriteString("\nThey could then come only from their registries. Raise their copies, or drain those peers first.\n")
+		text.WriteString("\nThey could then come only from their registries. Raise their replicas, or drain those peers first.\n")
 	}
 	_, err := io.WriteString(out, text.String())
 	return err

@@ -84,7 +84,7 @@ func always[Answer any](t testing.TB, answer Answer) http.HandlerFunc {
 func TestALargeMeshMakesASmallPage(t *testing.T) {
 	t.Parallel()
 	b := open(t, largeMesh(t))
-	b.await("#verdict", "Workloads in all 200 namespaces can still start", "10,000 of 10,000", "495 of 500")
+	b.await("#summary", "Workloads in all 200 namespaces can still start", "10,000 of 10,000", "495 of 500")
 	b.await("#transfers", "340 under way")
 	assert.Less(t, eval[int](b, `document.querySelectorAll('*').length`), 2000)
 	b.inspect("large")

@@ -38,7 +38,7 @@ func TestThePageFollowsAnOutage(t *testing.T) {
 	for _, peer := range s.Peers {
 		s.pull(peer, nginx)
 	}
-	b.await("#verdict", "Workloads in shop can still start", "Every image has its copies", "2 of 2")
+	b.await("#summary", "Workloads in shop can still start", "Every image has its replicas", "2 of 2")
 	b.await("#upstreams", hub+" answering", "76 left of 100 per 6 h")
 	b.await("#traffic .total", "4.0 MiB", "of 14 MiB served")
 	b.await("#health", "Mesh ok")
@@ -50,7 +50,7 @@ func TestThePageFollowsAnOutage(t *testing.T) {
 	s.pull(s.Peers[0], app)
 	s.pin("billing", 3, ledger)
 	s.Peers[2].Kill()
-	b.await("#verdict", "Some workloads in billing cannot start", "Those in 1 other namespace can")
+	b.await("#summary", "Some workloads in billing cannot start", "Those in 1 other namespace can")
 	b.await("#risk", "Not cached "+ledger, "used by billing")
 	b.await("#upstreams", ours+" failing")
 	b.await("#peers", "n2 down")
@@ -76,12 +76,12 @@ func TestAnImageWhoseHolderDiedCannotStart(t *testing.T) {
 	s.pull(s.Peers[1], app)
 	b := open(t, pageOf(s.Peers[0]))
 	b.await("#answer", "Workloads in shop can still start")
-	b.await("#risk", "1 of 2 "+app, "Can start from its last copy")
+	b.await("#risk", "1 of 2 "+app, "Can start from its last replica")
 	b.await("#problems", string(api.CodePinnedImagesDoNotFit))
 	assert.Empty(t, b.texts("#peers .badge"), "an image's problem is not its holder's")
 	s.Peers[1].Kill()
 	b.await("#answer", "Some workloads in shop cannot start")
-	b.await("#risk", "No copy "+app)
+	b.await("#risk", "No replica "+app)
 }
 
 func TestTheListWorksByKeyboard(t *testing.T) {

@@ -5,11 +5,11 @@ import (
 	"time"
 )
 
-// Activity is what the whole mesh is doing, served at GET /status/activity.
+// Activity is what the entire mesh is doing, served at GET /status/activity.
 type Activity struct {
-	// At is when the peers were asked. One answer serves every caller for a second, or longer in a large mesh.
+	// At is when the peers were polled. The result is cached for a second, or longer in a large mesh.
 	At time.Time `json:"at"`
-	// Health is the worst verdict of any peer that answered.
+	// Health is the worst health of any peer that responded.
 	Health   Health        `json:"health"`
 	Problems []MeshProblem `json:"problems"`
 	Peers    []PeerLoad    `json:"peers"`
@@ -17,20 +17,20 @@ type Activity struct {
 	Transfers     []Transfer `json:"transfers"`
 	TransferCount int        `json:"transferCount"`
 	Upstreams     []Upstream `json:"upstreams"`
-	// Hour and Day are what the running peers remember. A peer's share is lost when it restarts.
+	// Hour and Day sum the traffic that the running peers have recorded. A peer's share is lost when it restarts.
 	Hour Traffic `json:"hour"`
 	Day  Traffic `json:"day"`
-	// Silent names the live peers that did not answer.
+	// Silent names the live peers that did not respond.
 	Silent []string `json:"silent,omitempty"`
 }
 
-// MeshProblem is one code as all peers report it, in the words of the first that finds it gravest.
+// MeshProblem merges all peers' reports of one code. Its message is from the first peer that reports the highest severity.
 type MeshProblem struct {
 	Problem
 	Peers []string `json:"peers"`
 }
 
-// PeerLoad is a peer's own account of itself.
+// PeerLoad is what a peer reports about itself.
 type PeerLoad struct {
 	Name    string `json:"name"`
 	Version string `json:"version"`
@@ -47,35 +47,35 @@ type Transfer struct {
 	Digest     string `json:"digest"`
 	Size       int64  `json:"size"`
 	Done       int64  `json:"done"`
-	// Parent is the peer that feeds it. With none, and Upstream unset, it waits for a source.
+	// Parent is the peer that it reads from. If Parent is empty and Upstream is false, it is waiting for a source.
 	Parent   string `json:"parent,omitempty"`
 	Upstream bool   `json:"upstream"`
 	// Background means that no runtime waits for it.
 	Background bool `json:"background"`
 }
 
-// UpstreamState is how a registry behaved when it was last asked. Nothing probes it in between.
+// UpstreamState is a registry's health at the last request to it. Registries are not probed between requests.
 type UpstreamState string
 
-// The states of a registry. One that refuses a login or lacks an image is answering.
+// The states of a registry. One that rejects a credential or lacks an image counts as answering.
 const (
 	UpstreamAnswering UpstreamState = "answering"
 	UpstreamLimited   UpstreamState = "limited"
 	UpstreamFailing   UpstreamState = "failing"
 )
 
-// Upstream is a registry as the peer that asked it last found it.
+// Upstream is a registry's health, as seen by the peer that sent it the latest request.
 type Upstream struct {
 	Registry string        `json:"registry"`
 	State    UpstreamState `json:"state"`
 	Cause    string        `json:"cause,omitempty"`
 	Asked    time.Time     `json:"asked"`
 	AskedBy  string        `json:"askedBy"`
-	// RateLimit is absent unless the registry tells it.
+	// RateLimit is absent unless the registry reports one.
 	RateLimit *RateLimit `json:"rateLimit,omitempty"`
 }
 
-// RateLimit is the lowest quota that a registry has told any peer of, within the quota's window.
+// RateLimit is the lowest remaining quota that a registry has reported to any peer within the quota's window.
 type RateLimit struct {
 	Remaining int64 `json:"remaining"`
 	// Limit and WindowSeconds are 0 where the registry did not say.
@@ -93,7 +93,7 @@ type Traffic struct {
 	Upstream []int64 `json:"upstream"`
 }
 
-// Activity returns what the whole mesh is doing.
+// Activity returns what the entire mesh is doing.
 func (c *Client) Activity(ctx context.Context) (Activity, error) {
 	return read[Activity](ctx, c, "/status/activity")
 }

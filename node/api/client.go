@@ -21,7 +21,7 @@ const (
 	defaultTimeout = 30 * time.Second
 )
 
-// The failures that are not a peer's refusal, which is an *Error.
+// The errors for calls that get no response from a peer. A peer's error response is an *Error.
 var (
 	ErrNoPeer   = errors.New("no peer answers")
 	ErrNoSecret = errors.New("this needs the mesh secret; give --secret-file")
@@ -37,7 +37,7 @@ type Client struct {
 // NewClient returns a client for the status port at addr (host:port). With the
 // zero Ring it can only read, and only over loopback.
 func NewClient(addr string, ring secret.Ring) *Client {
-	// Peers are never behind the proxy that leads to registries.
+	// Use no proxy: the one in the environment is meant for registries.
 	transport := &http.Transport{DialContext: (&net.Dialer{Timeout: 3 * time.Second}).DialContext, DisableKeepAlives: true}
 	return &Client{addr: addr, ring: ring, http: &http.Client{Transport: transport}}
 }
@@ -50,7 +50,7 @@ func (c *Client) Status(ctx context.Context) (Status, error) {
 	return read[Status](ctx, c, "/status")
 }
 
-// Images lists the images of the whole mesh. The peer asks every other, so poll it sparingly.
+// Images lists the images of the entire mesh. The peer sends a request to every other, so poll it sparingly.
 func (c *Client) Images(ctx context.Context) (Images, error) {
 	return read[Images](ctx, c, "/status/images")
 }
@@ -75,12 +75,12 @@ func (c *Client) Fetch(ctx context.Context, request FetchRequest) (FetchResult, 
 	return change[FetchResult](ctx, c, "/v1/fetch", request)
 }
 
-// Drain starts or stops moving the peer's copies elsewhere. Repeat it to follow the progress.
+// Drain starts or stops moving the peer's replicas elsewhere. Repeat it to follow the progress.
 func (c *Client) Drain(ctx context.Context, request DrainRequest) (DrainResult, error) {
 	return change[DrainResult](ctx, c, "/v1/drain", request)
 }
 
-// Evict removes an unpinned image from the whole mesh.
+// Evict removes an unpinned image from the entire mesh.
 func (c *Client) Evict(ctx context.Context, request EvictRequest) (EvictResult, error) {
 	return change[EvictResult](ctx, c, "/v1/evict", request)
 }
@@ -132,7 +132,7 @@ func receive[Reply any](ctx context.Context, c *Client, method, path, nonce stri
 	return reply, nil
 }
 
-// send turns any status but 200 into an error.
+// send makes one request, and turns any status but 200 into an error.
 func (c *Client) send(ctx context.Context, method, path, nonce string, body io.Reader) (*http.Response, error) {
 	request, err := http.NewRequestWithContext(ctx, method, "http://"+c.addr+path, body)
 	if err != nil {
@@ -146,7 +146,8 @@ func (c *Client) send(ctx context.Context, method, path, nonce string, body io.R
 	}
 	response, err := c.http.Do(request)
 	if err != nil {
-		return nil, fmt.Errorf("%w at %s (%w); check that it runs and that this is its status port", ErrNoPeer, c.addr, errors.Unwrap(err))
+		return nil, fmt.Errorf("%w at %s (%w); check that it runs and that this is its status port",
+			ErrNoPeer, c.addr, errors.Unwrap(err))
 	}
 	if response.StatusCode == http.StatusOK {
 		return response, nil

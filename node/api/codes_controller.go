@@ -31,7 +31,10 @@ const (
 func controllerKinds() []Kind {
 	return []Kind{
 		{CodeFetchFailed, HealthDegraded, "Check the image's name and pull secret, and that the peers reach its registry."},
-		{CodeGoneUpstream, HealthDegraded, "Push the image again, or move the workload to another. Until then the mesh serves its copy."},
+		{
+			CodeGoneUpstream, HealthDegraded,
+			"Push the image again, or move the workload to another. Until then the mesh serves its replica.",
+		},
 		{CodeRescued, HealthDegraded, "If this repeats, run kuik-peer doctor IMAGE in the peer's pod on that node."},
 		{CodeRescueFailed, HealthDegraded, "Let the controller change the pod's image, or delete the pod."},
 		{CodeInvalidSettings, HealthDegraded, "Correct the chart's values. The last good settings stay in force."},
@@ -40,18 +43,24 @@ func controllerKinds() []Kind {
 		{CodeOverCap, HealthDegraded, "Ask for less, or have the cap raised in the chart's namespaceCaps. Pulls go on working."},
 		{CodeInvalidImage, HealthDegraded, "Write the name as in a pod, such as nginx:1.27."},
 		{CodeImageIgnored, HealthDegraded, "Remove it from the ImageSet, or have the chart's ignoredImages or acceptedImages changed."},
-		// An outage is what the mesh is for.
-		{CodeRefreshFailed, HealthOK, "The last digest stays. Unless the registry is down, check that the tag exists, and the pull secret."},
-		{CodePrePullFailed, HealthDegraded, "Mend the quota, policy, taint or node that this names. The pull is tried again."},
+		// This is only a notice, because the mesh exists to keep images available through a registry outage.
+		{
+			CodeRefreshFailed, HealthOK,
+			"The last digest stays. Unless the registry is down, check that the tag exists, and the pull secret.",
+		},
+		{CodePrePullFailed, HealthDegraded, "Fix the quota, policy, taint or node that this names. The pull is tried again."},
 		{CodeNotificationsFailing, HealthDegraded, "Check the receiver, and the URL and Secret in the chart's notifications."},
 		{CodePolicyRefusesRewriting, HealthDegraded, "Let the policy accept the rewritten names, or set the chart's mode to mirror."},
 		{CodeRegistryBypassed, HealthDegraded, "Give the peers the CA, mirror, proxy or credential plugin that the runtimes have."},
-		{CodeNodeBypassed, HealthDegraded, "Let the runtime use plain HTTP to the pull endpoint, without a proxy, and then delete the peer's pod."},
+		{
+			CodeNodeBypassed, HealthDegraded,
+			"Let the runtime use plain HTTP to the pull endpoint, without a proxy, and then delete the peer's pod.",
+		},
 		{CodeStartupTimedOut, HealthDegraded, "See why the peer's pod on that node is not ready."},
 		{CodeNoMatchingClusters, HealthDegraded, "Compare the selector with kubectl get memberclusters --show-labels."},
 		{CodePlacementRefused, HealthDegraded, "Correct the placement, or have the namespace listed in the hub's fleet.hub.namespaces."},
-		{CodeCopyRefused, HealthDegraded, "Mend what this names on the member. It is tried again."},
-		{CodeMemberSilent, HealthDegraded, "Check the member's controller, its Events, and its way to the hub."},
+		{CodeCopyRefused, HealthDegraded, "Fix what this names on the member. It is tried again."},
+		{CodeMemberSilent, HealthDegraded, "Check the member's controller, its Events, and its connection to the hub."},
 		{CodePushFailed, HealthDegraded, "Check the MemberCluster's mode and kubeconfig Secret, and the member's API server."},
 		{CodeJoinRefused, HealthDegraded, "Give the member a new token from kuik-controller fleet token, and a name that is free."},
 		{CodeHubUnavailable, HealthDegraded, "Check fleet.member.hub, the hub's controller, and that the MemberCluster is accepted."},

@@ -25,34 +25,43 @@ const (
 	CodeHostsUnreadable      Code = "HostsUnreadable"
 )
 
-// PeerKinds is the part of the catalogue that peers report.
+// PeerKinds returns the part of the catalogue that peers report.
 func PeerKinds() []Kind {
 	const (
-		moreRoom  = "Raise --max-size, free disk space, add peers or want fewer copies. Pulls go on working."
+		moreRoom  = "Raise --max-size, free disk space, add peers or want fewer replicas. Pulls go on working."
 		openPorts = "Open those ports between all nodes, in both directions."
 	)
 	return []Kind{
 		{CodeImageLost, HealthFailing, "Bring back a peer that held it, or pull it again while its registry answers."},
-		{CodeUnderReplicated, HealthDegraded, "Repair is under way, or waits --repair-delay for a holder to come back. If this lasts, check that the peers reach each other."},
+		{CodeUnderReplicated, HealthDegraded, "Repair is under way, or waits --repair-delay for a holder to come back. " +
+			"If this lasts, check that the peers reach each other."},
 		{CodePinnedImagesDoNotFit, HealthDegraded, moreRoom},
 		{CodeNoRoom, HealthDegraded, moreRoom},
-		{CodeNoDurableCopy, HealthDegraded, "Check the chart's peer.durableNodes, and add such nodes or give them more room. Pulls go on working."},
-		{CodeIncomplete, HealthDegraded, "Check that this peer reaches the registry. A private image needs another pull with its login after a restart."},
-		{CodePlatformMissing, HealthOK, "The other platforms are kept. If pods need this one, push it to the registry and run: kuik-peer pull IMAGE"},
+		{CodeNoDurableCopy, HealthDegraded, "Check the chart's peer.durableNodes, and add such nodes or give them more room. " +
+			"Pulls go on working."},
+		{CodeIncomplete, HealthDegraded, "Check that this peer reaches the registry. " +
+			"A private image needs another pull with its credential after a restart."},
+		{CodePlatformMissing, HealthOK, "The other platforms are kept. " +
+			"If pods need this one, push it to the registry and run: kuik-peer pull IMAGE"},
 		{CodePinnedImageMissing, HealthOK, "Pull it through any peer, or remove the pin."},
 		{CodeAlone, HealthDegraded, "Check --join, that the others run, and that those ports are open between the nodes."},
 		{CodePeerUnreachable, HealthDegraded, openPorts},
 		{CodePeersUnreachable, HealthDegraded, openPorts + " If they are open, check that every peer has the same mesh secret."},
-		{CodePeersUnknown, HealthDegraded, "Check that the node reaches the API server. If it cannot use the Service address, set the chart's peer.apiServer."},
+		{CodePeersUnknown, HealthDegraded, "Check that the node reaches the API server. " +
+			"If it cannot use the Service address, set the chart's peer.apiServer."},
 		{CodePeerRefused, HealthOK, "Peers need the same secret and different names."},
 		{CodePeerIncompatible, HealthDegraded, "Finish the upgrade or roll it back. Until then those peers share no images with this one."},
-		{CodePeerDown, HealthOK, "Start it again if it is meant to run. Its copies are made elsewhere after --repair-delay."},
-		{CodeDiskFailing, HealthDegraded, "Check that the disk of --data-dir is not full, read-only or broken. Pulls go on working, and other peers keep the images."},
+		{CodePeerDown, HealthOK, "Start it again if it is meant to run. Its replicas are made elsewhere after --repair-delay."},
+		{CodeDiskFailing, HealthDegraded, "Check that the disk of --data-dir is not full, read-only or broken. " +
+			"Pulls go on working, and other peers keep the images."},
 		{CodeDiskLow, HealthDegraded, "Free space on the disk of --data-dir, or lower --min-free if no kubelet shares that disk."},
-		{CodeMirrorIgnored, HealthDegraded, "Set containerd's config_path to the one folder of --containerd-hosts and restart containerd, or mend the file named. Until then pulls pass the mesh by."},
-		{CodeHostsUnreadable, HealthDegraded, "Mend the file, or mount it into the peer with the chart's containerd.extraPaths. The peer goes on without it."},
-		// An outage is what the mesh is for.
+		{CodeMirrorIgnored, HealthDegraded, "Set containerd's config_path to the one directory of --containerd-hosts " +
+			"and restart containerd, or fix the file named. Until then pulls bypass the mesh."},
+		{CodeHostsUnreadable, HealthDegraded, "Fix the file, or mount it into the peer with the chart's containerd.extraPaths. " +
+			"The peer goes on without it."},
+		// This is only a notice, because the mesh exists to keep images available through a registry outage.
 		{CodeUpstreamFailing, HealthOK, "Images in the mesh are still served. Others wait for the registry."},
-		{CodeRateLimitLow, HealthOK, "Give the peers a login for that registry, or a mirror of it. Images in the mesh are still served."},
+		{CodeRateLimitLow, HealthOK, "Give the peers a credential for that registry, or a mirror of it. " +
+			"Images in the mesh are still served."},
 	}
 }

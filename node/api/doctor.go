@@ -5,10 +5,10 @@ import (
 	"net/url"
 )
 
-// Result is how one check came out.
+// Result is the result of one check.
 type Result string
 
-// The results. Only a failure stands in the way of a pull.
+// The results. Only ResultFailed means that a pull would fail.
 const (
 	ResultOK      Result = "ok"
 	ResultSkipped Result = "skipped"
@@ -58,13 +58,13 @@ type Progress struct {
 	Size  int64 `json:"size"`
 }
 
-// Diagnose has the peer try each step of a pull and keep nothing. The request's image may be empty.
+// Diagnose makes the peer try each step of a pull, without storing anything. The request's image may be empty.
 // It can take a minute.
 func (c *Client) Diagnose(ctx context.Context, request FetchRequest) (Diagnosis, error) {
 	return change[Diagnosis](ctx, c, "/v1/diagnose", request)
 }
 
-// Progress follows a Fetch.
+// Progress reports how far a Fetch of the image has got.
 func (c *Client) Progress(ctx context.Context, image string) (Progress, error) {
 	return read[Progress](ctx, c, "/v1/progress?image="+url.QueryEscape(image))
 }

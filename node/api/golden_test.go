@@ -34,6 +34,6 @@ func TestGoldenSealedRequests(t *testing.T) {
 	goldenJSON(t, "part", PartRequest{Image: image, Part: part, Logins: logins})
 	goldenJSON(t, "adoption", Adoption{Image: image, Root: root, Logins: logins})
 	goldenJSON(t, "adoption-step", AdoptionStep{Need: &part, Failure: "it failed", NoRoom: true})
-	// A path is part of what is sealed.
+	// A path is part of what request authentication covers.
 	golden.Equal(t, "carry-paths", strings.Join([]string{DescribePath, PartPath, AdoptPath, AdoptReplyPath}, "\n"))
 }

@@ -9,7 +9,7 @@ type Code string
 // Kind is a code's entry in the catalogue.
 type Kind struct {
 	Code Code
-	// Health is how grave it is. With HealthOK it is only a notice.
+	// Health is the problem's severity. With HealthOK it is only a notice.
 	Health Health
 	Cure   string
 }
@@ -19,14 +19,14 @@ type Problem struct {
 	Code    Code   `json:"code"`
 	Message string `json:"message"`
 	Cure    string `json:"cure"`
-	// Health is the verdict that this problem alone leads to. With "ok" it is only a notice.
+	// Health is the health that this problem alone would give the peer. With "ok" it is only a notice.
 	Health Health `json:"health"`
 }
 
 // catalogue lists every kind of problem: those of peers, then those that only the controller reports.
 func catalogue() []Kind { return slices.Concat(PeerKinds(), controllerKinds()) }
 
-// Kind looks the code up. One from a newer release is taken as degraded, with no cure.
+// Kind looks the code up. An unknown code, such as one from a newer release, is degraded and has no cure.
 func (c Code) Kind() Kind {
 	for _, kind := range catalogue() {
 		if kind.Code == c {
@@ -36,13 +36,13 @@ func (c Code) Kind() Kind {
 	return Kind{Code: c, Health: HealthDegraded}
 }
 
-// Problem is one occurrence, with the catalogue's gravity and cure.
+// Problem returns one occurrence of the code, with the severity and cure from the catalogue.
 func (c Code) Problem(message string) Problem {
 	kind := c.Kind()
 	return Problem{Code: c, Message: message, Cure: kind.Cure, Health: kind.Health}
 }
 
-// Gravity is 0 for ok, 1 for degraded or unknown, and 2 for failing.
+// Gravity returns the severity as a number: 0 for ok, 1 for degraded or unknown, and 2 for failing.
 func (h Health) Gravity() int {
 	switch h {
 	case HealthOK:

@@ -10,7 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-func TestEveryCodeIsInTheManualWithItsGravity(t *testing.T) {
+func TestEveryCodeIsInTheManualWithItsSeverity(t *testing.T) {
 	manual, err := os.ReadFile("../../docs/operations.md")
 	require.NoError(t, err)
 	seen := map[Code]bool{}
@@ -23,7 +23,7 @@ func TestEveryCodeIsInTheManualWithItsGravity(t *testing.T) {
 	}
 }
 
-func TestAProblemTakesItsGravityAndCureFromTheCatalogue(t *testing.T) {
+func TestAProblemTakesItsSeverityAndCureFromTheCatalogue(t *testing.T) {
 	lost := CodeImageLost.Problem("app is gone")
 	assert.Equal(t, HealthFailing, lost.Health)
 	assert.Contains(t, lost.Cure, "Bring back a peer")

@@ -3,10 +3,10 @@ package api
 
 import "time"
 
-// Health is a peer's verdict.
+// Health is a peer's overall assessment of the mesh.
 type Health string
 
-// The verdicts, best first.
+// The levels of health, best first.
 const (
 	HealthOK       Health = "ok"
 	HealthDegraded Health = "degraded"
@@ -32,20 +32,20 @@ type Peer struct {
 	State    string `json:"state"`
 	Address  string `json:"address"`
 	Platform string `json:"platform"`
-	// Capacity is the cap on its data folder, and Room what it could still
-	// take without giving up a wanted copy, both in bytes.
+	// Capacity is the size limit of its data directory, and Room what it could still
+	// accept without evicting a wanted replica, both in bytes.
 	Capacity int64 `json:"capacity"`
 	Room     int64 `json:"room"`
-	// Durable marks the peers of which one keeps a copy of every image.
+	// Durable marks peers on long-lived machines. One such peer keeps a replica of every image.
 	Durable bool `json:"durable,omitempty"`
 	// Since is when it entered this state.
 	Since time.Time `json:"since"`
 }
 
-// Images is what the whole mesh has, served at GET /status/images.
+// Images is what the entire mesh has, served at GET /status/images.
 type Images struct {
 	Images []Image `json:"images"`
-	// Silent names the live peers that did not answer, whose copies are not counted.
+	// Silent names the live peers that did not respond, whose replicas are not counted.
 	Silent []string `json:"silent,omitempty"`
 	// Missing are the pinned images of which no peer has any part.
 	Missing []MissingImage `json:"missing,omitempty"`
@@ -62,16 +62,16 @@ type Image struct {
 	// Name is repository:tag while the tag points at this digest, else repository@digest.
 	Name   string `json:"name"`
 	Digest string `json:"digest"`
-	// Holders are the live peers with a complete copy.
+	// Holders are the live peers with a complete replica.
 	Holders []string `json:"holders"`
-	// Wanted is the number of copies asked for. A mesh with fewer peers keeps one on each.
+	// Wanted is the number of replicas asked for. A mesh with fewer peers keeps one on each.
 	Wanted int   `json:"wanted"`
 	Size   int64 `json:"size"`
 	Pinned bool  `json:"pinned"`
 	// PinnedBy names the owners of its pins.
 	PinnedBy []string `json:"pinnedBy,omitempty"`
 	// MissingPlatforms are the mesh's platforms that the index lists and its registry or archive lacks.
-	// The copies are complete without them.
+	// The replicas are complete without them.
 	MissingPlatforms []string `json:"missingPlatforms,omitempty"`
 	// Manifests are the digests that an index lists. A pin on one of them pins this image.
 	Manifests    []string  `json:"manifests,omitempty"`
@@ -82,7 +82,7 @@ type Image struct {
 	ExpiresAt time.Time `json:"expiresAt,omitzero"`
 }
 
-// AllPeers as a number of copies means one on every peer.
+// AllPeers as a number of replicas means one on every peer.
 const AllPeers = -1
 
 // Pin asks the mesh to keep an image.
@@ -90,11 +90,11 @@ type Pin struct {
 	// Image is an upstream name. With a digest it pins that digest; with only
 	// a tag it pins whatever the mesh resolves the tag to.
 	Image string `json:"image"`
-	// Copies is a number from 1, AllPeers, or 0 for the mesh's default.
+	// Copies is the number of replicas: 1 or more, AllPeers, or 0 for the mesh's default.
 	Copies int `json:"copies"`
 }
 
-// PinSet is all the pins of one owner. It is replaced whole.
+// PinSet is all the pins of one owner. SetPins replaces all of them at once.
 type PinSet struct {
 	// Owner is, by convention, "namespace/NAME" or "cli".
 	Owner string `json:"owner"`
@@ -120,17 +120,17 @@ type PinSets struct {
 // FetchRequest asks one peer to bring an image into the mesh.
 type FetchRequest struct {
 	Image string `json:"image"`
-	// Username and Password are lent for this fetch. If upstream accepts them,
-	// the mesh records a grant for that login.
+	// Username and Password are the caller's credential for this fetch. If upstream
+	// accepts them, the mesh records a grant for that credential.
 	Username string `json:"username,omitempty"`
 	Password string `json:"password,omitempty"`
 }
 
-// FetchResult says what was fetched. The mesh has a complete copy by then, and
+// FetchResult says what was fetched. The mesh has a complete replica by then, and
 // makes the others in the background.
 type FetchResult struct {
 	Digest string `json:"digest"`
-	// Unconfirmed means that the mesh answered in upstream's place, so a tag may have moved on.
+	// Unconfirmed means that the mesh resolved the name without upstream, so a tag may point to a newer digest by now.
 	Unconfirmed bool `json:"unconfirmed,omitempty"`
 }
 
@@ -141,11 +141,11 @@ type DrainRequest struct {
 
 // DrainResult is the state of a drain.
 type DrainResult struct {
-	// Remaining counts the images that still depend on this peer's copy.
+	// Remaining counts the images that still depend on this peer's replica.
 	Remaining int `json:"remaining"`
 }
 
-// EvictRequest removes an image from the whole mesh.
+// EvictRequest removes an image from the entire mesh.
 type EvictRequest struct {
 	Image string `json:"image"`
 }
@@ -155,7 +155,7 @@ type EvictResult struct {
 	Digests []string `json:"digests"`
 }
 
-// Error is the body of every refusal on the status port.
+// Error is the body of every error response on the status port.
 type Error struct {
 	Status  int    `json:"-"`
 	Message string `json:"error"`

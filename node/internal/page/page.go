@@ -1,7 +1,7 @@
 // Package page is the status page: static files that read the status port's JSON.
 //
-// The files hold no data, so anybody may have them. They load nothing from
-// elsewhere, and their policy forbids turning a string into markup.
+// The files contain no data about the mesh, so they need no authentication. They load nothing
+// from other origins, and their Content-Security-Policy forbids turning a string into markup.
 package page
 
 import (
@@ -16,7 +16,7 @@ const policy = "default-src 'none'; script-src 'self'; style-src 'self'; img-src
 //go:embed index.html assets
 var files embed.FS
 
-// Register adds the page's routes. A caller who may not read gets the same page with 401, and it asks for the token.
+// Register adds the page's routes. A caller that may not read gets the same page with status 401, and the page asks for the token.
 func Register(routes *http.ServeMux, mayRead func(*http.Request) bool) {
 	routes.HandleFunc("GET /{$}", func(w http.ResponseWriter, r *http.Request) {
 		status := http.StatusOK
@@ -37,7 +37,7 @@ func send(w http.ResponseWriter, r *http.Request, name string, status int) {
 		http.NotFound(w, r)
 		return
 	}
-	// The host's own table of types is not to be trusted with a module.
+	// Do not use the host's MIME table: if it has the wrong type for .js, browsers refuse to run the modules.
 	types := map[string]string{".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 	header := w.Header()
 	header.Set("Content-Type", types[path.Ext(name)]+"; charset=utf-8")
@@ -46,5 +46,5 @@ func send(w http.ResponseWriter, r *http.Request, name string, status int) {
 	header.Set("Referrer-Policy", "no-referrer")
 	header.Set("Cache-Control", "no-cache") // an upgrade changes all the files together
 	w.WriteHeader(status)
-	_, _ = w.Write(content) // the caller notices
+	_, _ = w.Write(content) // an error means that the client has gone
 }

@@ -11,7 +11,7 @@ function transfer({peer, repository, digest, size, done, parent, upstream, backg
     el('div.clip.name', {title: `${repository}@${digest}`}, repository),
     meter(done / size, background ? 'idle' : null),
     el('div.spread.note', {},
-      el('span.clip', {}, `${upstream ? 'registry' : parent || 'no source yet'} → ${peer}`, background && ' (copy)'),
+      el('span.clip', {}, `${upstream ? 'registry' : parent || 'no source yet'} → ${peer}`, background && ' (replica)'),
       el('span', {}, size > 0 ? `${bytes(done)} of ${bytes(size)}` : bytes(done))));
 }
 
@@ -27,10 +27,10 @@ export function showTransfers({activity}) {
 const states = new Map([['failing', ['bad', 'failing']], ['limited', ['warn', 'rate-limited']], ['answering', ['good', 'answering']]]);
 
 function quota({remaining, limit, windowSeconds}) {
-  const whole = limit > 0 ? ` of ${number(limit)}` : '', period = windowSeconds > 0 ? ` per ${duration(1000 * windowSeconds)}` : '';
+  const ofLimit = limit > 0 ? ` of ${number(limit)}` : '', period = windowSeconds > 0 ? ` per ${duration(1000 * windowSeconds)}` : '';
   return [
     limit > 0 && meter(remaining / limit, remaining <= limit / 10 ? 'warn' : null),
-    el('div.note', {}, `Rate limit: ${number(remaining)} left${whole}${period}`),
+    el('div.note', {}, `Rate limit: ${number(remaining)} left${ofLimit}${period}`),
   ];
 }
 
@@ -43,8 +43,8 @@ function upstream({registry, state, cause, asked, askedBy, rateLimit}, now) {
 }
 
 export function showUpstreams({activity, now}) {
-  const gravity = up => [...states.keys()].indexOf(up.state);
-  const all = activity?.upstreams.toSorted((a, b) => gravity(a) - gravity(b)) ?? [];
+  const severity = up => [...states.keys()].indexOf(up.state);
+  const all = activity?.upstreams.toSorted((a, b) => severity(a) - severity(b)) ?? [];
   show(byId('upstreams'),
     head('upstreams', 'Registries', all.length > 0 && 'when last asked'),
     all.length === 0 ? empty(activity ? 'No registry has been asked yet.' : 'Asking the peers…') : el('ul.rows', {},

@@ -1,11 +1,11 @@
 // Builds and updates elements. A string only ever becomes a text node or an attribute's value.
 
-// These could hide or reorder the text around a name.
+// These characters could hide or reorder the text around a name, so they are replaced.
 const invisible = /[\p{Cc}\p{Cf}\u2028\u2029]/gu;
 
 function fill(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
-    if (name === 'style') element.style.cssText = value; // the policy refuses the attribute
+    if (name === 'style') element.style.cssText = value; // the Content-Security-Policy forbids setting the attribute
     else if (value != null) element.setAttribute(name, value);
   }
   element.append(...nodes(children));
@@ -24,11 +24,12 @@ export function el(selector, attributes = {}, ...children) {
   return fill(document.createElement(tag), {class: classes.join(' ') || null, ...attributes}, children);
 }
 
-export const svg = (tag, attributes, ...children) => fill(document.createElementNS('http://www.w3.org/2000/svg', tag), attributes, children);
+export const svg = (tag, attributes, ...children) =>
+  fill(document.createElementNS('http://www.w3.org/2000/svg', tag), attributes, children);
 
 export const byId = id => document.getElementById(id);
 
-// show changes only what differs, so that focus and selected text outlive a refresh.
+// show replaces parent's children, but changes only what differs, so that focus and selected text survive a refresh.
 export function show(parent, ...children) {
   const wanted = nodes(children), present = [...parent.childNodes];
   wanted.forEach((node, i) => present[i] ? update(present[i], node) : parent.append(node));
@@ -45,7 +46,7 @@ function update(old, node) {
   show(old, ...node.childNodes);
 }
 
-// action is a button whose press main.js hands to the action of that name.
+// action returns a button. When it is pressed, main.js calls its action of that name with the value.
 export const action = (classes, name, value, attributes, ...children) =>
   el(`button${classes}`, {type: 'button', 'data-action': name, 'data-value': value, ...attributes}, children);
 

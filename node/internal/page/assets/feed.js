@@ -1,7 +1,7 @@
-// Keeps one route of the status port fresh.
+// Polls one route of the status port.
 
 export class Feed {
-  // data is the last answer, which a failure leaves in place. taken is when the peer made it, by our clock.
+  // data is the last successful response. taken is when the peer produced it, by the browser's clock.
   data = null;
   taken = 0;
   // skew is how far the peer's clock is ahead of ours.
@@ -12,7 +12,7 @@ export class Feed {
   #etag = '';
   #running = null;
 
-  // settings: path, interval and patience in milliseconds, and the callbacks changed() and refused().
+  // settings: path, interval and timeout in milliseconds, and the callbacks changed() and refused().
   constructor(settings) {
     this.#settings = settings;
   }
@@ -44,7 +44,7 @@ export class Feed {
     const headers = {};
     if (token) headers.Authorization = `Bearer ${token}`;
     if (this.data && this.#etag) headers['If-None-Match'] = this.#etag;
-    const signal = AbortSignal.any([stopped, AbortSignal.timeout(this.#settings.patience)]);
+    const signal = AbortSignal.any([stopped, AbortSignal.timeout(this.#settings.timeout)]);
     const response = await fetch(this.#settings.path, {headers, signal, cache: 'no-store'});
     if (response.status === 401) return {refused: true};
     if (!response.ok && response.status !== 304) {
@@ -57,7 +57,7 @@ export class Feed {
   }
 
   #explain(error) {
-    if (error.name === 'TimeoutError') return `no answer within ${this.#settings.patience / 1000} s`;
+    if (error.name === 'TimeoutError') return `no answer within ${this.#settings.timeout / 1000} s`;
     return error.name === 'SyntaxError' ? 'its answer is not JSON' : 'the connection failed';
   }
 }

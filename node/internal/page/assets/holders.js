@@ -8,11 +8,12 @@ import {isGone, zoneName, zonesOf} from './model.js';
 const maxCells = 18;
 const maxZones = 6;
 
-export function holderPicture(roster) {
-  const peers = roster.filter(peer => peer.state !== 'left');
+export function holderPicture(members) {
+  const peers = members.filter(peer => peer.state !== 'left');
   let zones = zonesOf(peers).map(zone => ({...zone, name: zoneName(zone.name)}));
   if (zones.length > maxZones) zones = [{name: count(zones.length, 'zone'), peers: zones.flatMap(zone => zone.peers)}];
-  const across = (attributes, draw) => el('div.holders', attributes, zones.map(zone => el('div', {style: `flex-grow: ${zone.peers.length}`}, draw(zone))));
+  const across = (attributes, draw) =>
+    el('div.holders', attributes, zones.map(zone => el('div', {style: `flex-grow: ${zone.peers.length}`}, draw(zone))));
 
   const cells = (zone, held) => zone.peers.map(peer =>
     el('span.cell', {title: peer.name, 'data-state': held.has(peer.name) ? 'held' : isGone(peer) ? 'gone' : null}));
@@ -20,7 +21,7 @@ export function holderPicture(roster) {
     svg('path', {d: zone.peers.map((peer, i) => held.has(peer.name) ? `M${i} 0h1v1h-1z` : '').join('')}));
 
   return {
-    // The ends of zones' names are what differs: eu-west-1a, eu-west-1b.
+    // Cut zone names at the start, because their ends are what differs: eu-west-1a, eu-west-1b.
     legend: across({'aria-hidden': true}, zone => el('span.tail', {title: zone.name}, el('bdi', {}, zone.name))),
     draw(holders) {
       const held = new Set(holders), label = holders.length > 0 ? `Held by ${some(holders, 8)}` : 'Held by no peer';

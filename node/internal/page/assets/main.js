@@ -1,40 +1,41 @@
-// Joins the feeds, the reader's choices and the sections.
+// Connects the feeds, the user's choices and the sections.
 
 import {showTransfers, showUpstreams} from './activity.js';
 import {badge, byId, el, show} from './dom.js';
 import {Feed} from './feed.js';
 import {ago, count} from './format.js';
 import {Listing, showImages} from './images.js';
-import {healthTone, survey} from './model.js';
+import {healthTone, analyze} from './model.js';
 import {showPeers} from './peers.js';
 import {kept, offerThemes} from './preferences.js';
 import {showTraffic} from './traffic.js';
-import {showProblems, showRisks, showVerdict} from './verdict.js';
+import {showProblems, showRisks, showSummary} from './summary.js';
 
 // Data older than this is not called live.
 const liveFor = 10_000;
 
 const token = kept('sessionStorage', 'kuik-token');
 const chosen = {listing: new Listing(), openZones: new Set(), span: 'hour'};
-const feed = (path, interval, patience) => new Feed({path, interval, patience, changed: renderSoon, refused: askForToken});
+const feed = (path, interval, timeout) => new Feed({path, interval, timeout, changed: renderSoon, refused: askForToken});
 const status = feed('status', 2000, 5000);
 const activity = feed('status/activity', 1000, 30_000);
 const images = feed('status/images/recent', 2000, 70_000);
 const feeds = [status, activity, images];
 
-let surveyed = {};
+let analyzed = {};
 let frame = 0;
 
-// The survey walks every image, so it is made again only when they or the peers' states have changed.
-function currentSurvey() {
-  const roster = status.data.peers.map(peer => `${peer.name} ${peer.state}`).join();
-  if (surveyed.listed !== images.data || surveyed.roster !== roster) {
-    surveyed = {listed: images.data, roster, mesh: images.data && survey(status.data.peers, images.data)};
+// analyze walks every image, so it runs again only when the images or the peers' states have changed.
+function currentAnalysis() {
+  const members = status.data.peers.map(peer => `${peer.name} ${peer.state}`).join();
+  if (analyzed.listed !== images.data || analyzed.members !== members) {
+    analyzed = {listed: images.data, members, mesh: images.data && analyze(status.data.peers, images.data)};
   }
-  return surveyed.mesh;
+  return analyzed.mesh;
 }
 
-const currentView = () => ({...chosen, status: status.data, activity: activity.data, mesh: currentSurvey(), now: Date.now() + status.skew});
+const currentView = () =>
+  ({...chosen, status: status.data, activity: activity.data, mesh: currentAnalysis(), now: Date.now() + status.skew});
 
 function healthBadge({health, problems}) {
   if (health === 'ok' && problems.length > 0) return badge('idle', `Mesh ok, ${count(problems.length, 'notice')}`);
@@ -48,7 +49,8 @@ function showConnection() {
   document.title = [failed ? 'no answer' : report?.health, status.data?.name, 'kuik-mesh'].filter(Boolean).join(' · ');
   show(byId('health'), failed ? badge('idle', 'Health unknown') : report && healthBadge(report));
   show(byId('viewpoint'), status.data && `seen from ${status.data.name} · ${status.data.version}`);
-  show(byId('freshness'), status.data && (failed || age > liveFor ? el('span.muted', {}, `Updated ${ago(age)}`) : el('span.live', {}, 'Live')));
+  show(byId('freshness'),
+    status.data && (failed || age > liveFor ? el('span.muted', {}, `Updated ${ago(age)}`) : el('span.live', {}, 'Live')));
   show(byId('trouble'), failed && el('p.banner', {},
     el('strong', {}, `Cannot read ${location.host}: ${failed.failure}. `),
     status.data && 'What follows may be out of date. ',
@@ -63,7 +65,8 @@ function render() {
   if (!status.data) return;
   byId('login').hidden = true;
   const view = currentView();
-  for (const section of [showVerdict, showRisks, showProblems, showPeers, showImages, showTransfers, showUpstreams, showTraffic]) section(view);
+  for (const section of [showSummary, showRisks, showProblems, showPeers, showImages, showTransfers, showUpstreams, showTraffic])
+    section(view);
 }
 
 function renderSoon() {
@@ -71,7 +74,7 @@ function renderSoon() {
   frame = requestAnimationFrame(render);
 }
 
-// A hidden tab asks nothing, since each question is a call to every peer.
+// A hidden tab does not poll, since each request causes a call to every peer.
 function follow() {
   for (const each of feeds) document.hidden ? each.stop() : each.start(token.get());
 }
@@ -99,7 +102,7 @@ function remember() {
   history.replaceState(null, '', chosen.listing.address);
 }
 
-// narrow replaces every filter, and takes the reader to the list.
+// narrow replaces every filter, and scrolls to the list.
 function narrow(fields) {
   chosen.listing.change({search: '', kind: '', owner: '', peer: '', ...fields});
   byId('search').value = '';
@@ -114,7 +117,7 @@ const actions = {
   allAtRisk: () => narrow({kind: 'risk', sort: 'copies', reverse: ''}),
   unfilter(field) {
     chosen.listing.change({[field]: ''});
-    byId('search').focus(); // the button is about to go
+    byId('search').focus(); // the focused button is about to be removed
   },
   kind: kind => chosen.listing.change({kind}),
   sort: column => chosen.listing.sortBy(column),

@@ -2,12 +2,12 @@
 
 import {compare} from './format.js';
 
-// An image's standing, gravest first.
-export const Standing = {missing: 0, noCopy: 1, lastCopy: 2, short: 3, safe: 4};
+// An image's replica state, worst first.
+export const ReplicaState = {missing: 0, noReplica: 1, lastReplica: 2, short: 3, safe: 4};
 
-export const cannotStart = standing => standing <= Standing.noCopy;
+export const cannotStart = replicaState => replicaState <= ReplicaState.noReplica;
 
-export const toneOf = standing => cannotStart(standing) ? 'bad' : standing < Standing.safe ? 'warn' : 'good';
+export const toneOf = replicaState => cannotStart(replicaState) ? 'bad' : replicaState < ReplicaState.safe ? 'warn' : 'good';
 
 export const healthTone = health => health === 'ok' ? 'good' : health === 'failing' ? 'bad' : 'warn';
 
@@ -32,22 +32,22 @@ export function zonesOf(peers) {
     .sort((a, b) => compare(a.name, b.name));
 }
 
-function standingOf(copies, wanted) {
-  if (copies === 0) return Standing.noCopy;
-  if (copies >= wanted) return Standing.safe;
-  return copies === 1 ? Standing.lastCopy : Standing.short;
+function stateOf(replicas, wanted) {
+  if (replicas === 0) return ReplicaState.noReplica;
+  if (replicas >= wanted) return ReplicaState.safe;
+  return replicas === 1 ? ReplicaState.lastReplica : ReplicaState.short;
 }
 
-export function survey(peers, listed) {
-  // The roster is fresher than the count of copies.
+export function analyze(peers, listed) {
+  // The member list is more recent than the image list, so drop the holders that have gone since.
   const gone = new Set(peers.filter(isGone).map(peer => peer.name));
   const staying = peers.filter(peer => !isGone(peer) && peer.state !== 'draining' && peer.state !== 'incompatible').length;
   const images = listed.images.map(image => {
     const holders = image.holders.filter(name => !gone.has(name));
-    return {...image, holders, owners: image.pinnedBy ?? [], standing: standingOf(holders.length, Math.min(image.wanted, staying))};
+    return {...image, holders, owners: image.pinnedBy ?? [], replicaState: stateOf(holders.length, Math.min(image.wanted, staying))};
   });
   for (const {name, pinnedBy} of listed.missing ?? []) {
-    images.push({name, digest: '', holders: [], size: 0, pinned: true, owners: pinnedBy, standing: Standing.missing});
+    images.push({name, digest: '', holders: [], size: 0, pinned: true, owners: pinnedBy, replicaState: ReplicaState.missing});
   }
 
   const namespaces = new Map(), held = new Map();
@@ -55,14 +55,16 @@ export function survey(peers, listed) {
     image.words = `${image.name} ${image.digest} ${image.owners.map(ownerName).join(' ')}`.toLowerCase();
     image.used = Date.parse(image.lastUsed) || 0;
     for (const owner of image.owners.filter(isNamespace)) {
-      namespaces.set(owner, Math.min(namespaces.get(owner) ?? Standing.safe, image.standing));
+      namespaces.set(owner, Math.min(namespaces.get(owner) ?? ReplicaState.safe, image.replicaState));
     }
     for (const name of image.holders) held.set(name, (held.get(name) ?? 0) + 1);
   }
   images.sort((a, b) => compare(a.name, b.name));
   return {
     images, held, silent: listed.silent?.filter(name => !gone.has(name)) ?? [],
-    atRisk: images.filter(image => image.standing < Standing.safe).sort((a, b) => a.standing - b.standing || b.pinned - a.pinned),
-    namespaces: [...namespaces].map(([owner, standing]) => ({owner, standing})).sort((a, b) => a.standing - b.standing || compare(a.owner, b.owner)),
+    atRisk: images.filter(image => image.replicaState < ReplicaState.safe)
+      .sort((a, b) => a.replicaState - b.replicaState || b.pinned - a.pinned),
+    namespaces: [...namespaces].map(([owner, replicaState]) => ({owner, replicaState}))
+      .sort((a, b) => a.replicaState - b.replicaState || compare(a.owner, b.owner)),
   };
 }

@@ -8,7 +8,7 @@ import {healthTone, isGone, zoneName, zonesOf} from './model.js';
 const listedInFull = 8;
 const listedOfMany = 3;
 
-// Whoever holds an image reports these, with nothing wrong on its own node.
+// Any holder of an image reports these problems, even if nothing is wrong on its own node.
 const aboutImages = ['ImageLost', 'UnderReplicated', 'PinnedImagesDoNotFit', 'NoRoom'];
 
 function trouble(peer, activity) {
@@ -19,8 +19,9 @@ function trouble(peer, activity) {
     case 'draining': return {tone: 'idle', word: 'draining', rank: 3};
     case 'left': return {tone: 'idle', word: 'left', rank: 5};
   }
-  if (activity?.silent?.includes(peer.name)) return {tone: 'warn', word: 'silent', rank: 1};
-  const own = activity?.problems.find(problem => problem.health !== 'ok' && !aboutImages.includes(problem.code) && problem.peers.includes(peer.name));
+  if (activity?.silent?.includes(peer.name)) return {tone: 'warn', word: 'no response', rank: 1};
+  const own = activity?.problems.find(problem =>
+    problem.health !== 'ok' && !aboutImages.includes(problem.code) && problem.peers.includes(peer.name));
   return own ? {tone: healthTone(own.health), word: own.code, rank: 2} : {rank: 4};
 }
 
@@ -28,9 +29,10 @@ function row({peer, load, share, tone, word}, {mesh, now}) {
   const images = mesh && count(mesh.held.get(peer.name) ?? 0, 'image');
   return el('li.peer', {},
     el('div.spread', {},
-      action('.link.clip', 'peer', peer.name, {title: [peer.name, peer.address, peer.platform, load?.version].filter(Boolean).join(' · ')}, peer.name),
+      action('.link.clip', 'peer', peer.name,
+        {title: [peer.name, peer.address, peer.platform, load?.version].filter(Boolean).join(' · ')}, peer.name),
       word && badge(tone, word)),
-    meter(share, peer.room < peer.capacity / 20 ? 'warn' : null), // being full of spare copies is no trouble
+    meter(share, peer.room < peer.capacity / 20 ? 'warn' : null), // warn by room: a disk full of surplus replicas is normal
     el('div.spread.note', {}, load
       ? [el('span', {}, `${bytes(load.used)} of ${bytes(load.limit)}`), el('span', {}, images)]
       : el('span', {}, isGone(peer) ? `gone for ${duration(now - Date.parse(peer.since))}` : 'disk unknown')));
@@ -60,6 +62,7 @@ function zone({name, peers}, loads, view) {
 export function showPeers(view) {
   const answered = view.activity?.peers ?? [], loads = new Map(answered.map(load => [load.name, load]));
   show(byId('peers'),
-    head('peers', 'Peers', view.activity && `${bytes(sum(answered, load => load.used))} of ${bytes(sum(answered, load => load.limit))} used`),
+    head('peers', 'Peers',
+      view.activity && `${bytes(sum(answered, load => load.used))} of ${bytes(sum(answered, load => load.limit))} used`),
     el('div.zones', {}, zonesOf(view.status.peers).map(each => zone(each, loads, view))));
 }

@@ -1,6 +1,6 @@
 // What the browser keeps: the token for this tab, and the theme.
 
-// kept works for as long as the page is open even where the browser forbids storage.
+// kept returns a stored value. Where the browser forbids storage, the value lasts as long as the page is open.
 export function kept(storage, key) {
   let value = '';
   try {

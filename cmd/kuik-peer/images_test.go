@@ -17,7 +17,7 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/p2p/secret"
 )
 
-// testMesh is three real peers in three zones that keep one copy. Commands go to the last, n2.
+// testMesh is three real peers in three zones that keep one replica. Commands go to the last, n2.
 type testMesh struct {
 	t  *testing.T
 	up *testregistry.Registry

@@ -14,16 +14,16 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/node/internal/seal"
 )
 
-// The calls that carry an image from one mesh to another, by way of callers that have each one's secret.
+// The routes of a fleet transfer. A caller that has both meshes' secrets exports an image from one and imports it into the other.
 const (
 	DescribePath = "/v1/describe"
 	PartPath     = "/v1/part"
 	AdoptPath    = "/v1/adopt"
-	// AdoptReplyPath is no route. It seals the steps of an adoption, so that they cannot pass for its content.
+	// AdoptReplyPath is not a route. It authenticates the responses of an import, so that they cannot be replayed as its content.
 	AdoptReplyPath = AdoptPath + " reply"
 )
 
-// Login is a credential for a registry. It travels only sealed.
+// Login is a credential for a registry. It is sent only in encrypted requests.
 type Login struct {
 	Username string `json:"username"`
 	Password string `json:"password"`
@@ -36,7 +36,7 @@ type Root struct {
 	Public    bool   `json:"public"`
 }
 
-// Part is the rest of one manifest or blob.
+// Part is a byte range from some offset to the end of one manifest or blob.
 type Part struct {
 	Digest string `json:"digest"`
 	Offset int64  `json:"offset"`
@@ -48,20 +48,20 @@ type PartRequest struct {
 	// Image has a digest.
 	Image string `json:"image"`
 	Part  Part   `json:"part"`
-	// Logins are lent for what the mesh lacks, such as another platform.
+	// Logins are the caller's credentials, for fetching what the mesh lacks, such as another platform.
 	Logins []Login `json:"logins,omitempty"`
 }
 
-// Adoption brings an image into the mesh without asking its registry.
+// Adoption is a request to import an image from another mesh, without contacting its registry.
 type Adoption struct {
-	// Image has a digest. If it has a tag too, the digest answers that tag while upstream does not.
+	// Image has a digest. If it has a tag too, the tag resolves to that digest while upstream is unavailable.
 	Image string `json:"image"`
 	Root  Root   `json:"root"`
 	// Logins get a grant, unless the image is public or upstream has refused them.
 	Logins []Login `json:"logins,omitempty"`
 }
 
-// AdoptionStep is a peer's next word in an adoption: it needs a part, has failed, or with neither is done.
+// AdoptionStep is one response during an import: the peer needs a part, has failed, or, with neither set, is done.
 type AdoptionStep struct {
 	Need    *Part  `json:"need,omitempty"`
 	Failure string `json:"failure,omitempty"`
@@ -83,7 +83,8 @@ func (c *Client) OpenPart(ctx context.Context, request PartRequest) (io.ReadClos
 	if err != nil {
 		return nil, err
 	}
-	response, err := c.send(ctx, http.MethodPost, PartPath, nonce, bytes.NewReader(seal.Close(c.ring, PartPath, nonce, body))) //nolint:bodyclose // the caller does
+	body = seal.Close(c.ring, PartPath, nonce, body)
+	response, err := c.send(ctx, http.MethodPost, PartPath, nonce, bytes.NewReader(body)) //nolint:bodyclose // the caller closes it
 	if err != nil {
 		return nil, err
 	}
@@ -93,8 +94,9 @@ func (c *Client) OpenPart(ctx context.Context, request PartRequest) (io.ReadClos
 	}{seal.NewReader(response.Body, c.ring, PartPath, nonce), response.Body}, nil
 }
 
-// Adopt returns once the peer has the image whole. It calls supply for each part that no peer
-// of the mesh has. A later call goes on where this one broke off. Lack of room is an *Error of status 507.
+// Adopt imports an image from another mesh, and returns once the peer has a complete replica. It calls supply
+// for each part that no peer of this mesh has. If it is interrupted, a later call resumes where it stopped.
+// Lack of room is an *Error of status 507.
 func (c *Client) Adopt(ctx context.Context, adoption Adoption, supply func(Part, io.Writer) error) error {
 	nonce, err := c.nonce(ctx)
 	if err != nil {
@@ -109,12 +111,13 @@ func (c *Client) Adopt(ctx context.Context, adoption Adoption, supply func(Part,
 	var opened sync.WaitGroup
 	defer opened.Wait()
 	defer body.Close()
-	opened.Go(func() { _, _ = content.Write(opening) }) // if this fails, so does the request
-	// A request that has failed does not return while it waits for more of its body.
+	opened.Go(func() { _, _ = content.Write(opening) }) // if this write fails, the request fails too
+	// net/http does not return from a failed request while it is blocked reading the body, so close the body to unblock it.
 	defer context.AfterFunc(ctx, func() { body.Close() })()
 	unanswered := time.AfterFunc(defaultTimeout, func() { body.Close() })
 	response, err := c.send(ctx, http.MethodPost, AdoptPath, nonce, body)
-	if unanswered.Stop(); err != nil {
+	unanswered.Stop()
+	if err != nil {
 		return err
 	}
 	defer response.Body.Close()
@@ -134,9 +137,10 @@ func (c *Client) Adopt(ctx context.Context, adoption Adoption, supply func(Part,
 			return nil
 		}
 		opened.Wait()
-		// The peer's next step says that it has put aside what it got, or why it stopped reading.
+		// After a failure, read one more step: it confirms that the peer has saved what it got, or says why it stopped reading.
 		if err := supply(*step.Need, content); err != nil {
-			if _ = content.Close(); !errors.Is(err, io.ErrClosedPipe) {
+			_ = content.Close()
+			if !errors.Is(err, io.ErrClosedPipe) {
 				supplyErr = err
 			}
 		}
