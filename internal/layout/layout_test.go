@@ -25,6 +25,9 @@ var (
 		"node/rules/tags", "node/internal/access", "node/internal/record",
 	}
 
+	// testSupport may be imported only by tests and by each other.
+	testSupport = []string{"internal/network/memnet", "p2p/internal/meshtest"}
+
 	everything = []string{"oci", "p2p", "node", "webhook", "controller", "sim", "charts"}
 
 	// mayImport is what each top-level folder may use besides itself.
@@ -118,7 +121,8 @@ func TestImportsFollowTheDesign(t *testing.T) {
 		for _, imported := range file.imports {
 			if ours, ok := strings.CutPrefix(imported, module); ok {
 				assert.True(t, within(ours, allowed...), "%s imports %s, but may use only %v", file.path, ours, allowed)
-				assert.True(t, file.isTest() || ours != "internal/network/memnet", "%s imports %s, which is for tests", file.path, ours)
+				forTests := file.isTest() || within(file.path, testSupport...)
+				assert.True(t, forTests || !within(ours, testSupport...), "%s imports %s, which is for tests", file.path, ours)
 			}
 		}
 	}

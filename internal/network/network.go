@@ -65,3 +65,8 @@ func (System) LookupNetIP(ctx context.Context, protocol, host string) ([]netip.A
 
 // InterfaceAddrs implements Network.
 func (System) InterfaceAddrs() ([]net.Addr, error) { return net.InterfaceAddrs() }
+
+// PortOf returns the port that a TCP listener has been given.
+func PortOf(listener net.Listener) uint16 {
+	return netip.MustParseAddrPort(listener.Addr().String()).Port()
+}

@@ -1,5 +1,5 @@
-// Package coordinator runs the waves for which this peer ranks first, and finds
-// the coordinator of any other.
+// Package coordinator runs the distribution trees of the blobs for which this
+// peer ranks first, and sends reports about other blobs to their coordinators.
 package coordinator
 
 import (
@@ -9,23 +9,25 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/sync/singleflight"
+
 	"github.com/kuik-mesh/kuik-mesh/p2p/mesh"
 	"github.com/kuik-mesh/kuik-mesh/p2p/rank"
 	"github.com/kuik-mesh/kuik-mesh/p2p/wave"
 )
 
 const (
-	maxWaves   = 4096
-	sweepEvery = 10 * time.Second
+	maxTrees      = 4096
+	sweepInterval = 10 * time.Second
 )
 
-// Key names a wave: the downloads of one blob from one registry.
+// Key names a distribution tree: the downloads of one blob from one registry.
 type Key struct {
 	Scope  string `cbor:"Scope"`
 	Digest string `cbor:"Digest"`
 }
 
-type question struct {
+type request struct {
 	Key    Key         `cbor:"Key"`
 	Report wave.Report `cbor:"Report"`
 }
@@ -33,24 +35,29 @@ type question struct {
 // Coordinator is safe for concurrent use.
 type Coordinator struct {
 	mesh   *mesh.Mesh
-	advise mesh.Method[question, wave.Advice]
+	method mesh.Method[request, wave.Advice]
 
-	mu    sync.Mutex
-	waves map[Key]*running
-	swept time.Time
+	mu      sync.Mutex
+	trees   map[Key]*tree
+	sweptAt time.Time
 }
 
-type running struct {
-	wave  wave.Wave
-	epoch uint64
-	// lookedUp is set while the DHT is being asked, and closed when it has answered.
-	lookedUp chan struct{}
+// tree is guarded by Coordinator.mu.
+type tree struct {
+	wave wave.Wave
+	// epoch is that of the member list with which the tree was last compared.
+	epoch  uint64
+	lookup singleflight.Group
+	// waiting counts the reports that wait for the lookup. The tree must not be dropped meanwhile.
+	waiting int
 }
 
-// New registers the coordinator's calls. A coordinator that is silent for patience is passed over.
-func New(m *mesh.Mesh, patience time.Duration) *Coordinator {
-	c := &Coordinator{mesh: m, waves: map[Key]*running{}, advise: mesh.Method[question, wave.Advice]{Name: "wave.advise", Patience: patience}}
-	mesh.Handle(m, c.advise, func(ctx context.Context, _ mesh.Member, q question) (wave.Advice, error) { return c.answer(ctx, q) })
+// New registers the coordinator's call. A coordinator that does not respond within timeout is skipped.
+func New(m *mesh.Mesh, timeout time.Duration) *Coordinator {
+	c := &Coordinator{mesh: m, trees: map[Key]*tree{}, method: mesh.Method[request, wave.Advice]{Name: "wave.advise", Patience: timeout}}
+	mesh.Handle(m, c.method, func(ctx context.Context, _ mesh.Member, r request) (wave.Advice, error) {
+		return c.advise(ctx, r.Key, r.Report)
+	})
 	return c
 }
 
@@ -61,9 +68,10 @@ func (c *Coordinator) Announce(key Key, size int64) {
 	}
 }
 
-// Report tells the wave's coordinator where a download stands, and returns its advice.
+// Report sends the state of a download to its tree's coordinator, and returns that coordinator's advice.
+// If the peers that rank first do not respond, this peer acts as the coordinator.
 func (c *Coordinator) Report(ctx context.Context, key Key, report wave.Report) (wave.Advice, error) {
-	method := c.advise
+	method := c.method
 	method.Patience = report.Patience(method.Patience)
 	view := c.mesh.View()
 	responsive := slices.DeleteFunc(slices.Clone(view.Live), func(name string) bool { return !view.Member(name).Responsive() })
@@ -71,93 +79,95 @@ func (c *Coordinator) Report(ctx context.Context, key Key, report wave.Report) (
 		if name == c.mesh.Name() {
 			break
 		}
-		advice, err := mesh.Call(ctx, c.mesh, name, method, question{key, report})
+		advice, err := mesh.Call(ctx, c.mesh, name, method, request{key, report})
 		if err == nil || ctx.Err() != nil {
 			return advice, err
 		}
 	}
-	return c.answer(ctx, question{key, report})
+	return c.advise(ctx, key, report)
 }
 
-func (c *Coordinator) answer(ctx context.Context, q question) (wave.Advice, error) {
-	view, report := c.mesh.View(), q.Report
+func (c *Coordinator) advise(ctx context.Context, key Key, report wave.Report) (wave.Advice, error) {
+	view := c.mesh.View()
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	r, err := c.running(q.Key, view)
+	t, err := c.treeOf(key, view)
 	if err != nil {
 		return wave.Advice{}, err
 	}
 	for _, member := range view.Members {
-		// A holder that seems to hang is passed over. One that is downloading is not: its reports speak for it.
-		if member.State == mesh.Suspect && member.Name != report.Parent && member.Name != report.Peer && r.wave.Holds(member.Name) {
+		// A suspect holder is avoided. A suspect peer that is still downloading is not, because its own reports show whether it works.
+		if member.State == mesh.Suspect && member.Name != report.Parent && member.Name != report.Peer && t.wave.Holds(member.Name) {
 			report.Avoid = append(report.Avoid, member.Name)
 		}
 	}
-	if r.wave.NeedsLookup(time.Now(), report) {
-		c.lookUp(ctx, q.Key, r)
+	if t.wave.NeedsLookup(time.Now(), report) {
+		c.awaitLookup(ctx, key, t)
 	}
-	return r.wave.Advise(time.Now(), report), nil
+	return t.wave.Advise(time.Now(), report), nil
 }
 
-func (c *Coordinator) running(key Key, view *mesh.View) (*running, error) {
+// treeOf finds or creates a tree, and removes from it the peers that are no longer live. The caller holds mu.
+func (c *Coordinator) treeOf(key Key, view *mesh.View) (*tree, error) {
 	now := time.Now()
-	if now.Sub(c.swept) > sweepEvery || len(c.waves) >= maxWaves {
+	if now.Sub(c.sweptAt) > sweepInterval || len(c.trees) >= maxTrees {
 		c.sweep(now)
 	}
-	r := c.waves[key]
-	if r == nil {
-		if len(c.waves) >= maxWaves {
+	t := c.trees[key]
+	if t == nil {
+		if len(c.trees) >= maxTrees {
 			return nil, errors.New("this peer coordinates too many downloads")
 		}
-		r = &running{epoch: view.Epoch}
-		c.waves[key] = r
+		t = &tree{epoch: view.Epoch}
+		c.trees[key] = t
 	}
-	if r.epoch != view.Epoch {
-		r.epoch = view.Epoch
+	if t.epoch != view.Epoch {
+		t.epoch = view.Epoch
 		for _, member := range view.Members {
 			if !member.Live() {
-				r.wave.Forget(member.Name)
+				t.wave.Forget(member.Name)
 			}
 		}
 	}
-	return r, nil
+	return t, nil
 }
 
-// sweep drops the waves that have ended and, when there are too many, those that only remember holders.
+// sweep drops the trees that are empty and, at the limit, those that only remember holders. The caller holds mu.
 func (c *Coordinator) sweep(now time.Time) {
-	c.swept = now
-	crowded := len(c.waves) >= maxWaves
-	for key, r := range c.waves {
-		if r.lookedUp == nil && (r.wave.Empty(now) || crowded && r.wave.Idle()) {
-			delete(c.waves, key)
+	c.sweptAt = now
+	atLimit := len(c.trees) >= maxTrees
+	for key, t := range c.trees {
+		if t.waiting == 0 && (t.wave.Empty(now) || atLimit && t.wave.Idle()) {
+			delete(c.trees, key)
 		}
 	}
 }
 
-// lookUp asks the DHT, once for all who are waiting. It releases the lock meanwhile.
-func (c *Coordinator) lookUp(ctx context.Context, key Key, r *running) {
-	done, leading := r.lookedUp, r.lookedUp == nil
-	if leading {
-		done = make(chan struct{})
-		r.lookedUp = done
-	}
-	c.mu.Unlock()
-	if !leading {
-		<-done // within wave.LookupPatience
+// awaitLookup adds the holders that the DHT knows to a tree. Concurrent reports share one lookup, which ends
+// within wave.LookupPatience and is not cancelled with any of them. The caller holds mu, which is released during the wait.
+func (c *Coordinator) awaitLookup(ctx context.Context, key Key, t *tree) {
+	done := t.lookup.DoChan("", func() (any, error) {
+		holders := c.findHolders(context.WithoutCancel(ctx), key)
 		c.mu.Lock()
-		return
-	}
+		defer c.mu.Unlock()
+		t.wave.AddHolders(time.Now(), holders)
+		return nil, nil
+	})
+	t.waiting++
+	c.mu.Unlock()
+	<-done
+	c.mu.Lock()
+	t.waiting--
+}
+
+func (c *Coordinator) findHolders(ctx context.Context, key Key) (holders []wave.Holder) {
 	ctx, cancel := context.WithTimeout(ctx, wave.LookupPatience)
 	defer cancel()
-	var holders []wave.Holder
 	c.mesh.Find(ctx, key.Digest, func(member mesh.Member) bool {
 		if member.Responsive() {
 			holders = append(holders, wave.Holder{Peer: member.Name, Zone: member.Zone})
 		}
 		return len(holders) < wave.EnoughHolders
 	})
-	c.mu.Lock()
-	r.wave.AddHolders(time.Now(), holders)
-	r.lookedUp = nil
-	close(done)
+	return holders
 }

@@ -9,13 +9,13 @@ import (
 )
 
 func TestGoldenAdvice(t *testing.T) {
-	ticket := wave.Ticket{Zone: 2, Start: 1_700_000_000_000_000_001, Peer: "node-1"}
+	sequence := wave.Ticket{Zone: 2, Start: 1_700_000_000_000_000_001, Peer: "node-1"}
 	report := wave.Report{
-		Peer: "node-1", Zone: "a", State: wave.Following, Ticket: ticket, Parent: "node-2", Offset: 1 << 20, Size: 5 << 30,
+		Peer: "node-1", Zone: "a", State: wave.Following, Ticket: sequence, Parent: "node-2", Offset: 1 << 20, Size: 5 << 30,
 		Passing: true, Unable: true, Avoid: []string{"node-3"}, Hints: []wave.Holder{{Peer: "node-4", Zone: "b"}},
 	}
-	golden.Call[question, wave.Advice](t, "wave.advise",
-		question{Key: Key{Scope: "docker.io", Digest: "sha256:ab"}, Report: report},
-		wave.Advice{Ticket: ticket, Parent: "node-2", Lease: true, Wait: true, Common: true, Next: 1500 * time.Millisecond})
+	golden.Call[request, wave.Advice](t, "wave.advise",
+		request{Key: Key{Scope: "docker.io", Digest: "sha256:ab"}, Report: report},
+		wave.Advice{Ticket: sequence, Parent: "node-2", Lease: true, Wait: true, Common: true, Next: 1500 * time.Millisecond})
 	golden.CBOR(t, "states", []wave.State{wave.Seeking, wave.Following, wave.Leading, wave.Complete, wave.Abandoned})
 }

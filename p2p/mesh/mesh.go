@@ -1,13 +1,14 @@
-// Package mesh joins peers into a private network: who is alive, calls between
-// them, and a DHT that says who has what.
+// Package mesh joins peers into a private network: a list of who is alive, calls
+// between them, and a DHT that says who has what. It wires together the packages under p2p/internal.
 //
-// Everything is encrypted, and open only to peers that prove the mesh secret.
+// Everything is encrypted, and open only to peers that have the mesh secret.
 // Peers start in any order and find each other again after any outage.
 package mesh
 
 import (
 	"context"
 	"crypto/ed25519"
+	"crypto/tls"
 	"fmt"
 	"log/slog"
 	"net"
@@ -15,16 +16,21 @@ import (
 	"sync"
 	"time"
 
-	"github.com/hashicorp/memberlist"
-	"github.com/libp2p/go-libp2p/core/host"
+	"github.com/libp2p/go-libp2p/core/peer"
 
+	"github.com/kuik-mesh/kuik-mesh/internal/network"
+	"github.com/kuik-mesh/kuik-mesh/p2p/internal/dht"
+	"github.com/kuik-mesh/kuik-mesh/p2p/internal/gossip"
+	"github.com/kuik-mesh/kuik-mesh/p2p/internal/identity"
+	"github.com/kuik-mesh/kuik-mesh/p2p/internal/membership"
+	"github.com/kuik-mesh/kuik-mesh/p2p/internal/rpc"
 	"github.com/kuik-mesh/kuik-mesh/p2p/secret"
 )
 
 // Config describes one peer.
 type Config struct {
 	Name, Zone, Platform string
-	// Listen is HOST:PORT for gossip. Calls and blobs take the next two ports,
+	// Listen is HOST:PORT for gossip. Calls and blobs use the next two ports,
 	// or any free ones when PORT is 0.
 	Listen string
 	// Advertise is the address that others use. The default is HOST, else that of the first network interface.
@@ -32,111 +38,69 @@ type Config struct {
 	Key       ed25519.PrivateKey
 	Ring      secret.Ring
 	Offer     Offer
-	// Seeds returns addresses to join, as HOST:PORT. HOST may name several.
+	// Seeds returns addresses to join, as HOST:PORT. HOST may resolve to several.
 	Seeds func(context.Context) []string
 	// Known is what KnownAddresses returned before a restart.
 	Known []string
-	// RememberDead is how long a vanished peer stays in the roster.
+	// RememberDead is how long a vanished peer stays in the member list.
 	RememberDead time.Duration
 	// Held lists the keys that this peer announces in the DHT, newest first.
 	Held func() []string
 	Log  *slog.Logger
 	// Capabilities are the features that this peer has, for as long as it runs.
 	Capabilities Capabilities
+	// Network replaces the operating system's network, in this module's tests. Leave it nil otherwise.
+	Network network.Network
 }
 
 // Offer is the changing part of what a peer tells the others about itself.
 type Offer struct {
-	// Capacity is the cap on its store, and Room what it can take without giving anything up.
+	// Capacity is the limit of its store, and Room is what it can add without evicting anything.
 	Capacity, Room int64
 	Draining       bool
 	// Durable marks a machine that is not taken away at short notice.
 	Durable bool
 }
 
+// contentRouter is all that the mesh uses of the DHT. dht.DHT describes the methods.
+type contentRouter interface {
+	Announce(key string)
+	Find(ctx context.Context, key string, found func(peer.ID) (more bool))
+	SyncMembers()
+	Run(ctx context.Context)
+	Close() error
+}
+
 // Mesh is this peer's part of the network. Register methods with Handle, then call Start.
 type Mesh struct {
 	cfg      Config
-	log      *slog.Logger
-	versions Versions
-	identity *identity
-	roster   *roster
-	host     host.Host
-	locator  *locator
+	identity *identity.Identity
+	members  *membership.List
+	gossip   *gossip.Node
+	calls    *rpc.Endpoint
+	router   contentRouter
 	blobs    net.Listener
-	handlers map[string]handler
-	streams  streamPool
-	latency  latency
-	calls    chan struct{} // bounds the calls being answered
 
-	keyring *memberlist.Keyring
-	socket  *gossipSocket
-	gossip  *memberlist.Memberlist
-	joins   joinState
+	viewMu sync.Mutex
+	view   *View
 
-	introduced      context.Context
-	closeIntroduced context.CancelFunc
-
-	// publishing keeps one broadcast about this peer from cancelling another before it is sent.
-	publishing sync.Mutex
-	left       bool
-
-	selfMu      sync.Mutex
-	self        meta
-	selfChanged chan struct{}
-
-	ctx     context.Context
+	ctx     context.Context // ends at Close
 	stop    context.CancelFunc
 	workers sync.WaitGroup
 }
 
-// New takes the three ports. Nothing is announced until Start.
-func New(cfg Config) (_ *Mesh, err error) {
-	bind, advertise, err := addresses(cfg.Listen, cfg.Advertise)
-	if err != nil {
-		return nil, err
+// New binds the three ports. Nothing is sent until Start.
+func New(cfg Config) (*Mesh, error) {
+	if cfg.Network == nil {
+		cfg.Network = network.System{}
 	}
-	m := &Mesh{
-		cfg: cfg, log: cfg.Log, handlers: map[string]handler{}, versions: Versions{Min: oldestProtocol, Max: newestProtocol},
-		roster: newRoster(cfg),
-		calls:  make(chan struct{}, maxConcurrentCalls), selfChanged: make(chan struct{}, 1),
-	}
+	members := membership.New(membership.Config{
+		Name: cfg.Name, Capabilities: cfg.Capabilities, Known: cfg.Known, RememberDead: cfg.RememberDead,
+	})
+	m := &Mesh{cfg: cfg, members: members, view: newView(members.Snapshot())}
 	m.ctx, m.stop = context.WithCancel(context.Background())
-	m.introduced, m.closeIntroduced = context.WithCancel(m.ctx)
-	defer func() {
-		if err != nil {
-			m.Close(false)
-		}
-	}()
-	if m.identity, err = newIdentity(cfg.Key, cfg.Ring); err != nil {
-		return nil, err
-	}
-	taken := func(err error) error {
-		return fmt.Errorf("cannot listen for peers on %s and the next two ports: %w; stop what uses them, or choose others with --mesh-listen", cfg.Listen, err)
-	}
-	if m.socket, err = listenGossip(m.ctx, bind, advertise, m.gossipLog()); err != nil {
-		return nil, taken(err)
-	}
-	callPort, err := m.listenCalls(nextPort(bind, 1), advertise)
-	if err != nil {
-		return nil, taken(err)
-	}
-	if m.blobs, err = (&net.ListenConfig{}).Listen(m.ctx, "tcp", nextPort(bind, 2).String()); err != nil {
-		return nil, taken(err)
-	}
-	blobAddress, err := netip.ParseAddrPort(m.blobs.Addr().String())
-	if err != nil {
-		return nil, err
-	}
-	m.self = meta{
-		Key: m.identity.public, Boot: time.Now().UnixNano(), Capabilities: cfg.Capabilities,
-		Zone: cfg.Zone, Platform: cfg.Platform, CallPort: callPort, BlobPort: blobAddress.Port(),
-	}.with(cfg.Offer).speaking(m.versions)
-	if !m.self.fits() {
-		return nil, errLongZone
-	}
-	m.roster.alive(cfg.Name, m.socket.advertised, m.self)
-	if m.locator, err = newLocator(m); err != nil {
+	if err := m.open(); err != nil {
+		m.Close(false)
 		return nil, err
 	}
 	Handle(m, ping, func(context.Context, Member, struct{}) (struct{}, error) { return struct{}{}, nil })
@@ -145,83 +109,57 @@ func New(cfg Config) (_ *Mesh, err error) {
 	return m, nil
 }
 
-// Start answers calls and begins to look for the others. It does not wait for them.
-func (m *Mesh) Start() error {
-	m.host.SetStreamHandler(callProtocol, m.answer)
-	if err := m.startGossip(); err != nil {
+func (m *Mesh) open() error {
+	cfg := m.cfg
+	bind, advertise, err := gossip.Addresses(cfg.Network, cfg.Listen, cfg.Advertise)
+	if err != nil {
 		return err
 	}
-	for _, loop := range []func(){m.joinLoop, m.publishLoop, m.linkLoop, m.probeLoop, m.locator.announceLoop} {
-		m.workers.Go(loop)
+	m.identity, err = identity.New(cfg.Key, cfg.Ring)
+	if err != nil {
+		return err
 	}
+	if err := m.listen(bind, advertise); err != nil {
+		const cure = "stop what uses them, or choose others with --mesh-listen"
+		return fmt.Errorf("cannot listen for peers on %s and the next two ports: %w; %s", cfg.Listen, err, cure)
+	}
+	m.gossip.Update(func(self *membership.Meta) {
+		*self = membership.Meta{
+			Key: m.identity.Public, Boot: time.Now().UnixNano(), Capabilities: cfg.Capabilities,
+			Platform: cfg.Platform, CallPort: m.calls.Port(), BlobPort: network.PortOf(m.blobs),
+		}
+		self.SetVersions(Versions{Min: membership.OldestProtocol, Max: membership.NewestProtocol})
+	})
+	m.SetOffer(cfg.Offer)
+	if err := m.SetZone(cfg.Zone); err != nil {
+		return err
+	}
+	responsive := func(id peer.ID) bool { return m.View().memberByID(id).Responsive() }
+	router, err := dht.New(dht.Config{Host: m.calls.Host(), Responsive: responsive, Epoch: m.members.Epoch, Held: cfg.Held})
+	if err != nil {
+		return err
+	}
+	m.router = router
 	return nil
 }
 
-// Close frees the ports. With leave it first tells the others, so that they need
-// not find out; without, a successor can take over unnoticed.
-func (m *Mesh) Close(leave bool) {
-	if leave && m.gossip != nil {
-		m.leave()
-	}
-	m.stop()
-	m.roster.close()
-	// Errors are of no use here: everything is being abandoned.
-	if m.locator != nil {
-		_ = m.locator.dht.Close()
-	}
-	if m.host != nil {
-		_ = m.host.Close()
-	}
-	m.workers.Wait()
-	if m.gossip != nil {
-		_ = m.gossip.Shutdown()
-	} else if m.socket != nil {
-		_ = m.socket.Shutdown()
-	}
-	if m.blobs != nil {
-		_ = m.blobs.Close()
-	}
-	for range cap(m.calls) { // waits for the calls being answered
-		m.calls <- struct{}{}
-	}
-}
-
-// Name is this peer's name.
-func (m *Mesh) Name() string { return m.cfg.Name }
-
-// Zone is this peer's failure domain.
-func (m *Mesh) Zone() string { return m.View().Member(m.cfg.Name).Zone }
-
-// Introduced is closed once this peer has met the mesh, or has tried every way it knows of.
-func (m *Mesh) Introduced() <-chan struct{} { return m.introduced.Done() }
-
-func (m *Mesh) markIntroduced() {
-	m.roster.introduced() // first, so that whoever waits for Introduced sees what is shared
-	m.closeIntroduced()
-}
-
-// Address is where others can join this peer.
-func (m *Mesh) Address() string { return m.socket.advertised.String() }
-
-// View returns the roster as it is now.
-func (m *Mesh) View() *View { return m.roster.view() }
-
-// Suspect notes that a peer did not answer. It is passed over until it does.
-func (m *Mesh) Suspect(name string) { m.roster.suspect(name, true) }
-
-// KnownAddresses returns where to look for the mesh after a restart.
-func (m *Mesh) KnownAddresses() []string { return m.roster.knownAddresses() }
-
-// Ring returns the current secret.
-func (m *Mesh) Ring() secret.Ring { return m.identity.current.Load().ring }
-
-// SetRing changes the secret, and cuts off the peers that proved only a retired one.
-func (m *Mesh) SetRing(ring secret.Ring) error {
-	if err := m.identity.setRing(ring); err != nil {
+func (m *Mesh) listen(bind netip.AddrPort, advertise netip.Addr) (err error) {
+	cfg := m.cfg
+	m.gossip, err = gossip.Listen(m.ctx, gossip.Config{
+		Name: cfg.Name, Network: cfg.Network, Bind: bind, Advertise: advertise,
+		Ring: cfg.Ring, Members: m.members, Seeds: cfg.Seeds, Log: cfg.Log,
+	})
+	if err != nil {
 		return err
 	}
-	m.closeUnproven()
-	return m.setGossipKeys(ring)
+	m.calls, err = rpc.Listen(rpc.Config{
+		Network: cfg.Network, Bind: nextPort(bind, 1), Advertise: advertise, Identity: m.identity, OnOtherSecret: m.gossip.ReportOtherSecret,
+	})
+	if err != nil {
+		return err
+	}
+	m.blobs, err = cfg.Network.Listen(m.ctx, "tcp", nextPort(bind, 2).String())
+	return err
 }
 
 func nextPort(address netip.AddrPort, step uint16) netip.AddrPort {
@@ -231,16 +169,117 @@ func nextPort(address netip.AddrPort, step uint16) netip.AddrPort {
 	return netip.AddrPortFrom(address.Addr(), address.Port()+step)
 }
 
-// every calls work at once, then at each interval and whenever wake fires, until the mesh closes.
-func (m *Mesh) every(interval time.Duration, work func() (wake <-chan struct{})) {
-	ticker := time.NewTicker(interval)
-	defer ticker.Stop()
-	for {
-		select {
-		case <-work():
-		case <-ticker.C:
-		case <-m.ctx.Done():
-			return
-		}
+// Start serves calls and begins to look for the other peers. It does not wait for them.
+func (m *Mesh) Start() error {
+	m.calls.Start(m.ctx)
+	if err := m.gossip.Start(m.ctx); err != nil {
+		return err
 	}
+	for _, run := range []func(context.Context){m.maintainConnections, m.recheckSuspects, m.router.Run} {
+		m.workers.Go(func() { run(m.ctx) })
+	}
+	return nil
+}
+
+// Close frees the ports. With leave, it first tells the others, so that they need not
+// detect a failure. Without it, a successor can take over before they notice.
+func (m *Mesh) Close(leave bool) {
+	if leave {
+		m.gossip.Leave()
+	}
+	m.stop()
+	m.members.Close()
+	// Parts are nil if New failed. Nothing can be done about an error at this point.
+	if m.router != nil {
+		_ = m.router.Close()
+	}
+	if m.calls != nil {
+		m.calls.Close()
+	}
+	m.workers.Wait()
+	if m.gossip != nil {
+		m.gossip.Close()
+	}
+	if m.blobs != nil {
+		_ = m.blobs.Close()
+	}
+}
+
+// Name is this peer's name.
+func (m *Mesh) Name() string { return m.cfg.Name }
+
+// Address is where others can join this peer.
+func (m *Mesh) Address() string { return m.gossip.Address().String() }
+
+// Zone is this peer's failure domain.
+func (m *Mesh) Zone() string { return m.View().Member(m.cfg.Name).Zone }
+
+// SetZone moves this peer to another failure domain.
+func (m *Mesh) SetZone(zone string) (err error) {
+	m.gossip.Update(func(self *membership.Meta) { err = self.SetZone(zone) })
+	return err
+}
+
+// SetOffer changes what the others are told. This peer's own view changes at once.
+func (m *Mesh) SetOffer(offer Offer) {
+	m.gossip.Update(func(self *membership.Meta) {
+		self.Capacity = offer.Capacity
+		self.Room = offer.Room
+		self.Draining = offer.Draining
+		self.Durable = offer.Durable
+	})
+}
+
+// Introduced is closed once this peer has joined another, or has finished its first round of attempts.
+func (m *Mesh) Introduced() <-chan struct{} { return m.gossip.Introduced() }
+
+// Trouble returns a recent reason why this peer and another refused each other: different secrets, or the same name.
+func (m *Mesh) Trouble() error { return m.gossip.Conflict() }
+
+// Suspect records that a peer did not respond. It is not Responsive until it responds to a call again.
+func (m *Mesh) Suspect(name string) { m.members.SetSuspect(name, true) }
+
+// KnownAddresses returns where to look for the mesh after a restart.
+func (m *Mesh) KnownAddresses() []string { return m.members.KnownAddresses() }
+
+// Announce tells the DHT, in the background, that this peer has key.
+func (m *Mesh) Announce(key string) { m.router.Announce(key) }
+
+// Find calls found for each live peer that has announced key, until found returns false, the lookup ends or
+// ctx ends. The results may be stale. A lookup that meets a hung peer takes seconds, so give it a deadline.
+func (m *Mesh) Find(ctx context.Context, key string, found func(Member) (more bool)) {
+	m.router.Find(ctx, key, func(id peer.ID) bool {
+		member := m.View().memberByID(id)
+		return !member.Live() || found(member)
+	})
+}
+
+// Ring returns the current secret.
+func (m *Mesh) Ring() secret.Ring { return m.identity.Ring() }
+
+// SetRing changes the secret, and disconnects the peers that were verified with one that is now retired.
+func (m *Mesh) SetRing(ring secret.Ring) error {
+	if err := m.identity.SetRing(ring); err != nil {
+		return err
+	}
+	m.calls.CloseUnverified()
+	return m.gossip.SetRing(ring)
+}
+
+// BlobListener is the port for blob transfers. Serve it with TLS(nil).
+func (m *Mesh) BlobListener() net.Listener { return m.blobs }
+
+// DialBlobs connects to a member's port for blob transfers. Secure the connection with TLS(&to).
+func (m *Mesh) DialBlobs(ctx context.Context, to Member) (net.Conn, error) {
+	return m.cfg.Network.Dial(ctx, to.BlobAddress.String(), nil)
+}
+
+// TLS configures either end of a blob connection. The client passes the member that it expects, and the server nil.
+func (m *Mesh) TLS(expect *Member) *tls.Config {
+	return m.identity.TLS(func(key ed25519.PublicKey) bool { return expect == nil || key.Equal(expect.Key) })
+}
+
+// Admit checks that the other end of a blob connection has a current secret, and returns its key.
+func (m *Mesh) Admit(state tls.ConnectionState) (ed25519.PublicKey, error) {
+	return m.identity.Verify(state)
 }

@@ -1,14 +1,12 @@
 package mesh
 
 import (
-	"bytes"
 	"context"
 	"crypto/ed25519"
 	"crypto/tls"
 	"errors"
 	"log/slog"
 	"net"
-	"net/netip"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -18,6 +16,8 @@ import (
 	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"
 
+	"github.com/kuik-mesh/kuik-mesh/p2p/internal/identity"
+	"github.com/kuik-mesh/kuik-mesh/p2p/internal/rpc"
 	"github.com/kuik-mesh/kuik-mesh/p2p/secret"
 )
 
@@ -112,14 +112,15 @@ func TestPeersStartInAnyOrderAndCallEachOther(t *testing.T) {
 	_, err = Call(t.Context(), a, "b", echo(), "fail")
 	require.EqualError(t, err, "peer b: echo: as asked")
 	require.NotErrorIs(t, err, ErrUnknownCall)
-	_, err = Call(t.Context(), a, "b", echo(), strings.Repeat("x", maxMessageSize))
+	_, err = Call(t.Context(), a, "b", echo(), strings.Repeat("x", rpc.MaxMessageSize))
 	require.ErrorContains(t, err, "past the limit")
 }
 
 func TestSuspicionLeavingAndDying(t *testing.T) {
 	t.Parallel()
 	a := start(t, "a", "x", via())
-	b, c := start(t, "b", "x", via(a.Address())), start(t, "c", "x", via(a.Address()))
+	b := start(t, "b", "x", via(a.Address()))
+	c := start(t, "c", "x", via(a.Address()))
 	awaitState(t, a, "c", Alive)
 	awaitState(t, a, "b", Alive)
 
@@ -143,7 +144,8 @@ func TestSuspicionLeavingAndDying(t *testing.T) {
 func TestTheDHTFindsWhatWasAnnounced(t *testing.T) {
 	t.Parallel()
 	a := start(t, "a", "x", via())
-	b, c := start(t, "b", "x", via(a.Address())), start(t, "c", "x", via(a.Address()))
+	b := start(t, "b", "x", via(a.Address()))
+	c := start(t, "c", "x", via(a.Address()))
 	find := func(key string) (names []string) {
 		c.Find(t.Context(), key, func(m Member) bool { names = append(names, m.Name); return true })
 		return names
@@ -179,68 +181,27 @@ func TestAnotherSecretGetsNothingOnAnyPort(t *testing.T) {
 	t.Parallel()
 	a := start(t, "a", "x", via())
 	stranger := start(t, "stranger", "yx", via(a.Address())) // it accepts a's secret, but a does not accept its own
-	await(t, func() bool { return errors.Is(a.Trouble(), errOtherSecret) })
+	await(t, func() bool { return errors.Is(a.Trouble(), identity.ErrOtherSecret) })
 	assert.Equal(t, []string{"a"}, a.View().Live)
 
-	frame, err := encodeFrame(envelope{Method: ping.Name})
-	require.NoError(t, err)
 	target := a.View().Member("a")
-	_, err = stranger.roundTrip(t.Context(), target, frame)
-	require.Error(t, err)
-	require.ErrorIs(t, handshake(t, stranger, a, target), errOtherSecret)
+	_, err := stranger.calls.Call(t.Context(), rpc.Target{ID: target.id, Address: target.callAddress}, ping.Name, time.Minute, nil)
+	require.ErrorIs(t, err, rpc.ErrNoResponse)
+	require.ErrorIs(t, handshake(t, stranger, a, target), identity.ErrOtherSecret)
 
 	friend := start(t, "friend", "x", via())
 	require.NoError(t, handshake(t, friend, a, target))
 	require.ErrorContains(t, handshake(t, friend, a, friend.View().Member("friend")), "another peer")
 }
 
-func TestRetiringASecretCutsOffWhoeverHasOnlyThatOne(t *testing.T) {
+func TestRetiringASecretDisconnectsPeersThatHaveNoOther(t *testing.T) {
 	t.Parallel()
 	a := start(t, "a", "xy", via())
-	moving, left := start(t, "moving", "yx", via(a.Address())), start(t, "left", "x", via(a.Address()))
+	moving := start(t, "moving", "yx", via(a.Address()))
+	left := start(t, "left", "x", via(a.Address()))
 	call := func(from *Mesh) error { _, err := Call(t.Context(), from, "a", echo(), "hello"); return err }
 	await(t, func() bool { return call(moving) == nil && call(left) == nil })
 	require.NoError(t, a.SetRing(ringOf(t, "y")))
 	require.NoError(t, call(moving))
 	require.Error(t, call(left))
-}
-
-func TestPatienceFollowsSlowAnswersAndComesBack(t *testing.T) {
-	var l latency
-	now, patience := time.Unix(1e9, 0), 400*time.Millisecond
-	l.note(now, 3*time.Second, time.Minute)
-	assert.Equal(t, patience, l.stretch(now, patience))
-	l.note(now, 300*time.Millisecond, patience)
-	assert.Equal(t, 1200*time.Millisecond, l.stretch(now, patience))
-	assert.Equal(t, patience, l.stretch(now.Add(4*time.Second), patience))
-}
-
-func FuzzFrame(f *testing.F) {
-	frame, err := encodeFrame(envelope{Method: "ping", Body: []byte{0xa0}})
-	require.NoError(f, err)
-	f.Add(frame)
-	f.Add([]byte{0xff, 0xff, 0xff, 0xff})
-	f.Fuzz(func(t *testing.T, data []byte) {
-		e, err := readFrame(bytes.NewReader(data))
-		if err != nil {
-			return
-		}
-		require.LessOrEqual(t, len(e.Method)+len(e.Error)+len(e.Body), len(data))
-	})
-}
-
-func FuzzMeta(f *testing.F) {
-	f.Add(meta{Protocol: oldestProtocol, Key: make([]byte, ed25519.PublicKeySize), Zone: "a", Draining: true}.encode())
-	f.Add(meta{Protocol: newestProtocol + 1}.encode())
-	f.Fuzz(func(t *testing.T, data []byte) {
-		about, err := decodeMeta(data, Versions{Min: oldestProtocol, Max: newestProtocol})
-		r := newRoster(Config{Name: "self"})
-		if err != nil {
-			r.incompatible("other", netip.MustParseAddrPort("127.0.0.1:7440"), about)
-			require.Empty(t, r.view().Live)
-			return
-		}
-		r.alive("other", netip.MustParseAddrPort("127.0.0.1:7440"), about)
-		require.Equal(t, !about.Leaving, r.view().Member("other").Live())
-	})
 }

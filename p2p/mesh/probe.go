@@ -4,36 +4,31 @@ import (
 	"context"
 	"crypto/tls"
 	"fmt"
-	"net"
 	"net/netip"
 	"sync"
 	"time"
 )
 
-const (
-	probePatience = 2 * time.Second
-	// A datagram may be lost on a link that works.
-	pingTries = 3
-)
+const probeTimeout = 2 * time.Second
 
-// Port is one of the ways from a peer to another, such as "UDP 7440".
+// Port is the result of trying one port of another peer, such as "UDP 7440".
 type Port struct {
 	Name string `cbor:"Name"`
 	// Failure is empty if the port works.
 	Failure string `cbor:"Failure"`
 }
 
-// Probing is the state of the ways between two peers.
+// Probing is the result of trying all ports between two peers.
 type Probing struct {
-	// Out leads to the other peer. In leads back, and is empty if that peer could not be asked to try.
+	// Out are the other peer's ports, tried from here. In are ours, tried from there, and is empty if that peer could not be asked.
 	Out, In []Port
-	// Skew is how far the other peer's clock is at least ahead of ours, or behind if negative.
+	// Skew is the least by which the other peer's clock is ahead of ours. It is negative if that clock is behind.
 	Skew time.Duration
 }
 
 var (
-	probeBack = Method[struct{}, []Port]{Name: "probe.back", Patience: 3 * probePatience}
-	readClock = Method[struct{}, int64]{Name: "probe.clock", Patience: probePatience}
+	probeBack = Method[struct{}, []Port]{Name: "probe.back", Patience: 3 * probeTimeout}
+	readClock = Method[struct{}, int64]{Name: "probe.clock", Patience: probeTimeout}
 )
 
 func (m *Mesh) handleProbes() {
@@ -55,31 +50,31 @@ func (m *Mesh) Probe(ctx context.Context, to Member) Probing {
 	if clock, err := Call(ctx, m, to.Name, readClock, struct{}{}); err == nil {
 		theirs := time.Unix(0, clock)
 		found.Skew = max(time.Until(theirs), 0) + min(theirs.Sub(asked), 0)
-		found.In, _ = Call(ctx, m, to.Name, probeBack, struct{}{}) // Out says why it cannot be asked
+		found.In, _ = Call(ctx, m, to.Name, probeBack, struct{}{}) // if this fails, Out shows why
 	}
 	outward.Wait()
 	return found
 }
 
 func (m *Mesh) probePorts(ctx context.Context, to Member) []Port {
-	ctx, cancel := context.WithTimeout(ctx, probePatience)
+	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
 	defer cancel()
-	ways := []struct {
+	checks := []struct {
 		protocol string
 		address  netip.AddrPort
 		try      func(netip.AddrPort) error
 	}{
-		{"UDP", to.Address, func(address netip.AddrPort) error { return m.pingGossip(to.Name, address) }},
-		{"TCP", to.Address, func(address netip.AddrPort) error { return touch(ctx, address, nil) }},
-		{"TCP", to.callAddress, func(address netip.AddrPort) error { return touch(ctx, address, nil) }},
-		{"TCP", to.BlobAddress, func(address netip.AddrPort) error { return touch(ctx, address, m.TLS(&to)) }},
+		{"UDP", to.Address, func(address netip.AddrPort) error { return m.gossip.Ping(to.Name, address) }},
+		{"TCP", to.Address, func(address netip.AddrPort) error { return m.tryConnect(ctx, address, nil) }},
+		{"TCP", to.callAddress, func(address netip.AddrPort) error { return m.tryConnect(ctx, address, nil) }},
+		{"TCP", to.BlobAddress, func(address netip.AddrPort) error { return m.tryConnect(ctx, address, m.TLS(&to)) }},
 	}
-	ports := make([]Port, len(ways))
+	ports := make([]Port, len(checks))
 	var trying sync.WaitGroup
-	for i, way := range ways {
+	for i, check := range checks {
 		trying.Go(func() {
-			ports[i].Name = fmt.Sprint(way.protocol, " ", way.address.Port())
-			if err := way.try(way.address); err != nil {
+			ports[i].Name = fmt.Sprint(check.protocol, " ", check.address.Port())
+			if err := check.try(check.address); err != nil {
 				ports[i].Failure = err.Error()
 			}
 		})
@@ -88,18 +83,9 @@ func (m *Mesh) probePorts(ctx context.Context, to Member) []Port {
 	return ports
 }
 
-func (m *Mesh) pingGossip(name string, address netip.AddrPort) (err error) {
-	for range pingTries {
-		if _, err = m.gossip.Ping(name, net.UDPAddrFromAddrPort(address)); err == nil {
-			return nil
-		}
-	}
-	return err
-}
-
-// touch connects, shakes hands if secured is given, and hangs up.
-func touch(ctx context.Context, address netip.AddrPort, secured *tls.Config) error {
-	conn, err := (&net.Dialer{}).DialContext(ctx, "tcp", address.String())
+// tryConnect opens a connection and closes it again. Unless secured is nil, it also makes a TLS handshake.
+func (m *Mesh) tryConnect(ctx context.Context, address netip.AddrPort, secured *tls.Config) error {
+	conn, err := m.cfg.Network.Dial(ctx, address.String(), nil)
 	if err != nil {
 		return err
 	}

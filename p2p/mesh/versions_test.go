@@ -4,21 +4,25 @@ import (
 	"bytes"
 	"context"
 	"log/slog"
-	"net"
 	"strings"
 	"testing"
 	"time"
 
-	"github.com/hashicorp/memberlist"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/kuik-mesh/kuik-mesh/p2p/internal/membership"
+)
+
+const (
+	first Capabilities = 1
+	both               = first | 1<<63
 )
 
 func startSpeaking(t *testing.T, name string, versions Versions, seeds ...string) *Mesh {
 	t.Helper()
 	m := create(t, configure(t, name, "x", via(seeds...)))
-	m.versions = versions
-	m.self = m.self.speaking(versions)
+	m.gossip.Update(func(self *membership.Meta) { self.SetVersions(versions) })
 	require.NoError(t, m.Start())
 	return m
 }
@@ -56,15 +60,16 @@ func TestAnIncompatiblePeerIsNeitherDeadNorDialled(t *testing.T) {
 	_, err := Call(t.Context(), a, "future", echo(), "hello")
 	require.ErrorIs(t, err, ErrIncompatible)
 	a.Suspect("future")
-	a.roster.forgetDead(time.Now().Add(2 * cfg.RememberDead))
+	a.members.ForgetDead(time.Now().Add(2 * cfg.RememberDead))
 
 	view := a.View()
 	assert.Equal(t, Incompatible, view.Member("future").State)
 	assert.Equal(t, since, view.Member("future").Since)
 	assert.Equal(t, []string{"a"}, view.Live)
 	assert.Equal(t, first, view.Shared)
-	assert.Empty(t, a.missingAddresses(view), "it would be joined again")
-	assert.Empty(t, a.host.Network().Conns())
+	gossiping, _ := a.members.Addresses()
+	assert.Contains(t, gossiping, view.Member("future").Address, "it would be joined again")
+	assert.Empty(t, a.calls.Host().Network().Conns())
 
 	future.Close(false)
 	awaitState(t, a, "future", Dead)
@@ -72,17 +77,7 @@ func TestAnIncompatiblePeerIsNeitherDeadNorDialled(t *testing.T) {
 	assert.Equal(t, 1, strings.Count(warnings.String(), "it speaks peer protocol 2, and this peer speaks 1"), warnings.String())
 }
 
-func TestAPeerWithUnreadableGossipIsIncompatible(t *testing.T) {
-	t.Parallel()
-	a := create(t, configure(t, "a", "x", via()))
-	gossipDelegate{a}.NotifyJoin(&memberlist.Node{Name: "odd", Addr: net.IPv4(127, 0, 0, 1), Port: 1, Meta: []byte("?")})
-	odd := a.View().Member("odd")
-	assert.Equal(t, Incompatible, odd.State)
-	assert.Equal(t, "unknown", odd.Versions.String())
-	assert.Empty(t, a.missingAddresses(a.View()))
-}
-
-func TestAnUnknownCallIsAnAnswer(t *testing.T) {
+func TestAnUnknownCallCountsAsAResponse(t *testing.T) {
 	t.Parallel()
 	future := Method[int, int]{Name: "future", Patience: time.Minute}
 	relay := Method[int, int]{Name: "relay", Patience: time.Minute}
@@ -101,4 +96,37 @@ func TestAnUnknownCallIsAnAnswer(t *testing.T) {
 	_, err := Call(t.Context(), a, "b", relay, 1)
 	require.ErrorContains(t, err, "does not know the call")
 	require.NotErrorIs(t, err, ErrUnknownCall, "b knows the call that it was asked")
+}
+
+func TestRealPeersNegotiate(t *testing.T) {
+	t.Parallel()
+	startWith := func(name string, has Capabilities, seeds ...string) *Mesh {
+		cfg := configure(t, name, "x", via(seeds...))
+		cfg.Capabilities = has
+		m := create(t, cfg)
+		assert.Zero(t, m.View().Shared)
+		require.NoError(t, m.Start())
+		<-m.Introduced()
+		return m
+	}
+	a := startWith("a", both)
+	assert.Equal(t, both, a.View().Shared)
+	b := startWith("b", both, a.Address())
+	awaitState(t, a, "b", Alive)
+	assert.Equal(t, both, a.View().Shared)
+	assert.Equal(t, both, b.View().Shared)
+
+	old := startWith("old", first, a.Address())
+	for _, m := range []*Mesh{a, b} {
+		awaitState(t, m, "old", Alive)
+		assert.Equal(t, first, m.View().Member("old").Capabilities)
+		assert.Equal(t, first, m.View().Shared)
+	}
+
+	old.Close(true)
+	await(t, func() bool { return len(a.View().Live) == 2 })
+	late := startWith("late", both, a.Address())
+	awaitState(t, late, "a", Alive)
+	await(t, func() bool { return late.View().Shared == first })
+	assert.Equal(t, first, a.View().Shared)
 }

@@ -17,7 +17,7 @@ type Key uint64
 // KeyOf prepares a key.
 func KeyOf(key string) Key { return Key(xxhash.Sum64String(key)) }
 
-// Score is a peer's standing for the key. Higher is better.
+// Score is a peer's priority for the key. Higher is better.
 func (k Key) Score(peer string) uint64 {
 	// The finalizer of SplitMix64 makes the scores of one key independent of another's.
 	x := uint64(k) ^ xxhash.Sum64String(peer)
@@ -43,7 +43,8 @@ func First(key string, peers []string, n int) []string {
 		score uint64
 	}
 	better := func(a, b scored) int { return cmp.Or(cmp.Compare(b.score, a.score), cmp.Compare(a.name, b.name)) }
-	k, best := KeyOf(key), make([]scored, 0, min(n, len(peers))+1)
+	k := KeyOf(key)
+	best := make([]scored, 0, min(n, len(peers))+1)
 	for _, name := range peers {
 		candidate := scored{name, k.Score(name)}
 		if len(best) == n && (n == 0 || better(candidate, best[n-1]) > 0) {

@@ -55,7 +55,7 @@ func Parse(text []byte) (Ring, error) {
 		if line == "" || slices.Contains(ring.lines, line) {
 			continue
 		}
-		// Taking a comment for a secret would let in whoever can guess it.
+		// If a comment were accepted as a secret, whoever guessed it could join the mesh.
 		if strings.HasPrefix(line, "# ") {
 			return Ring{}, fmt.Errorf("line %d looks like a comment, but every line is a secret; remove it", i+1)
 		}

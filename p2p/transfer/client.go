@@ -4,7 +4,6 @@ import (
 	"bufio"
 	"context"
 	"crypto/tls"
-	"encoding/hex"
 	"errors"
 	"fmt"
 	"io"
@@ -18,10 +17,10 @@ import (
 )
 
 const (
-	dialTimeout  = 5 * time.Second
-	maxIdle      = 16
-	maxIdleEach  = 4
-	maxErrorText = 256
+	dialTimeout    = 5 * time.Second
+	maxIdle        = 16
+	maxIdlePerPeer = 4
+	maxErrorText   = 256
 )
 
 type memberKey struct{}
@@ -29,13 +28,13 @@ type memberKey struct{}
 // Client reads blobs from other peers.
 type Client struct{ transport *http.Transport }
 
-// NewClient returns a client that proves m's secret and accepts only peers that do.
+// NewClient returns a client that authenticates with m's secret, and reads only from peers that have it.
 func NewClient(m *mesh.Mesh) *Client {
 	dial := func(ctx context.Context, _, _ string) (net.Conn, error) {
 		to, _ := ctx.Value(memberKey{}).(mesh.Member)
 		ctx, cancel := context.WithTimeout(ctx, dialTimeout)
 		defer cancel()
-		raw, err := (&net.Dialer{}).DialContext(ctx, "tcp", to.BlobAddress.String())
+		raw, err := m.DialBlobs(ctx, to)
 		if err != nil {
 			return nil, err
 		}
@@ -48,22 +47,23 @@ func NewClient(m *mesh.Mesh) *Client {
 	}
 	return &Client{&http.Transport{
 		DialTLSContext: dial, DisableCompression: true, MaxResponseHeaderBytes: maxHeaderBytes,
-		MaxIdleConns: maxIdle, MaxIdleConnsPerHost: maxIdleEach, IdleConnTimeout: idleTimeout,
+		MaxIdleConns: maxIdle, MaxIdleConnsPerHost: maxIdlePerPeer, IdleConnTimeout: idleTimeout,
 	}}
 }
 
 // CloseIdle drops the connections that are not in use.
 func (c *Client) CloseIdle() { c.transport.CloseIdleConnections() }
 
-// Open starts to read from a peer. A parent may rightly be silent for long, so the
-// caller watches for stalls and ends the transfer through ctx.
+// Open starts to read from a peer. A parent that is waiting for its own source may send nothing
+// for a long time, so there is no timeout: the caller watches for stalls and cancels ctx.
 func (c *Client) Open(ctx context.Context, from mesh.Member, request Request) (About, io.ReadCloser, error) {
 	if from.State == mesh.Incompatible {
 		return About{}, nil, mesh.ErrIncompatible
 	}
-	// Connections are pooled by host, so it names the peer's process rather than an address that may be reused.
-	host := fmt.Sprintf("%s.%x", hex.EncodeToString(from.Key[:min(16, len(from.Key))]), uint64(from.Boot))
-	get, err := http.NewRequestWithContext(context.WithValue(ctx, memberKey{}, from), http.MethodGet, "https://"+host+blobPath+"?"+request.query(), nil)
+	// Connections are pooled by host, so the host names the peer's process. Its address may be reused by another.
+	host := fmt.Sprintf("%x.%x", []byte(from.Key[:min(16, len(from.Key))]), uint64(from.Boot))
+	ctx = context.WithValue(ctx, memberKey{}, from)
+	get, err := http.NewRequestWithContext(ctx, http.MethodGet, "https://"+host+blobPath+"?"+request.query(), nil)
 	if err != nil {
 		return About{}, nil, err
 	}
@@ -89,13 +89,13 @@ func describe(response *http.Response, offset int64) (About, error) {
 		case http.StatusConflict:
 			return About{}, ErrOutOfTurn
 		default:
-			return About{}, fmt.Errorf("it answered %d: %q", response.StatusCode, text)
+			return About{}, fmt.Errorf("it responded with %d: %q", response.StatusCode, text)
 		}
 	}
 	size, sizeErr := strconv.ParseInt(response.Header.Get(sizeHeader), 10, 64)
 	label, labelErr := url.QueryUnescape(response.Header.Get(labelHeader))
 	if sizeErr != nil || labelErr != nil || response.ContentLength != size-offset {
-		return About{}, errors.New("its answer has malformed headers")
+		return About{}, errors.New("its response has malformed headers")
 	}
 	return About{Size: size, Label: label, Complete: response.Header.Get(completeHeader) == "true"}, nil
 }

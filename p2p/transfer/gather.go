@@ -3,14 +3,13 @@ package transfer
 import (
 	"bufio"
 	"net"
-	"sync"
 )
 
 // gatherSize fits one chunk of a blob with its TLS framing. A system call for
 // each 16 KiB record would cost a third more CPU.
 const gatherSize = 132 << 10
 
-// gatheredReads lies under TLS on the receiving side.
+// gatheredReads is the connection beneath TLS on the receiving side. It reads many records with one system call.
 type gatheredReads struct {
 	net.Conn
 	buffered *bufio.Reader
@@ -18,17 +17,22 @@ type gatheredReads struct {
 
 func (c gatheredReads) Read(p []byte) (int, error) { return c.buffered.Read(p) }
 
-// gatheredWrites lies under TLS on the sending side.
+// gatheredWrites is the connection beneath TLS on the sending side. It can write many records with one system call.
 type gatheredWrites struct {
 	net.Conn
 
-	mu   sync.Mutex
-	held *bufio.Writer // nil except within gather
+	// token is a lock, which keeps the alert that TLS sends on Close from racing with gather. It is a channel
+	// because it is held while a write waits, and waiting for a mutex stops the clock of testing/synctest.
+	token chan struct{}
+	held  *bufio.Writer // nil except within gather
 }
 
+func (c *gatheredWrites) lock()   { c.token <- struct{}{} }
+func (c *gatheredWrites) unlock() { <-c.token }
+
 func (c *gatheredWrites) Write(p []byte) (int, error) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
+	c.lock()
+	defer c.unlock()
 	if c.held != nil {
 		return c.held.Write(p)
 	}
@@ -37,13 +41,13 @@ func (c *gatheredWrites) Write(p []byte) (int, error) {
 
 // gather sends all that write produces in as few system calls as buffer allows.
 func (c *gatheredWrites) gather(buffer *bufio.Writer, write func() error) error {
-	c.mu.Lock()
+	c.lock()
 	buffer.Reset(c.Conn)
 	c.held = buffer
-	c.mu.Unlock()
+	c.unlock()
 	err := write()
-	c.mu.Lock()
-	defer c.mu.Unlock()
+	c.lock()
+	defer c.unlock()
 	c.held = nil
 	if err != nil {
 		return err
@@ -58,5 +62,5 @@ func (l gatheringListener) Accept() (net.Conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &gatheredWrites{Conn: conn}, nil
+	return &gatheredWrites{Conn: conn, token: make(chan struct{}, 1)}, nil
 }

@@ -22,27 +22,27 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/p2p/wave"
 )
 
-// goldenCopy has one blob, and notes what it was last asked for.
-type goldenCopy struct {
+// goldenContent has one blob, and records what it was last asked for.
+type goldenContent struct {
 	refusal error
 	asked   chan Request
 }
 
 const goldenBlob = "0123456789"
 
-func (c goldenCopy) Source(_ context.Context, request Request) (Source, error) {
+func (c goldenContent) Source(_ context.Context, request Request) (Source, error) {
 	c.asked <- request
 	return c, c.refusal
 }
 
-func (goldenCopy) About() About {
+func (goldenContent) About() About {
 	return About{Size: int64(len(goldenBlob)), Label: "private [::1]:5000/team/app", Complete: true}
 }
 
-func (goldenCopy) Next(_ context.Context, offset int64) ([]byte, error) {
+func (goldenContent) Next(_ context.Context, offset int64) ([]byte, error) {
 	return []byte(goldenBlob[offset:]), nil
 }
-func (goldenCopy) Close() {}
+func (goldenContent) Close() {}
 
 func goldenMesh(t *testing.T) (*mesh.Mesh, mesh.Member) {
 	t.Helper()
@@ -76,9 +76,9 @@ func relayGolden(t *testing.T, name string, relay *mesh.Mesh, server mesh.Member
 	response, err := http.ReadResponse(bufio.NewReader(toServer), request)
 	require.NoError(t, err)
 	response.Header.Del("Date")
-	answer, err := httputil.DumpResponse(response, true)
+	dump, err := httputil.DumpResponse(response, true)
 	require.NoError(t, err)
-	_, err = io.WriteString(toClient, golden.Equal(t, name+"-response", string(answer)))
+	_, err = io.WriteString(toClient, golden.Equal(t, name+"-response", string(dump)))
 	require.NoError(t, err)
 }
 
@@ -96,7 +96,7 @@ func TestGoldenTransfers(t *testing.T) {
 		t.Run(exchange.name, func(t *testing.T) {
 			relay, relayMember := goldenMesh(t)
 			server, serverMember := goldenMesh(t)
-			content := goldenCopy{refusal: exchange.refusal, asked: make(chan Request, 1)}
+			content := goldenContent{refusal: exchange.refusal, asked: make(chan Request, 1)}
 			defer Serve(server, content, slog.New(slog.DiscardHandler)).Close()
 			client := NewClient(server)
 			defer client.CloseIdle()

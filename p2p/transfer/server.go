@@ -19,7 +19,7 @@ import (
 
 const (
 	maxUploads = 256
-	// writeTimeout drops a child that takes nothing for this long.
+	// writeTimeout disconnects a child that reads nothing for this long.
 	writeTimeout   = time.Minute
 	headerTimeout  = 10 * time.Second
 	idleTimeout    = 30 * time.Second
@@ -38,7 +38,7 @@ type Server struct {
 	serving sync.WaitGroup
 }
 
-// Serve answers on the mesh's blob port until Close.
+// Serve serves content on the mesh's blob port until Close.
 func Serve(m *mesh.Mesh, content Content, log *slog.Logger) *Server {
 	s := &Server{
 		mesh: m, content: content, uploads: make(chan struct{}, maxUploads),
@@ -56,15 +56,16 @@ func Serve(m *mesh.Mesh, content Content, log *slog.Logger) *Server {
 			return context.WithValue(ctx, connKey{}, conn)
 		},
 	}
+	listener := tls.NewListener(gatheringListener{m.BlobListener()}, m.TLS(nil))
 	s.serving.Go(func() {
-		if err := s.http.Serve(tls.NewListener(gatheringListener{m.BlobListener()}, m.TLS(nil))); !errors.Is(err, http.ErrServerClosed) {
+		if err := s.http.Serve(listener); !errors.Is(err, http.ErrServerClosed) {
 			log.Error("stopped serving blobs to peers", "error", err)
 		}
 	})
 	return s
 }
 
-// Close cuts the transfers under way. Their children go on from other parents.
+// Close aborts the transfers in progress. Their children continue from other parents.
 func (s *Server) Close() {
 	_ = s.http.Close()
 	s.serving.Wait()
@@ -74,7 +75,7 @@ func (s *Server) Close() {
 }
 
 func (s *Server) upload(w http.ResponseWriter, r *http.Request) {
-	// The connection may be older than the last change of secret.
+	// The handshake may have been verified with a secret that has been retired since.
 	if _, err := s.mesh.Admit(*r.TLS); err != nil {
 		panic(http.ErrAbortHandler)
 	}
@@ -102,7 +103,7 @@ func (s *Server) upload(w http.ResponseWriter, r *http.Request) {
 	defer source.Close()
 	about := source.About()
 	if request.Offset > about.Size {
-		http.Error(w, "its copy is shorter than the offset", http.StatusRequestedRangeNotSatisfiable)
+		http.Error(w, "its blob is shorter than the offset", http.StatusRequestedRangeNotSatisfiable)
 		return
 	}
 	header := w.Header()
@@ -115,8 +116,8 @@ func (s *Server) upload(w http.ResponseWriter, r *http.Request) {
 		header.Set("Content-Range", fmt.Sprintf("bytes %d-%d/%d", request.Offset, about.Size-1, about.Size))
 		w.WriteHeader(http.StatusPartialContent)
 	}
-	if s.send(w, r, source, request.Offset) != nil {
-		panic(http.ErrAbortHandler) // closing is how the child learns of it
+	if err := s.send(w, r, source, request.Offset); err != nil {
+		panic(http.ErrAbortHandler) // the headers have been sent, so only a closed connection can tell the child
 	}
 }
 

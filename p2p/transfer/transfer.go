@@ -16,9 +16,11 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/p2p/wave"
 )
 
-// The refusals that a child acts on.
+// The errors that a child acts on. Their texts are sent to it, as they were by the first release.
 var (
-	ErrAbsent    = errors.New("it does not have the blob")
+	// ErrAbsent means that the peer has no bytes of the blob that it may send.
+	ErrAbsent = errors.New("it does not have the blob")
+	// ErrOutOfTurn means that the peer's download comes after ours in the distribution tree, so reading from it could form a cycle.
 	ErrOutOfTurn = errors.New("its download stands behind ours")
 )
 
@@ -31,30 +33,30 @@ const (
 
 // Request asks for a blob from an offset to its end.
 type Request struct {
-	// Scope is the registry whose unfinished bytes the child would take.
+	// Scope is the registry of the child's download. A peer sends bytes that it has not verified yet only if they come from there.
 	Scope, Digest string
 	Offset        int64
 	Ticket        wave.Ticket
-	// Background marks a copy that no runtime is waiting for.
+	// Background marks a transfer that no runtime is waiting for.
 	Background bool
 }
 
-// About describes the copy that is being sent.
+// About describes the blob that is being sent.
 type About struct {
 	Size     int64
 	Label    string
 	Complete bool
 }
 
-// Source is a copy being read for one child.
+// Source is a blob, complete or still downloading, that is being read for one child.
 type Source interface {
 	About() About
-	// Next returns some bytes from offset on, valid until the next call, waiting for them if need be.
+	// Next waits until there are bytes at offset, and returns some. They are valid until the next call.
 	Next(ctx context.Context, offset int64) ([]byte, error)
 	Close()
 }
 
-// Content finds the copy for a request, or fails with ErrAbsent or ErrOutOfTurn.
+// Content finds the blob for a request, or fails with ErrAbsent or ErrOutOfTurn.
 type Content interface {
 	Source(ctx context.Context, request Request) (Source, error)
 }

@@ -10,7 +10,7 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/p2p/wave"
 )
 
-func TestASecondLeaseEndsOnceTheFirstIsHeardOf(t *testing.T) {
+func TestASecondLeaseEndsOnceTheFirstHasReported(t *testing.T) {
 	w := newWorld()
 	for range 3 {
 		w.join("a")
@@ -42,12 +42,12 @@ func TestALeaseHolderDoesNotFollowOneThatIsSlowOrOutOfItsReach(t *testing.T) {
 	}
 }
 
-func TestADemotedPeersTicketNeverMovesForward(t *testing.T) {
+func TestADemotedPeersSequenceNumberNeverMovesForward(t *testing.T) {
 	var w wave.Wave
 	now := time.Unix(1, 0)
 	first := wave.Ticket{Zone: 1, Start: 1}
 	w.Advise(now, wave.Report{Peer: "first", State: wave.Leading, Ticket: first, Offset: size / 2, Size: size})
-	// It stands behind every zone, as upstream has failed it.
+	// It comes after all zones, because its request to upstream has failed.
 	old := w.Advise(now, wave.Report{Peer: "slow", Unable: true, Size: size}).Ticket
 	child := w.Advise(now, wave.Report{Peer: "child", Unable: true, Size: size})
 	require.Equal(t, "slow", child.Parent)

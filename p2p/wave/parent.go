@@ -6,11 +6,11 @@ import (
 	"time"
 )
 
-// moveSlack is how far behind a better-placed parent may be, as waiting for it costs time.
+// moveSlack is how many bytes a new parent may be behind its child. The child has to wait until it catches up.
 const moveSlack = 4 << 20
 
-// A parent that has just sent this blob is likely to be sending the image's next one, so for spentFor others go first.
-const spentFor = 5 * time.Second
+// A parent that has just sent this blob is likely to be sending the image's next one, so others are preferred for busyFor.
+const busyFor = 5 * time.Second
 
 // A small item takes longer to pass down a chain than to send many times, so
 // it spreads as a tree in which each parent sends about treeBytes.
@@ -22,36 +22,41 @@ const (
 
 func fanOut(size int64) int { return int(min(max(treeBytes/max(size, 1), 1), maxFanOut)) }
 
+// findSource gives m a parent or, if there is none, the lease.
 func (w *Wave) findSource(m *member, r Report) {
-	if m.setParent(w.bestParent(m, r.Avoid)); m.parent != nil {
+	m.setParent(w.bestParent(m, r.Avoid))
+	if m.parent != nil {
 		w.setState(m, Following)
 	} else if !r.Unable {
 		w.setState(m, Leading)
-		if m.pace.restart(); w.upstream.count == 0 {
-			m.pace.measure(w.now, m.offset) // a crowded link delays reports, so the first one must count
+		m.speed.restart()
+		if w.upstream.count == 0 {
+			m.speed.measure(w.now, m.offset) // a congested link delays reports, so the first one must count
 		}
 	}
 }
 
-// tryAnotherLeader sends a lease holder to the end of its chain. Its child gets the lease.
+// tryAnotherLeader moves a lease holder to the end of its chain, if that may be faster. Its child then gets the lease.
 func (w *Wave) tryAnotherLeader(now time.Time, m *member, r Report) {
-	if !m.pace.measure(now, m.offset) || w.endSecondLease(now, m, r) || !w.upstream.worthAnotherLeader(now, m, r.Size) {
+	if !m.speed.measure(now, m.offset) || w.endSecondLease(now, m, r) || !w.upstream.worthAnotherLeader(now, m, r.Size) {
 		return
 	}
-	w.issue(now, m, false)
-	if m.setParent(w.bestParent(m, r.Avoid)); m.parent != nil {
+	w.assignSequence(now, m, false)
+	m.setParent(w.bestParent(m, r.Avoid))
+	if m.parent != nil {
 		w.setState(m, Following)
-		m.gaveWay = true
+		m.gaveUpLease = true
 	}
 }
 
-// endSecondLease has a lease holder follow another that is as far and no slower. There
+// endSecondLease makes a lease holder follow another one that is at least as far and no slower. There
 // are two when a new coordinator has heard from a newcomer first, or a partition has healed.
 func (w *Wave) endSecondLease(now time.Time, m *member, r Report) bool {
 	at := slices.IndexFunc(w.members, func(other *member) bool {
-		quiet := now.Sub(other.heard)
-		return other != m && other.state == Leading && !other.gaveWay && quiet < 2*w.interval() && !slices.Contains(r.Avoid, other.name) &&
-			clearGain*other.pace.rate > m.pace.rate && other.offset+other.pace.bytesIn(quiet) >= m.offset
+		age := now.Sub(other.reportedAt)
+		leads := other != m && other.state == Leading && !other.gaveUpLease && age < 2*w.interval()
+		return leads && !slices.Contains(r.Avoid, other.name) &&
+			clearGain*other.speed.rate > m.speed.rate && other.offset+other.speed.bytesIn(age) >= m.offset
 	})
 	if at >= 0 {
 		m.setParent(w.members[at])
@@ -63,57 +68,60 @@ func (w *Wave) endSecondLease(now time.Time, m *member, r Report) bool {
 // improve moves a download that has a parent to a clearly better one.
 func (w *Wave) improve(now time.Time, m *member, r Report) {
 	if m.parent == nil {
-		// A parent whose reports do not get through is likely the one with the crowded link.
-		if best := w.bestParent(m, r.Avoid); best != nil && now.Sub(w.born) > silenceGrace && (best.state == Complete || best.offset > m.offset) {
+		// A parent whose reports do not get through is likely the one with the congested link.
+		best := w.bestParent(m, r.Avoid)
+		if best != nil && now.Sub(w.startedAt) > reportGrace && (best.state == Complete || best.offset > m.offset) {
 			m.setParent(best)
 		}
 		return
 	}
-	if m.pace.measure(now, m.offset) {
-		if slow := m.plainlySlow(r.Size); slow || m.parent.trials.worthAnotherChild(m, r.Size) {
+	if m.speed.measure(now, m.offset) {
+		slow := m.slowsNextZone(r.Size)
+		if slow || m.parent.experiments.worthAnotherChild(m, r.Size) {
 			w.demote(now, m, r.Avoid, slow)
 			return
 		}
 	}
 	current := w.costOf(m.parent, m, r.Avoid)
 	allowed := m.parent.mayServe(m)
-	if allowed && current.crossing == 0 && current.load == 0 {
+	if allowed && current.crossZone == 0 && current.load == 0 {
 		return
 	}
 	best := w.bestParent(m, r.Avoid)
 	if best == nil {
-		if !allowed && m.parent.state == Following && m.parent.gaveWay && !r.Unable {
-			// Waiting to be cut off would take a round trip over the link that is suspected.
+		if !allowed && m.parent.state == Following && m.parent.gaveUpLease && !r.Unable {
+			// Give m the lease now. Waiting for its parent to disconnect it would take a round trip over the link that may be slow.
 			m.setParent(nil)
 			w.setState(m, Leading)
 		}
 		return
 	}
 	c := w.costOf(best, m, r.Avoid)
-	better := cmp.Or(cmp.Compare(c.crossing, current.crossing), cmp.Compare(c.load, current.load)) < 0
-	if !allowed || better && w.near(best, m) && c.complaints == 0 {
+	better := cmp.Or(cmp.Compare(c.crossZone, current.crossZone), cmp.Compare(c.load, current.load)) < 0
+	if !allowed || better && w.near(best, m) && c.failures == 0 {
 		m.setParent(best)
 	} else if current.load > 0 && w.fanOut == 1 {
 		w.joinSibling(now, m, r)
 	}
 }
 
-// near allows for reports being up to an interval old, by which a parent that is level looks behind.
+// near reports whether parent is far enough along to serve m.
+// Reports are up to an interval old, which makes a parent at the same offset appear to be behind.
 func (w *Wave) near(parent, m *member) bool {
-	return parent.state == Complete || parent.offset+moveSlack+m.pace.bytesIn(2*w.interval()) >= m.offset
+	return parent.state == Complete || parent.offset+moveSlack+m.speed.bytesIn(2*w.interval()) >= m.offset
 }
 
-// joinSibling mends a fork that tickets keep from closing, which would halve the rate of both chains:
-// the shorter one moves to the end of the longer, head first.
+// joinSibling merges two chains under one parent, which halve each other's rate and which their sequence numbers keep
+// from merging by themselves. The members of the shorter chain move to the end of the longer one, starting with its head.
 func (w *Wave) joinSibling(now time.Time, m *member, r Report) {
 	_, own := m.chainEnd()
 	for _, sibling := range m.parent.children {
 		end, length := sibling.chainEnd()
-		if sibling == m || sibling.zone != m.zone || length < own || end.ticket.Zone == rear || slices.Contains(r.Avoid, end.name) {
+		if sibling == m || sibling.zone != m.zone || length < own || end.sequence.Zone == rearZone || slices.Contains(r.Avoid, end.name) {
 			continue
 		}
-		if m.pace.rate > 0 && clearGain*end.pace.rate >= m.pace.rate && w.near(end, m) && r.Size-m.offset > m.pace.bytesIn(lagging) {
-			w.sendBack(now, m, false)
+		if m.speed.rate > 0 && clearGain*end.speed.rate >= m.speed.rate && w.near(end, m) && r.Size-m.offset > m.speed.bytesIn(lagging) {
+			w.moveToEnd(now, m, false)
 			if end.mayServe(m) {
 				m.setParent(end)
 			}
@@ -125,7 +133,9 @@ func (w *Wave) joinSibling(now time.Time, m *member, r Report) {
 // chainEnd follows m's descendants within its zone.
 func (m *member) chainEnd() (end *member, length int) {
 	for end = m; ; length++ {
-		next := slices.IndexFunc(end.children, func(child *member) bool { return child.zone == m.zone && end.ticket.Compare(child.ticket) < 0 })
+		next := slices.IndexFunc(end.children, func(child *member) bool {
+			return child.zone == m.zone && end.sequence.Compare(child.sequence) < 0
+		})
 		if next < 0 {
 			return end, length
 		}
@@ -133,9 +143,10 @@ func (m *member) chainEnd() (end *member, length int) {
 	}
 }
 
-// sendBack gives m a ticket at the end of its zone, or behind all zones. Its children are cut off by that, and take its parent.
-func (w *Wave) sendBack(now time.Time, m *member, behindAll bool) {
-	w.issue(now, m, behindAll)
+// moveToEnd gives m a sequence number at the end of its zone, or behind all zones.
+// The children that it may then no longer serve move to its parent.
+func (w *Wave) moveToEnd(now time.Time, m *member, behindAll bool) {
+	w.assignSequence(now, m, behindAll)
 	for _, child := range slices.Clone(m.children) {
 		if !m.mayServe(child) {
 			child.setParent(m.parent)
@@ -143,39 +154,41 @@ func (w *Wave) sendBack(now time.Time, m *member, behindAll bool) {
 	}
 }
 
+// demote moves m to the end, under another parent if there is one.
 func (w *Wave) demote(now time.Time, m *member, avoid []string, behindAll bool) {
 	old := m.parent
-	w.sendBack(now, m, behindAll)
+	w.moveToEnd(now, m, behindAll)
 	m.setParent(nil)
 	m.setParent(cmp.Or(w.bestParent(m, append(slices.Clone(avoid), old.name)), old))
 }
 
 func (m *member) mayServe(child *member) bool {
-	return m.state == Complete || MayServe(m.ticket, m.state == Leading, child.ticket)
+	return m.state == Complete || MayServe(m.sequence, m.state == Leading, child.sequence)
 }
 
 // cost ranks a possible parent; the fields are in order of weight.
-type cost struct{ complaints, crossing, load, spent, unfinished, depth int }
+type cost struct{ failures, crossZone, load, busy, unfinished, depth int }
 
 func (w *Wave) costOf(parent, child *member, avoid []string) cost {
-	c := cost{complaints: min(parent.complaints, 1)}
+	c := cost{failures: min(parent.failures, 1)}
 	if parent.zone != child.zone {
-		c.crossing = 1
+		c.crossZone = 1
 	}
 	if parent.state != Complete {
 		c.unfinished = 1
 	}
-	if w.fanOut == 1 && w.now.Sub(parent.served) < spentFor {
-		c.spent = 1
+	if w.fanOut == 1 && w.now.Sub(parent.servedAt) < busyFor {
+		c.busy = 1
 	}
 	for _, other := range parent.children {
 		// A child from another zone will move on to the new end of this zone's chain.
-		yields := c.crossing == 0 && other.zone != parent.zone
+		yields := c.crossZone == 0 && other.zone != parent.zone
 		if other != child && !yields && !slices.Contains(avoid, other.name) {
 			c.load++
 		}
 	}
-	if c.load /= w.fanOut; w.fanOut > 1 {
+	c.load /= w.fanOut
+	if w.fanOut > 1 {
 		for above := parent.parent; above != nil && c.depth < maxDepth; above = above.parent {
 			c.depth++
 		}
@@ -184,8 +197,8 @@ func (w *Wave) costOf(parent, child *member, avoid []string) cost {
 }
 
 func (c cost) compare(o cost) int {
-	return cmp.Or(cmp.Compare(c.complaints, o.complaints), cmp.Compare(c.crossing, o.crossing),
-		cmp.Compare(c.load, o.load), cmp.Compare(c.spent, o.spent), cmp.Compare(c.unfinished, o.unfinished), cmp.Compare(c.depth, o.depth))
+	return cmp.Or(cmp.Compare(c.failures, o.failures), cmp.Compare(c.crossZone, o.crossZone), cmp.Compare(c.load, o.load),
+		cmp.Compare(c.busy, o.busy), cmp.Compare(c.unfinished, o.unfinished), cmp.Compare(c.depth, o.depth))
 }
 
 func (w *Wave) bestParent(child *member, avoid []string) *member {
@@ -196,8 +209,9 @@ func (w *Wave) bestParent(child *member, avoid []string) *member {
 			continue
 		}
 		c := w.costOf(m, child, avoid)
-		if best == nil || cmp.Or(c.compare(least), best.ticket.Compare(m.ticket)) < 0 {
-			best, least = m, c
+		if best == nil || cmp.Or(c.compare(least), best.sequence.Compare(m.sequence)) < 0 {
+			best = m
+			least = c
 		}
 	}
 	return best

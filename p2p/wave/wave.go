@@ -1,9 +1,9 @@
-// Package wave arranges the downloads of one blob into chains, so that upstream
-// sends one copy and no peer uploads much more than it downloads.
+// Package wave arranges the downloads of one blob into a distribution tree, so that upstream sends one
+// copy and no peer uploads much more than it downloads. For all but small blobs, the tree consists of chains.
 //
 // A Wave is the coordinator's state machine. It does no I/O and takes the time
-// as an argument. Its state is soft: every report carries all that a new
-// coordinator needs to carry on.
+// as an argument. Its state need not be stored: every report
+// contains all that a new coordinator needs to take over.
 package wave
 
 import (
@@ -13,18 +13,18 @@ import (
 
 const (
 	minInterval = 250 * time.Millisecond
-	// intervalPerMember caps the reports that one wave sends its coordinator at 500 a second.
+	// intervalPerMember caps the reports that one tree sends its coordinator at 500 a second.
 	intervalPerMember = 2 * time.Millisecond
-	// A member is forgotten after this many missed reports, plus a grace.
+	// A member is forgotten after this many missed reports, plus reportGrace.
 	missedReports = 3
-	silenceGrace  = 2 * time.Second
+	reportGrace   = 2 * time.Second
 	// takeoverTime is how long a new coordinator listens before it gives a second lease.
 	takeoverTime = 3 * minInterval
-	// holderLifetime is how long a complete copy is remembered without news.
+	// holderLifetime is how long a holder is remembered after it was last mentioned.
 	holderLifetime = time.Minute
 )
 
-// State is where a download stands.
+// State is the phase of a download.
 type State uint8
 
 // The states of a download.
@@ -36,7 +36,7 @@ const (
 	Abandoned              // it has given up
 )
 
-// Holder is a peer that is said to have the whole blob.
+// Holder is a peer that is said to have the complete blob.
 type Holder struct {
 	Peer string `cbor:"Peer"`
 	Zone string `cbor:"Zone"`
@@ -51,17 +51,17 @@ type Report struct {
 	Parent string `cbor:"Parent"`
 	Offset int64  `cbor:"Offset"`
 	Size   int64  `cbor:"Size"`
-	// Passing marks a peer that is not keeping the blob. It is never a parent and never holds the lease.
+	// Passing marks a pass-through: the peer does not store the blob. It is never a parent and never holds the lease.
 	Passing bool `cbor:"Passing"`
-	// Unable marks a peer that upstream has failed. It follows others, but does not take the lease again.
+	// Unable marks a peer whose request to upstream has failed. It follows others, but does not take the lease again.
 	Unable bool `cbor:"Unable"`
 	// Avoid names peers that have failed this download or seem dead to it.
 	Avoid []string `cbor:"Avoid"`
-	// Hints are complete copies that the peer knows of.
+	// Hints are holders that the peer knows of.
 	Hints []Holder `cbor:"Hints"`
 }
 
-// Advice is the coordinator's answer. With no parent, no lease and no wait,
+// Advice is the coordinator's response. With no parent, no lease and no wait,
 // the mesh has no source for this peer.
 type Advice struct {
 	Ticket Ticket `cbor:"Ticket"`
@@ -69,40 +69,40 @@ type Advice struct {
 	Lease  bool   `cbor:"Lease"`
 	// Wait means that there may be a source which has not reported yet: ask again after Next.
 	Wait bool `cbor:"Wait"`
-	// Common means that enough others have the whole blob for a lookup to end without this peer.
+	// Common means that enough others have the complete blob for a lookup to end without this peer.
 	Common bool `cbor:"Common"`
 	// Next is when to report again.
 	Next time.Duration `cbor:"Next"`
 }
 
 type member struct {
-	name, zone string
-	state      State
-	ticket     Ticket
-	parent     *member
-	children   []*member
-	offset     int64
-	heard      time.Time
-	served     time.Time // when a child last finished
-	gaveWay    bool      // it had the lease, and was told to give it up
-	complaints int
-	pace       pace
-	trials     trials // of its children
+	name, zone  string
+	state       State
+	sequence    Ticket
+	parent      *member
+	children    []*member
+	offset      int64
+	reportedAt  time.Time
+	servedAt    time.Time // when a child last finished
+	gaveUpLease bool      // it had the lease, and was told to give it up
+	failures    int       // how many children have reported that it failed them
+	speed       speed
+	experiments experiments // with its children
 }
 
-// Wave is not safe for concurrent use. The zero value is an empty wave.
+// Wave is one distribution tree. It is not safe for concurrent use. The zero value is an empty tree.
 type Wave struct {
-	members     []*member // in order of arrival, which makes every decision repeatable
-	byName      map[string]*member
-	zones       map[string]uint32
-	upstream    trials
-	lastZone    uint32
-	lastStart   int64
-	fanOut      int
-	active      int
-	born, swept time.Time
-	now         time.Time // of the report being answered
-	inherited   bool      // it began under another coordinator
+	members            []*member // in order of arrival, which makes every decision repeatable
+	byName             map[string]*member
+	zones              map[string]uint32
+	upstream           experiments // with the lease
+	lastZone           uint32
+	lastStart          int64
+	fanOut             int
+	active             int // members that are not Complete
+	startedAt, sweptAt time.Time
+	now                time.Time // of the report being handled
+	inherited          bool      // it began under another coordinator
 }
 
 // hasSource reports whether anybody but the given peers has or is getting the blob.
@@ -110,13 +110,13 @@ func (w *Wave) hasSource(except []string) bool {
 	return slices.ContainsFunc(w.members, func(m *member) bool { return !slices.Contains(except, m.name) })
 }
 
-// Empty reports whether the wave has forgotten everybody, and can be dropped.
+// Empty reports whether the tree has forgotten everybody, and can be dropped.
 func (w *Wave) Empty(now time.Time) bool {
 	w.sweep(now)
 	return len(w.members) == 0
 }
 
-// Holds reports whether the wave knows the peer as having the whole blob.
+// Holds reports whether the tree knows that the peer has the complete blob.
 func (w *Wave) Holds(peer string) bool {
 	return w.byName[peer] != nil && w.byName[peer].state == Complete
 }
@@ -124,7 +124,7 @@ func (w *Wave) Holds(peer string) bool {
 // Idle reports whether no download is under way.
 func (w *Wave) Idle() bool { return w.active == 0 }
 
-// AddHolders tells the wave of complete copies. What a peer says of itself counts for more.
+// AddHolders adds the holders that the tree does not know yet. It never overrides what a peer has reported about itself.
 func (w *Wave) AddHolders(now time.Time, holders []Holder) {
 	for _, h := range holders {
 		if w.byName[h.Peer] == nil {
@@ -150,15 +150,17 @@ func (w *Wave) Forget(peer string) {
 
 // Advise takes a report and says where that peer should read from.
 func (w *Wave) Advise(now time.Time, r Report) Advice {
-	if w.born.IsZero() {
-		w.born, w.inherited = now, r.Ticket.Issued() || r.Unable
+	if w.startedAt.IsZero() {
+		w.startedAt = now
+		w.inherited = r.Ticket.Issued() || r.Unable
 	}
-	w.now, w.fanOut = now, fanOut(r.Size)
+	w.now = now
+	w.fanOut = fanOut(r.Size)
 	w.sweep(now)
 	w.AddHolders(now, r.Hints)
 	if r.State == Seeking {
 		if failed := w.byName[r.Parent]; failed != nil && slices.Contains(r.Avoid, r.Parent) {
-			failed.complaints++
+			failed.failures++
 		}
 	}
 	switch {
@@ -166,10 +168,10 @@ func (w *Wave) Advise(now time.Time, r Report) Advice {
 		w.Forget(r.Peer)
 		return Advice{}
 	case r.Passing:
-		// Nobody reads from it, so it may stand behind everybody.
-		visitor := &member{name: r.Peer, zone: r.Zone, ticket: Ticket{Zone: rear + 1, Peer: r.Peer}}
-		advice := Advice{Ticket: visitor.ticket}
-		if parent := w.bestParent(visitor, r.Avoid); parent != nil {
+		// Nobody reads from it, so it comes after all others and may read from any.
+		passThrough := &member{name: r.Peer, zone: r.Zone, sequence: Ticket{Zone: rearZone + 1, Peer: r.Peer}}
+		advice := Advice{Ticket: passThrough.sequence}
+		if parent := w.bestParent(passThrough, r.Avoid); parent != nil {
 			advice.Parent = parent.name
 		}
 		return advice
@@ -177,9 +179,9 @@ func (w *Wave) Advise(now time.Time, r Report) Advice {
 	m := w.update(now, r)
 	switch r.State {
 	case Seeking:
-		// The last coordinator's lease holder may live, and will report soon.
-		if w.inherited && now.Sub(w.born) < takeoverTime && w.bestParent(m, r.Avoid) == nil {
-			return Advice{Ticket: m.ticket, Wait: true, Next: takeoverTime / 8}
+		// The last coordinator's lease holder may still be running, and would then report soon.
+		if w.inherited && now.Sub(w.startedAt) < takeoverTime && w.bestParent(m, r.Avoid) == nil {
+			return Advice{Ticket: m.sequence, Wait: true, Next: takeoverTime / 8}
 		}
 		w.findSource(m, r)
 	case Following:
@@ -188,11 +190,11 @@ func (w *Wave) Advise(now time.Time, r Report) Advice {
 		w.tryAnotherLeader(now, m, r)
 	default:
 	}
-	advice := Advice{Ticket: m.ticket, Lease: m.state == Leading, Common: len(w.members)-w.active > EnoughHolders, Next: w.interval()}
+	advice := Advice{Ticket: m.sequence, Lease: m.state == Leading, Common: len(w.members)-w.active > EnoughHolders, Next: w.interval()}
 	if m.parent != nil {
 		advice.Parent = m.parent.name
 	} else if m.state == Following {
-		advice.Parent = r.Parent // it works, though we have not heard from it
+		advice.Parent = r.Parent // the parent works, although it has not reported to this coordinator
 	}
 	return advice
 }
@@ -203,11 +205,13 @@ func (w *Wave) interval() time.Duration {
 
 func (w *Wave) add(now time.Time, name, zone string, state State) *member {
 	if w.byName == nil {
-		w.byName, w.zones = map[string]*member{}, map[string]uint32{}
+		w.byName = map[string]*member{}
+		w.zones = map[string]uint32{}
 	}
-	m := &member{name: name, zone: zone, state: Complete, heard: now}
+	m := &member{name: name, zone: zone, state: Complete, reportedAt: now}
 	w.setState(m, state)
-	w.members, w.byName[name] = append(w.members, m), m
+	w.members = append(w.members, m)
+	w.byName[name] = m
 	return m
 }
 
@@ -215,7 +219,8 @@ func (w *Wave) setState(m *member, state State) {
 	if m.state != Complete {
 		w.active--
 	}
-	if m.state = state; state != Complete {
+	m.state = state
+	if state != Complete {
 		w.active++
 	}
 }
@@ -226,20 +231,25 @@ func (w *Wave) update(now time.Time, r Report) *member {
 		m = w.add(now, r.Peer, r.Zone, r.State)
 	}
 	w.setState(m, r.State)
-	m.zone, m.offset, m.heard, m.ticket = r.Zone, r.Offset, now, r.Ticket
+	m.zone = r.Zone
+	m.offset = r.Offset
+	m.reportedAt = now
+	m.sequence = r.Ticket
 	switch {
 	case r.State == Complete:
-		if m.complaints = 0; m.parent != nil {
-			m.parent.served = now
+		m.failures = 0
+		if m.parent != nil {
+			m.parent.servedAt = now
 		}
-	case r.Ticket.Zone == rear:
+	case r.Ticket.Zone == rearZone:
 	case r.Ticket.Issued():
-		w.lastZone, w.lastStart = max(w.lastZone, r.Ticket.Zone), max(w.lastStart, r.Ticket.Start)
+		w.lastZone = max(w.lastZone, r.Ticket.Zone)
+		w.lastStart = max(w.lastStart, r.Ticket.Start)
 		if w.zones[r.Zone] == 0 {
 			w.zones[r.Zone] = r.Ticket.Zone
 		}
 	default:
-		w.issue(now, m, r.Unable)
+		w.assignSequence(now, m, r.Unable)
 	}
 	if r.State == Following {
 		m.setParent(w.byName[r.Parent])
@@ -249,17 +259,17 @@ func (w *Wave) update(now time.Time, r Report) *member {
 	return m
 }
 
-// issue puts m last in its zone, or behind all zones. It never moves m forward: a parent that
-// it keeps goes by its old ticket, and could otherwise come to read from m's own children.
-func (w *Wave) issue(now time.Time, m *member, behindAll bool) {
+// assignSequence puts m last in its zone, or behind all zones. It never moves m forward: m's present parent
+// still knows it by its old sequence number, and could otherwise end up reading from one of m's own children.
+func (w *Wave) assignSequence(now time.Time, m *member, behindAll bool) {
 	if w.zones[m.zone] == 0 {
 		w.lastZone++
 		w.zones[m.zone] = w.lastZone
 	}
-	w.lastStart = max(w.lastStart+1, m.ticket.Start+1, now.UnixNano())
-	m.ticket = Ticket{Zone: max(w.zones[m.zone], m.ticket.Zone), Start: w.lastStart, Peer: m.name}
+	w.lastStart = max(w.lastStart+1, m.sequence.Start+1, now.UnixNano())
+	m.sequence = Ticket{Zone: max(w.zones[m.zone], m.sequence.Zone), Start: w.lastStart, Peer: m.name}
 	if behindAll {
-		m.ticket.Zone = rear
+		m.sequence.Zone = rearZone
 	}
 }
 
@@ -270,20 +280,21 @@ func (m *member) setParent(parent *member) {
 	if m.parent != nil {
 		m.parent.children = slices.DeleteFunc(m.parent.children, func(c *member) bool { return c == m })
 	}
-	if m.parent = parent; parent != nil {
+	m.parent = parent
+	if parent != nil {
 		parent.children = append(parent.children, m)
 	}
-	m.pace.restart()
+	m.speed.restart()
 }
 
 func (w *Wave) sweep(now time.Time) {
-	if now.Sub(w.swept) < minInterval {
+	if now.Sub(w.sweptAt) < minInterval {
 		return
 	}
-	w.swept = now
-	silence := missedReports*w.interval() + silenceGrace
+	w.sweptAt = now
+	timeout := missedReports*w.interval() + reportGrace
 	for _, m := range slices.Clone(w.members) {
-		if quiet := now.Sub(m.heard); quiet > holderLifetime || m.state != Complete && quiet > silence {
+		if age := now.Sub(m.reportedAt); age > holderLifetime || m.state != Complete && age > timeout {
 			w.Forget(m.name)
 		}
 	}

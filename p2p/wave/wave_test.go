@@ -203,7 +203,7 @@ func TestALeaseHolderThatCannotUploadIsReplaced(t *testing.T) {
 	assert.Less(t, w.slowest(t, choked), 2.0)
 }
 
-func TestAParentThatHasJustSentTheBlobIsPassedOver(t *testing.T) {
+func TestAParentThatHasJustSentTheBlobIsNotPreferred(t *testing.T) {
 	for pause, want := range map[time.Duration]string{time.Second: "b", time.Minute / 2: "holder"} {
 		var w wave.Wave
 		now := time.Unix(1, 0)
@@ -270,7 +270,7 @@ func TestAPeerThatUpstreamFailedWaitsForANewCoordinatorToHearOfOthers(t *testing
 	assert.Equal(t, "next", w.Advise(now, wave.Report{Peer: "spent", Unable: true, Ticket: advice.Ticket, Size: size}).Parent)
 }
 
-func TestAPassingPeerIsNeverAParentAndNeverHoldsTheLease(t *testing.T) {
+func TestAPassThroughPeerIsNeverAParentAndNeverHoldsTheLease(t *testing.T) {
 	var w wave.Wave
 	now := time.Unix(1, 0)
 	advice := w.Advise(now, wave.Report{Peer: "full", Passing: true})

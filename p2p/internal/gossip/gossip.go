@@ -1,0 +1,201 @@
+// Package gossip keeps a membership.List up to date. It runs memberlist, which spreads each
+// peer's Meta and detects failures, and keeps joining the peers that should be there and are not.
+//
+// All of its traffic is encrypted with keys that are derived from the mesh secret.
+package gossip
+
+import (
+	"context"
+	"log"
+	"log/slog"
+	"net"
+	"net/netip"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/hashicorp/memberlist"
+
+	"github.com/kuik-mesh/kuik-mesh/internal/network"
+	"github.com/kuik-mesh/kuik-mesh/p2p/internal/loop"
+	"github.com/kuik-mesh/kuik-mesh/p2p/internal/membership"
+	"github.com/kuik-mesh/kuik-mesh/p2p/secret"
+)
+
+const (
+	keyUse           = "gossip v1"
+	broadcastTimeout = 700 * time.Millisecond
+	// pingTries allows for a datagram being lost on a link that works.
+	pingTries = 3
+)
+
+// Config describes one peer's gossip.
+type Config struct {
+	Name      string
+	Network   network.Network
+	Bind      netip.AddrPort
+	Advertise netip.Addr
+	Ring      secret.Ring
+	Members   *membership.List
+	// Seeds, which may be nil, returns addresses to join, as HOST or HOST:PORT.
+	Seeds func(context.Context) []string
+	Log   *slog.Logger
+}
+
+// Node is one peer's gossip. Describe the peer with Update, then call Start.
+type Node struct {
+	cfg        Config
+	keyring    *memberlist.Keyring
+	transport  *transport
+	memberlist *memberlist.Memberlist // nil until Start
+	conflicts  conflictLog
+
+	introduced      <-chan struct{}
+	closeIntroduced context.CancelFunc
+
+	// broadcasting is a lock that keeps one broadcast about this peer from cancelling another before it is sent.
+	// It is a channel because it is held during a wait, and waiting for a mutex stops the clock of testing/synctest.
+	broadcasting chan struct{}
+
+	selfMu      sync.Mutex
+	self        membership.Meta
+	selfChanged chan struct{}
+
+	workers sync.WaitGroup
+}
+
+// Listen binds the gossip port. When ctx ends, exchanges with other peers are interrupted.
+func Listen(ctx context.Context, cfg Config) (*Node, error) {
+	keys := cfg.Ring.Keys(keyUse)
+	keyring, err := memberlist.NewKeyring(keys, keys[0])
+	if err != nil {
+		return nil, err
+	}
+	transport, err := listen(ctx, cfg)
+	if err != nil {
+		return nil, err
+	}
+	introduced, closeIntroduced := context.WithCancel(ctx)
+	return &Node{
+		cfg: cfg, keyring: keyring, transport: transport, introduced: introduced.Done(), closeIntroduced: closeIntroduced,
+		broadcasting: make(chan struct{}, 1), selfChanged: make(chan struct{}, 1),
+	}, nil
+}
+
+// Start gossips and looks for other peers in the background, until ctx ends.
+func (n *Node) Start(ctx context.Context) (err error) {
+	cfg := memberlist.DefaultLANConfig()
+	cfg.Name = n.cfg.Name
+	cfg.Transport = n.transport
+	cfg.Keyring = n.keyring
+	cfg.Logger = log.New(logWriter{n}, "", 0)
+	cfg.Delegate = delegate{n}
+	cfg.Events = delegate{n}
+	cfg.Conflict = delegate{n}
+	cfg.TCPTimeout = 3 * time.Second
+	cfg.PushPullInterval = 10 * time.Second
+	cfg.SuspicionMaxTimeoutMult = 3
+	cfg.EnableCompression = false         // its buffers cost more than it saves on small packets
+	cfg.DeadNodeReclaimTime = time.Second // a replaced node keeps its name at a new address
+	n.memberlist, err = memberlist.Create(cfg)
+	if err != nil {
+		return err
+	}
+	n.workers.Go(func() { n.joinLoop(ctx) })
+	n.workers.Go(func() { n.broadcastLoop(ctx) })
+	return nil
+}
+
+// Close frees the port. The contexts of Listen and Start must have ended.
+func (n *Node) Close() {
+	n.workers.Wait()
+	// Nothing can be done about an error at this point.
+	if n.memberlist != nil {
+		_ = n.memberlist.Shutdown()
+	} else {
+		_ = n.transport.Shutdown()
+	}
+}
+
+// Address is where others can join this peer.
+func (n *Node) Address() netip.AddrPort { return n.transport.advertised }
+
+// SetRing changes the keys with which gossip is encrypted and decrypted.
+func (n *Node) SetRing(ring secret.Ring) error {
+	keys := ring.Keys(keyUse)
+	for _, key := range keys {
+		if err := n.keyring.AddKey(key); err != nil {
+			return err
+		}
+	}
+	// RemoveKey shifts the list while others read it, unless the key is the last. So the current keys first move to the front.
+	order := keys[:1]
+	if len(n.keyring.GetKeys()) > len(keys) {
+		order = keys
+	}
+	for _, key := range slices.Backward(order) {
+		if err := n.keyring.UseKey(key); err != nil {
+			return err
+		}
+	}
+	for _, retired := range slices.Backward(n.keyring.GetKeys()[len(keys):]) {
+		if err := n.keyring.RemoveKey(retired); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// Update changes what this peer gossips about itself. Its own member list changes at once.
+func (n *Node) Update(change func(*membership.Meta)) {
+	n.selfMu.Lock()
+	defer n.selfMu.Unlock()
+	change(&n.self)
+	n.cfg.Members.SetAlive(n.cfg.Name, n.Address(), n.self)
+	loop.Wake(n.selfChanged)
+}
+
+func (n *Node) meta() membership.Meta {
+	n.selfMu.Lock()
+	defer n.selfMu.Unlock()
+	return n.self
+}
+
+func (n *Node) broadcastLoop(ctx context.Context) {
+	for {
+		select {
+		case <-n.selfChanged:
+			n.broadcasting <- struct{}{}
+			if !n.meta().Leaving {
+				_ = n.memberlist.UpdateNode(broadcastTimeout) // the update goes on spreading after a timeout
+			}
+			<-n.broadcasting
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+// Leave tells the others that this peer is about to stop. Before Start it does nothing.
+func (n *Node) Leave() {
+	if n.memberlist == nil {
+		return
+	}
+	n.broadcasting <- struct{}{}
+	defer func() { <-n.broadcasting }()
+	n.Update(func(self *membership.Meta) { self.Leaving = true })
+	// If either times out, the others find this peer dead, which is just as safe.
+	_ = n.memberlist.UpdateNode(broadcastTimeout)
+	_ = n.memberlist.Leave(broadcastTimeout)
+}
+
+// Ping checks that a peer responds over UDP.
+func (n *Node) Ping(name string, address netip.AddrPort) (err error) {
+	for range pingTries {
+		_, err = n.memberlist.Ping(name, net.UDPAddrFromAddrPort(address))
+		if err == nil {
+			break
+		}
+	}
+	return err
+}

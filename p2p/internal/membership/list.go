@@ -1,0 +1,267 @@
+// Package membership is one peer's list of the members of its mesh. It adds to what gossip reports: suspicion
+// after a failed call, the difference between leaving and dying, the recently dead, and the capabilities that all members share.
+//
+// It does no I/O. Package gossip keeps it up to date.
+package membership
+
+import (
+	"cmp"
+	"maps"
+	"net/netip"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/libp2p/go-libp2p/core/peer"
+
+	"github.com/kuik-mesh/kuik-mesh/p2p/internal/identity"
+)
+
+const maxKnownAddresses = 64
+
+// State is what this peer believes of a member. mesh.State describes the values.
+type State string
+
+// The states of a member.
+const (
+	Alive        State = "alive"
+	Suspect      State = "suspect"
+	Draining     State = "draining"
+	Dead         State = "dead"
+	Left         State = "left"
+	Incompatible State = "incompatible"
+)
+
+// Live reports whether the member is thought to be running, and speaks a protocol that this peer does.
+func (s State) Live() bool { return s.Responsive() || s == Suspect }
+
+// Responsive reports whether the member can be expected to respond promptly.
+func (s State) Responsive() bool { return s == Alive || s == Draining }
+
+// gossiping reports whether memberlist considers the member alive.
+func (s State) gossiping() bool { return s.Live() || s == Incompatible }
+
+// Member is one entry of the list.
+type Member struct {
+	Name string
+	ID   peer.ID
+	// Address is where the member gossips.
+	Address netip.AddrPort
+	Meta    Meta
+	State   State
+	// Since is when State last changed.
+	Since time.Time
+}
+
+// Snapshot is a copy of the list. mesh.View describes the fields.
+type Snapshot struct {
+	Members  []Member
+	Shared   Capabilities
+	Epoch    uint64
+	Outdated <-chan struct{}
+}
+
+// Config describes the peer that owns a List.
+type Config struct {
+	Name         string
+	Capabilities Capabilities
+	// Known are gossip addresses from before a restart.
+	Known []string
+	// RememberDead is how long a member stays listed after it has died or left.
+	RememberDead time.Duration
+}
+
+// List is safe for concurrent use.
+type List struct {
+	self         string
+	rememberDead time.Duration
+	started      time.Time
+
+	mu       sync.Mutex
+	members  map[string]Member
+	known    []string // gossip addresses, with the newest last
+	epoch    uint64
+	outdated chan struct{} // closed and replaced at each change
+
+	negotiation negotiation
+	shared      Capabilities
+	complete    bool // the members are assumed to be the whole mesh; until then nothing is shared
+	delayTimer  *time.Timer
+	closed      bool
+}
+
+// New returns an empty list. Its owner adds itself with SetAlive.
+func New(cfg Config) *List {
+	l := &List{
+		self: cfg.Name, rememberDead: cfg.RememberDead, started: time.Now(),
+		members: map[string]Member{}, outdated: make(chan struct{}), negotiation: newNegotiation(cfg.Capabilities),
+	}
+	for _, address := range cfg.Known {
+		l.remember(address)
+	}
+	return l
+}
+
+// Snapshot copies and sorts the list, so keep the result until it is outdated.
+func (l *List) Snapshot() Snapshot {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	members := slices.SortedFunc(maps.Values(l.members), func(a, b Member) int { return cmp.Compare(a.Name, b.Name) })
+	return Snapshot{Members: members, Shared: l.shared, Epoch: l.epoch, Outdated: l.outdated}
+}
+
+// Epoch returns the epoch that a Snapshot would have now.
+func (l *List) Epoch() uint64 {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.epoch
+}
+
+// changed outdates all snapshots. The caller holds mu.
+func (l *List) changed() {
+	close(l.outdated)
+	l.outdated = make(chan struct{})
+}
+
+// put stores a member with a new state. The caller holds mu.
+func (l *List) put(m Member, state State) {
+	old := l.members[m.Name]
+	m.State = state
+	m.Since = old.Since
+	if state != old.State {
+		m.Since = time.Now()
+	}
+	l.members[m.Name] = m
+	livenessChanged := state.Live() != old.State.Live()
+	if livenessChanged || affectsPlacement(old.Meta, m.Meta) {
+		l.epoch++
+	}
+	if livenessChanged || m.Meta.Capabilities != old.Meta.Capabilities {
+		l.negotiate()
+	}
+	l.changed()
+}
+
+// affectsPlacement reports whether a change of a member's Meta can change where replicas belong.
+func affectsPlacement(a, b Meta) bool {
+	return a.Boot != b.Boot || a.Draining != b.Draining || a.Durable != b.Durable || a.Capacity != b.Capacity || a.Zone != b.Zone
+}
+
+// declaredState is the state that a running member gives itself.
+func declaredState(meta Meta) State {
+	switch {
+	case meta.Leaving:
+		return Left
+	case meta.Draining:
+		return Draining
+	default:
+		return Alive
+	}
+}
+
+// SetAlive records what a compatible member has gossiped.
+func (l *List) SetAlive(name string, address netip.AddrPort, meta Meta) {
+	if name == l.self {
+		meta.Leaving = false // a peer is live in its own list until it has stopped
+	}
+	m := Member{Name: name, ID: identity.PeerID(meta.Key), Address: address, Meta: meta}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	state := declaredState(meta)
+	if old := l.members[name]; old.State == Suspect && old.Meta.Boot == meta.Boot && !meta.Leaving {
+		state = Suspect // gossip can get through while calls do not
+	}
+	l.put(m, state)
+	if name != l.self {
+		l.remember(address.String())
+	}
+}
+
+// SetIncompatible records a running peer that this one cannot work with, and reports whether that is new.
+func (l *List) SetIncompatible(name string, address netip.AddrPort, meta Meta) bool {
+	m := Member{Name: name, Address: address, Meta: meta}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if meta.Leaving {
+		l.put(m, Left)
+		return false
+	}
+	isNew := l.members[name].State != Incompatible
+	l.put(m, Incompatible)
+	return isNew
+}
+
+// SetGone records that gossip has lost a member. It is Dead, unless it had said that it was leaving.
+func (l *List) SetGone(name string) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if m := l.members[name]; m.State.gossiping() && name != l.self {
+		l.put(m, Dead)
+	}
+}
+
+// SetSuspect records that a call to a member got no response or, with false, that one did.
+func (l *List) SetSuspect(name string, suspect bool) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	switch m := l.members[name]; {
+	case suspect && m.State.Responsive() && name != l.self:
+		l.put(m, Suspect)
+	case !suspect && m.State == Suspect:
+		l.put(m, declaredState(m.Meta))
+	}
+}
+
+// Retire marks one run of a member as draining. It may be called before gossip has reported
+// the member's death. If the member gossips again, what it says of itself replaces the mark.
+func (l *List) Retire(name string, boot int64) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if m, known := l.members[name]; known && m.Meta.Boot == boot && !m.Meta.Draining && name != l.self {
+		m.Meta.Draining = true
+		l.put(m, m.State)
+	}
+}
+
+// ForgetDead removes the members that died or left more than Config.RememberDead before now.
+func (l *List) ForgetDead(now time.Time) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for name, m := range l.members {
+		if !m.State.gossiping() && now.Sub(m.Since) > l.rememberDead {
+			delete(l.members, name)
+			l.epoch++
+			l.changed()
+		}
+	}
+}
+
+func (l *List) remember(address string) {
+	if !slices.Contains(l.known, address) {
+		l.known = append(l.known, address)
+		l.known = l.known[max(0, len(l.known)-maxKnownAddresses):]
+	}
+}
+
+// KnownAddresses returns where to look for the mesh after a restart.
+func (l *List) KnownAddresses() []string {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return slices.Clone(l.known)
+}
+
+// Addresses returns where members gossip now, and where members have gossiped before. The two may overlap.
+func (l *List) Addresses() (current map[netip.AddrPort]bool, former []string) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	current = map[netip.AddrPort]bool{}
+	former = slices.Clone(l.known)
+	for _, m := range l.members {
+		if m.State.gossiping() {
+			current[m.Address] = true
+		} else {
+			former = append(former, m.Address.String())
+		}
+	}
+	return current, former
+}

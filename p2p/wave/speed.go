@@ -1,0 +1,119 @@
+package wave
+
+import (
+	"slices"
+	"time"
+)
+
+const (
+	// measureFor is the shortest time over which a rate is measured.
+	measureFor = 400 * time.Millisecond
+	// worthMoving is the least remaining time for which a chain is rearranged.
+	worthMoving = 5 * time.Second
+	// A member lags when it would need this long to reach its parent's offset.
+	lagging = time.Second
+	// maxExperiments is how many children in a row may turn out no faster before the parent is assumed to be the bottleneck.
+	maxExperiments = 2
+	// clearGain is the factor by which one rate must exceed another to count as faster.
+	clearGain = 1.5
+	// The lease moves as an experiment only in the first 1/earlyPart of a blob, because a registry without ranges sends that again.
+	earlyPart = 10
+	// Such a move may waste 1/maxWaste of the blob, or 1/longWaste if the download would take longWait more.
+	// None of these fractions counts as less than minPart bytes.
+	maxWaste  = 100
+	longWaste = 20
+	longWait  = 30 * time.Second
+	minPart   = 1 << 20
+	// A lease holder slower than this is stalled by upstream, so another peer would do no better.
+	stalledRate = 32 << 10
+)
+
+// speed is how fast a member gets bytes from its present source.
+type speed struct {
+	since  time.Time
+	offset int64
+	rate   float64 // bytes a second
+}
+
+func (p *speed) restart() { p.since = time.Time{} }
+
+func (p *speed) bytesIn(d time.Duration) int64 { return int64(p.rate * d.Seconds()) }
+
+// measure records an offset, and reports whether that gave a new rate.
+func (p *speed) measure(now time.Time, offset int64) bool {
+	elapsed := now.Sub(p.since)
+	started := !p.since.IsZero()
+	if started && elapsed < measureFor {
+		return false
+	}
+	if started {
+		p.rate = float64(offset-p.offset) / elapsed.Seconds()
+	}
+	p.since = now
+	p.offset = offset
+	return started
+}
+
+// experiments finds the member whose slow link holds back everybody behind it.
+//
+// To the coordinator, a slow reader and a slow source look the same. So it moves the
+// reader to the end of the chain, which costs almost nothing if the reader was not the
+// cause, and stops experimenting if the readers that replace it are no faster.
+type experiments struct {
+	count int
+	best  float64 // the highest rate that the source has delivered
+}
+
+// holdsOthersBack reports whether a member has children in its zone, and enough left to download for a move to pay off.
+func (m *member) holdsOthersBack(size int64) bool {
+	feedsOwnZone := slices.ContainsFunc(m.children, func(child *member) bool { return child.zone == m.zone })
+	return feedsOwnZone && size-m.offset > m.speed.bytesIn(worthMoving)
+}
+
+// slowsNextZone reports whether m feeds another zone and is far slower than its parent.
+// Such a member is already the last of its zone, so it has to move behind all zones.
+func (m *member) slowsNextZone(size int64) bool {
+	feedsAnotherZone := slices.ContainsFunc(m.children, func(child *member) bool { return child.zone != m.zone })
+	return feedsAnotherZone && m.parent.state != Complete && 2*clearGain*m.speed.rate < m.parent.speed.rate &&
+		m.parent.offset-m.offset > m.speed.bytesIn(lagging) && size-m.offset > m.speed.bytesIn(worthMoving)
+}
+
+// worthAnotherChild reports whether m lags enough for its parent to try another child, and if so counts the experiment.
+func (t *experiments) worthAnotherChild(m *member, size int64) bool {
+	if m.speed.rate > clearGain*t.best {
+		t.count = 0
+		t.best = m.speed.rate
+	}
+	ahead := m.parent.offset
+	if m.parent.state == Complete {
+		ahead = size
+	}
+	if t.count >= maxExperiments || ahead-m.offset <= m.speed.bytesIn(lagging) || !m.holdsOthersBack(size) {
+		return false
+	}
+	t.count++
+	return true
+}
+
+// worthAnotherLeader reports whether to move the lease away from m, and if so counts the experiment. Each move
+// costs a request to upstream, so there is one, and a second only if the first made things worse. A lease
+// holder that has been too slow in sending to every child it was given is also replaced, whatever that wastes.
+func (t *experiments) worthAnotherLeader(now time.Time, m *member, size int64) bool {
+	t.best = max(t.best, m.speed.rate)
+	first := t.count == 0 && m.offset < max(size/earlyPart, minPart)
+	worse := t.count == 1 && 2*clearGain*m.speed.rate < t.best
+	// Upstream would send again the bytes that m has and its successor lacks.
+	waste := size / maxWaste
+	if size-m.offset > m.speed.bytesIn(longWait) {
+		waste = size / longWaste
+	}
+	childIsClose := slices.ContainsFunc(m.children, func(child *member) bool {
+		return child.zone == m.zone && m.offset-child.offset-m.speed.bytesIn(now.Sub(child.reportedAt)) <= max(waste, minPart)
+	})
+	starvesChildren := t.count < maxExperiments && m.experiments.count >= maxExperiments && 2*clearGain*m.experiments.best < m.speed.rate
+	if !starvesChildren && (!first && !worse || !childIsClose) || m.speed.rate < stalledRate || !m.holdsOthersBack(size) {
+		return false
+	}
+	t.count++
+	return true
+}
