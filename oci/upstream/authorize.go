@@ -11,137 +11,141 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/oci"
 )
 
-// do sends a query with whatever authorization the registry wants. The reply
-// may still be a refusal.
+// do sends a request with the authorization that the registry requires. The response may still have an error status.
 //
-// With a token in hand that is one round trip; for a new repository on a known
-// registry, two; and on first contact, three.
-func (s source) do(ctx context.Context, q query) (reply, error) {
+// That takes one round trip with a cached token, two for a new repository on a known registry, and three on first
+// contact.
+func (rc repoClient) do(ctx context.Context, req apiRequest) (apiResponse, error) {
 	var authorization string
-	var guessErr error
+	var previousErr error
 	var justIssued bool
-	guess := s.origin.challenge.Load()
-	if held, ok := s.heldToken(); ok {
-		authorization = held.authorization
-	} else if guess != nil {
-		authorization, guessErr = s.answer(ctx, *guess)
+	previous := rc.state.challenge.Load()
+	if cached, ok := rc.cachedToken(); ok {
+		authorization = cached.authorization
+	} else if previous != nil {
+		authorization, previousErr = rc.authorizationFor(ctx, *previous)
 		justIssued = true
-		// A refusal may mean only that this repository has another realm.
-		if status := oci.StatusOf(guessErr); guessErr != nil && (status < 400 || status >= 500 || status == http.StatusTooManyRequests) {
+		// After a refusal the request is still sent, because this repository may just have another realm.
+		status := oci.StatusOf(previousErr)
+		if previousErr != nil && (status < 400 || status >= 500 || status == http.StatusTooManyRequests) {
 			if status == 0 && ctx.Err() == nil {
-				s.origin.challenge.CompareAndSwap(guess, nil) // the realm may have moved
+				rc.state.challenge.CompareAndSwap(previous, nil) // the realm may have moved
 			}
-			return reply{}, guessErr
+			return apiResponse{}, previousErr
 		}
 	}
-	first, err := s.send(ctx, q, authorization)
+	first, err := rc.send(ctx, req, authorization)
 	if err != nil {
-		return reply{}, err
+		return apiResponse{}, err
 	}
-	if first.foreign {
-		return s.answerForeign(ctx, q, first)
+	if first.crossSite {
+		return rc.authorizeCrossSite(ctx, req, first)
 	}
-	demand := s.demandIn(ctx, first, authorization)
-	if demand == nil {
+	required := rc.challengeIn(ctx, first, authorization)
+	if required == nil {
 		return first, nil
 	}
-	s.origin.challenge.Store(&challenge{bearer: demand.bearer, realm: demand.realm, service: demand.service})
-	if justIssued && s.covers(*guess, *demand) {
-		if guessErr == nil {
+	rc.state.challenge.Store(&challenge{bearer: required.bearer, realm: required.realm, service: required.service})
+	if justIssued && rc.sameChallenge(*previous, *required) {
+		if previousErr == nil {
 			return first, nil
 		}
 		first.discard()
-		return reply{}, guessErr
+		return apiResponse{}, previousErr
 	}
-	if !demand.bearer && s.login.Anonymous() {
+	if !required.bearer && rc.credential.Anonymous() {
 		return first, nil
 	}
 	first.discard()
-	s.dropToken(authorization)
-	if authorization, err = s.answer(ctx, *demand); err != nil {
-		return reply{}, err
+	rc.dropToken(authorization)
+	if authorization, err = rc.authorizationFor(ctx, *required); err != nil {
+		return apiResponse{}, err
 	}
-	second, err := s.send(ctx, q, authorization)
-	if err != nil || !second.foreign {
+	second, err := rc.send(ctx, req, authorization)
+	if err != nil || !second.crossSite {
 		return second, err
 	}
-	return s.answerForeign(ctx, q, second)
+	return rc.authorizeCrossSite(ctx, req, second)
 }
 
-// demandIn returns the challenge that a reply calls for, if any. Some registries
-// hide private repositories behind 403 or 404 and challenge only at /v2/.
-func (s source) demandIn(ctx context.Context, r reply, sent string) *challenge {
+// challengeIn returns the challenge to satisfy after a response, or nil. Some registries hide private repositories
+// behind 403 or 404, and send a challenge only at /v2/.
+func (rc repoClient) challengeIn(ctx context.Context, r apiResponse, sent string) *challenge {
 	if r.StatusCode == http.StatusUnauthorized {
 		return parseChallenge(r.Header)
 	}
 	hidden := r.StatusCode == http.StatusForbidden || r.StatusCode == http.StatusNotFound
-	if !hidden || sent != "" || s.login.Anonymous() {
+	if !hidden || sent != "" || rc.credential.Anonymous() {
 		return nil
 	}
-	if known := s.origin.challenge.Load(); known != nil || s.origin.pinged.Load() {
+	if known := rc.state.challenge.Load(); known != nil || rc.state.pinged.Load() {
 		return known
 	}
-	pong, err := s.send(ctx, query{method: http.MethodGet, target: url.URL{Path: s.api("")}}, "")
+	ping, err := rc.send(ctx, rc.pingRequest(), "")
 	if err != nil {
 		return nil
 	}
-	defer pong.discard()
-	if pong.StatusCode == http.StatusUnauthorized && !pong.foreign {
-		return parseChallenge(pong.Header)
+	defer ping.discard()
+	if ping.StatusCode == http.StatusUnauthorized && !ping.crossSite {
+		return parseChallenge(ping.Header)
 	}
-	s.origin.pinged.Store(pong.StatusCode == http.StatusOK)
+	rc.state.pinged.Store(ping.StatusCode == http.StatusOK)
 	return nil
 }
 
-// covers reports whether answering demand would only repeat what guess got.
-func (s source) covers(guess, demand challenge) bool {
-	return guess.bearer == demand.bearer && guess.realm == demand.realm && guess.service == demand.service &&
-		slices.Equal(s.scopes(guess), s.scopes(demand))
+// sameChallenge reports whether the required challenge would lead to the same token as the previous one.
+func (rc repoClient) sameChallenge(previous, required challenge) bool {
+	return previous.bearer == required.bearer && previous.realm == required.realm && previous.service == required.service &&
+		slices.Equal(rc.scopes(previous), rc.scopes(required))
 }
 
-// scopes puts the registry's own wishes first, since some read only the first.
-func (s source) scopes(c challenge) []string {
+// scopes returns the scopes to request. Those of the challenge come first, because some token services read only the
+// first.
+func (rc repoClient) scopes(c challenge) []string {
 	scopes := strings.Fields(c.scope)
-	if pull := "repository:" + s.path + ":pull"; !slices.Contains(scopes, pull) {
+	if pull := "repository:" + rc.path + ":pull"; !slices.Contains(scopes, pull) {
 		scopes = append(scopes, pull)
 	}
 	return scopes
 }
 
-// answer returns the Authorization header for a challenge, which may be none.
-func (s source) answer(ctx context.Context, c challenge) (string, error) {
+// authorizationFor returns the value of the Authorization header for a challenge. It may be empty.
+func (rc repoClient) authorizationFor(ctx context.Context, c challenge) (string, error) {
 	switch {
-	case s.login.RegistryToken != "":
-		return s.bearer(s.login.RegistryToken, http.StatusUnauthorized)
+	case rc.credential.RegistryToken != "":
+		return rc.bearer(rc.credential.RegistryToken, http.StatusUnauthorized)
 	case c.bearer:
-		return s.sharedToken(ctx, c)
-	case s.login.Username == "" && s.login.Password == "":
+		return rc.sharedToken(ctx, c)
+	case rc.credential.Username == "" && rc.credential.Password == "":
 		return "", nil
 	default:
-		return "Basic " + basicValue(s.login), nil
+		return "Basic " + basicValue(rc.credential), nil
 	}
 }
 
-func basicValue(login oci.Credential) string {
-	return base64.StdEncoding.EncodeToString([]byte(login.Username + ":" + login.Password))
+func basicValue(credential oci.Credential) string {
+	return base64.StdEncoding.EncodeToString([]byte(credential.Username + ":" + credential.Password))
 }
 
-// answerForeign deals with a redirect to a second registry that wants a token
-// of its own. It gets an anonymous one.
-func (s source) answerForeign(ctx context.Context, q query, r reply) (reply, error) {
-	demand := parseChallenge(r.Header)
-	if r.StatusCode != http.StatusUnauthorized || demand == nil || !demand.bearer {
+// authorizeCrossSite handles a redirect to a second registry that requires its own token. The token is requested
+// anonymously, because the credential is not meant for that registry.
+func (rc repoClient) authorizeCrossSite(ctx context.Context, req apiRequest, r apiResponse) (apiResponse, error) {
+	required := parseChallenge(r.Header)
+	if r.StatusCode != http.StatusUnauthorized || required == nil || !required.bearer {
 		return r, nil
 	}
-	there := r.Request.URL
-	guest := source{client: s.client, label: s.label, path: s.path, origin: &origin{host: there.Host, plainOnly: there.Scheme == "http", network: s.origin.network}}
-	issued, err := guest.exchange(ctx, *demand)
+	location := r.Request.URL
+	other := repoClient{
+		client: rc.client, label: rc.label, path: rc.path,
+		state: &hostState{host: location.Host, plainOnly: location.Scheme == "http", network: rc.state.network},
+	}
+	issued, err := other.exchange(ctx, *required)
 	if err != nil {
-		return r, nil // the 401 in hand says more
+		return r, nil // the 401 is more informative than this error
 	}
 	r.discard()
-	q.target = url.URL{Path: there.Path, RawPath: there.RawPath, RawQuery: there.RawQuery}
-	second, err := guest.send(ctx, q, issued.authorization)
-	second.foreign = true
+	req.target = url.URL{Path: location.Path, RawPath: location.RawPath, RawQuery: location.RawQuery}
+	second, err := other.send(ctx, req, issued.authorization)
+	second.crossSite = true
 	return second, err
 }

@@ -28,10 +28,10 @@ func TestRoundTripsAreAsFewAsCanBe(t *testing.T) {
 	for quirks, want := range map[tr.Quirk][]int{0: {3, 1, 2, 2}, tr.Basic: {2, 1, 1, 1}} {
 		up, client, repo := setUp(t, quirks)
 		up.Push("c/d", "v1", image)
-		up.Restrict("a/b", annLogin)
-		cost := func(path string, login oci.Credential) int {
+		up.Restrict("a/b", annCredential)
+		cost := func(path string, credential oci.Credential) int {
 			up.ResetCounts()
-			_, _ = client.Resolve(t.Context(), ref.Repository{Registry: repo.Registry, Path: path}, login, "v1")
+			_, _ = client.Resolve(t.Context(), ref.Repository{Registry: repo.Registry, Path: path}, credential, "v1")
 			return up.Counts().Requests
 		}
 		assert.Equal(t, want, []int{cost("a/b", ann), cost("a/b", ann), cost("c/d", ann), cost("a/b", bob)},
@@ -59,9 +59,9 @@ func TestRefusalsKeepTheirStatusAndAreNotRetried(t *testing.T) {
 		require.NoError(t, err)
 		up.Fail(tr.Fault(status))
 		// Ann has a token, so Bob's refusal comes from the token service.
-		for _, login := range []oci.Credential{ann, bob} {
+		for _, credential := range []oci.Credential{ann, bob} {
 			up.ResetCounts()
-			_, err := client.Resolve(t.Context(), repo, login, "v1")
+			_, err := client.Resolve(t.Context(), repo, credential, "v1")
 			refusal, ok := errors.AsType[*oci.Error](err)
 			require.True(t, ok, "%v", err)
 			assert.Equal(t, status, refusal.Status)
@@ -74,22 +74,22 @@ func TestRefusalsKeepTheirStatusAndAreNotRetried(t *testing.T) {
 	}
 }
 
-func TestSilenceIsNoRefusal(t *testing.T) {
+func TestNoResponseIsNotARefusal(t *testing.T) {
 	for _, fault := range []tr.Fault{tr.Down, tr.Hang} {
 		up, client, repo := setUp(t, 0)
 		_, err := client.Resolve(t.Context(), repo, ann, "v1")
 		require.NoError(t, err)
 		client.timeouts.header = 50 * time.Millisecond
 		up.Fail(fault)
-		for _, login := range []oci.Credential{ann, bob} {
-			_, err := client.Resolve(t.Context(), repo, login, "v1")
+		for _, credential := range []oci.Credential{ann, bob} {
+			_, err := client.Resolve(t.Context(), repo, credential, "v1")
 			assert.ErrorContains(t, err, up.Address()+"/a/b cannot be reached")
 			assert.Zero(t, oci.StatusOf(err))
 		}
 	}
 }
 
-func TestOneTenantsTroubleIsNotAnothers(t *testing.T) {
+func TestOneTenantsFailureDoesNotAffectAnother(t *testing.T) {
 	for _, fault := range []tr.Fault{401, 429, 500, tr.Down, tr.Hang} {
 		up, client, repo := setUp(t, 0)
 		up.FailFor("bob:bobs-password", fault)
@@ -104,23 +104,23 @@ func TestOneTenantsTroubleIsNotAnothers(t *testing.T) {
 	}
 }
 
-func TestARevokedLoginIsRefusedAndARestoredOneWorks(t *testing.T) {
+func TestARevokedCredentialIsRefusedAndARestoredOneWorks(t *testing.T) {
 	up, client, repo := setUp(t, 0)
 	for _, tc := range []struct {
 		logins []string
 		want   int
-	}{{[]string{annLogin}, 0}, {nil, 401}, {[]string{annLogin}, 0}} {
+	}{{[]string{annCredential}, 0}, {nil, 401}, {[]string{annCredential}, 0}} {
 		up.Restrict("a/b", tc.logins...)
 		_, err := client.Resolve(t.Context(), repo, ann, "v1")
 		assert.Equal(t, tc.want, oci.StatusOf(err))
 	}
 }
 
-func TestOtherKindsOfLogin(t *testing.T) {
+func TestOtherKindsOfCredential(t *testing.T) {
 	up, client, repo := setUp(t, 0)
 	up.Restrict("a/b", "refresh-token", "token-as-user:")
-	for _, login := range []oci.Credential{{IdentityToken: "refresh-token"}, {Username: "token-as-user"}} {
-		_, err := pull(t.Context(), client, repo, login)
+	for _, credential := range []oci.Credential{{IdentityToken: "refresh-token"}, {Username: "token-as-user"}} {
+		_, err := pull(t.Context(), client, repo, credential)
 		assert.NoError(t, err)
 	}
 	client, repo = scripted(t, func(w http.ResponseWriter, r *http.Request) {
@@ -181,12 +181,12 @@ func TestARedirectToASecondRegistryIsAnonymous(t *testing.T) {
 	_, err := pull(t.Context(), client, repo, ann)
 	require.NoError(t, err)
 
-	second.Restrict("a/b", annLogin)
+	second.Restrict("a/b", annCredential)
 	_, err = client.Resolve(t.Context(), repo, ann, "v1")
 	assert.Equal(t, http.StatusBadGateway, oci.StatusOf(err), "another host's 401 is no verdict on the login")
 }
 
-func TestATokenServiceCannotPassTheLoginOn(t *testing.T) {
+func TestATokenServiceCannotRedirectTheCredential(t *testing.T) {
 	var leaked atomic.Bool
 	elsewhere := script(t, func(w http.ResponseWriter, r *http.Request) {
 		if r.Header.Get("Authorization") != "" || r.FormValue("refresh_token") != "" {
@@ -201,8 +201,8 @@ func TestATokenServiceCannotPassTheLoginOn(t *testing.T) {
 			demand(w, `Bearer realm="http://`+r.Host+`/token"`)
 		}
 	}, elsewhere)
-	for _, login := range []oci.Credential{ann, {IdentityToken: "refresh-token"}} {
-		_, err := client.Resolve(t.Context(), repo, login, "v1")
+	for _, credential := range []oci.Credential{ann, {IdentityToken: "refresh-token"}} {
+		_, err := client.Resolve(t.Context(), repo, credential, "v1")
 		assert.Error(t, err)
 	}
 	assert.False(t, leaked.Load())

@@ -5,68 +5,75 @@ import (
 	"errors"
 	"io"
 	"net/http"
+	"time"
 
+	"github.com/cenkalti/backoff/v5"
 	"github.com/opencontainers/go-digest"
 
 	"github.com/kuik-mesh/kuik-mesh/oci"
 	"github.com/kuik-mesh/kuik-mesh/oci/ref"
 )
 
-// StatBlob confirms that the repository has a blob for this login, and returns its size.
-func (c *Client) StatBlob(ctx context.Context, repo ref.Repository, login oci.Credential, d digest.Digest) (int64, error) {
-	return c.ConfirmBlob(ctx, repo, login, d, -1)
+// StatBlob confirms that the repository has a blob for this credential, and returns its size.
+func (c *Client) StatBlob(ctx context.Context, repo ref.Repository, credential oci.Credential, d digest.Digest) (int64, error) {
+	return c.ConfirmBlob(ctx, repo, credential, d, -1)
 }
 
-// ConfirmBlob is StatBlob for a blob that a manifest lists with a size, or -1. The size that it returns may be another.
-// It takes only an answer that is evidently about this blob, and reads the blob if no header shows that.
-func (c *Client) ConfirmBlob(ctx context.Context, repo ref.Repository, login oci.Credential, d digest.Digest, listed int64) (int64, error) {
+// ConfirmBlob is StatBlob for a blob whose size is listed in a manifest; listed is -1 if it is not. The returned size
+// may differ from listed. Only a response that is clearly about this blob is accepted. If no header shows that, the blob
+// is read and verified.
+func (c *Client) ConfirmBlob(
+	ctx context.Context, repo ref.Repository, credential oci.Credential, d digest.Digest, listed int64,
+) (int64, error) {
 	if err := checkDigest(repo, d); err != nil {
 		return 0, err
 	}
-	return ask(ctx, c, request{repo: repo, login: login, purpose: forContent}, func(ctx context.Context, s source) (int64, error) {
-		ctx, cancel := context.WithTimeoutCause(ctx, c.timeouts.document, errSilent)
+	op := operation{repo: repo, credential: credential, purpose: forContent}
+	return tryHostsWithRetry(ctx, c, op, func(ctx context.Context, rc repoClient) (int64, error) {
+		ctx, cancel := context.WithTimeoutCause(ctx, c.timeouts.document, errTimeout)
 		defer cancel()
-		// A HEAD's length can be wrong, so it is of use only to confirm a known one.
+		// The length in a response to HEAD can be wrong, so it is used only to confirm a known size.
 		if listed > 0 {
-			if confirmed, err := s.headBlob(ctx, d, listed); confirmed || err != nil {
+			if confirmed, err := rc.headBlob(ctx, d, listed); confirmed || err != nil {
 				return listed, err
 			}
 		}
-		size, err := s.measureBlob(ctx, d, listed)
-		if errors.Is(err, errBrokeOff) { // any connection may be cut once
-			return s.measureBlob(ctx, d, listed)
+		size, err := rc.measureBlob(ctx, d, listed)
+		if errors.Is(err, errInterrupted) { // one interruption can happen to any connection
+			return rc.measureBlob(ctx, d, listed)
 		}
 		return size, err
 	})
 }
 
-func (s source) headBlob(ctx context.Context, d digest.Digest, size int64) (confirmed bool, err error) {
-	r, err := s.do(ctx, query{method: http.MethodHead, target: s.target("blobs", d.String())})
+func (rc repoClient) headBlob(ctx context.Context, d digest.Digest, size int64) (confirmed bool, err error) {
+	r, err := rc.do(ctx, apiRequest{method: http.MethodHead, target: rc.target("blobs", d.String())})
 	if err != nil {
 		return false, err
 	}
-	// ECR Public refuses every HEAD of a blob, so here a denial proves nothing.
-	if asksForPause(r) {
-		return false, s.refusal(ctx, r, "blob "+d.String(), "BLOB_UNKNOWN")
+	// ECR Public denies every HEAD of a blob, so a denial is not returned here, and the caller tries GET.
+	if asksToBackOff(r) {
+		return false, rc.errorFrom(ctx, r, "blob "+d.String(), "BLOB_UNKNOWN")
 	}
 	r.discard()
 	return r.StatusCode == http.StatusOK && namedDigest(r) == d && r.ContentLength == size && !isHTML(r.Header), nil
 }
 
-// measureBlob asks for one byte, and failing evidence from that, for all.
-func (s source) measureBlob(ctx context.Context, d digest.Digest, listed int64) (int64, error) {
-	want := wantedBlob{digest: d, size: -1}
-	got, err := s.getBlob(ctx, want, 0, "bytes=0-0")
+// measureBlob returns the blob's size. It requests one byte, and reads the complete blob if that response does not
+// confirm it.
+func (rc repoClient) measureBlob(ctx context.Context, d digest.Digest, listed int64) (int64, error) {
+	want := expectedBlob{digest: d, size: -1}
+	got, err := rc.getBlob(ctx, want, 0, "bytes=0-0")
 	if err != nil {
 		return 0, err
 	}
-	if got.evident && got.size >= 0 && (listed < 0 || got.size == listed) {
+	if got.confirmed && got.size >= 0 && (listed < 0 || got.size == listed) {
 		got.close()
 		return got.size, nil
 	}
 	if got.partial {
 		got.close()
-		if got, err = s.getBlob(ctx, want, 0, ""); err != nil {
+		if got, err = rc.getBlob(ctx, want, 0, ""); err != nil {
 			return 0, err
 		}
 	}
@@ -74,23 +81,28 @@ func (s source) measureBlob(ctx context.Context, d digest.Digest, listed int64) 
 	verifier := d.Verifier()
 	size, err := io.Copy(verifier, io.LimitReader(got.body, max(got.size, listed, maxUnsized)))
 	if err != nil {
-		return 0, s.brokeOff(err)
+		return 0, rc.interrupted(err)
 	}
 	if !verifier.Verified() {
-		return 0, s.notTheBlob(d)
+		return 0, rc.notTheBlob(d)
 	}
 	return size, nil
 }
 
-// OpenBlob reads a blob from offset. When the download is cut or stalls it resumes by itself, also where the
-// registry has no ranges, and passes over a mirror that fails. The caller must check the digest.
-// Close may be called while a Read is waiting.
-func (c *Client) OpenBlob(ctx context.Context, repo ref.Repository, login oci.Credential, d digest.Digest, offset int64) (*Body, error) {
-	return c.OpenSizedBlob(ctx, repo, login, d, -1, offset)
+// OpenBlob reads a blob from offset. A download that is interrupted or stalls is resumed, also if the registry does not
+// support ranges, and moves to the next host if a mirror fails. The caller must verify the digest. Close may be called
+// while a Read is waiting.
+func (c *Client) OpenBlob(
+	ctx context.Context, repo ref.Repository, credential oci.Credential, d digest.Digest, offset int64,
+) (*Body, error) {
+	return c.OpenSizedBlob(ctx, repo, credential, d, -1, offset)
 }
 
-// OpenSizedBlob is OpenBlob for a blob whose size is known, or -1. A source that has another size is passed over.
-func (c *Client) OpenSizedBlob(ctx context.Context, repo ref.Repository, login oci.Credential, d digest.Digest, size, offset int64) (*Body, error) {
+// OpenSizedBlob is OpenBlob with the blob's expected size, or -1 if that is unknown. A host that reports another size is
+// skipped.
+func (c *Client) OpenSizedBlob(
+	ctx context.Context, repo ref.Repository, credential oci.Credential, d digest.Digest, size, offset int64,
+) (*Body, error) {
 	if err := checkDigest(repo, d); err != nil {
 		return nil, err
 	}
@@ -100,7 +112,8 @@ func (c *Client) OpenSizedBlob(ctx context.Context, repo ref.Repository, login o
 	ctx, cancel := context.WithCancel(ctx)
 	download := &download{
 		client: c, ctx: ctx, cancel: cancel, offset: offset,
-		request: request{repo: repo, login: login, purpose: forDownload}, want: wantedBlob{digest: d, size: size},
+		operation: operation{repo: repo, credential: credential, purpose: forDownload}, want: expectedBlob{digest: d, size: size},
+		pauses: &backoff.ExponentialBackOff{InitialInterval: c.timeouts.backoff, Multiplier: 2, MaxInterval: time.Minute},
 	}
 	if err := download.begin(); err != nil {
 		cancel()

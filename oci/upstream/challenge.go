@@ -5,14 +5,14 @@ import (
 	"strings"
 )
 
-// challenge is how a registry asks to be authorized.
+// challenge is a parsed WWW-Authenticate challenge.
 type challenge struct {
 	bearer                bool // else Basic
 	realm, service, scope string
 }
 
-// parseChallenge prefers Bearer, which also serves anonymous callers. It
-// returns nil when the registry offers nothing that we can answer.
+// parseChallenge returns the Bearer challenge, which also works for anonymous callers, or otherwise the Basic one. It
+// returns nil if the registry offers neither.
 func parseChallenge(header http.Header) *challenge {
 	var basic *challenge
 	for _, line := range header.Values("Www-Authenticate") {
@@ -35,7 +35,8 @@ type offer struct{ scheme, realm, service, scope string }
 func parseOffers(line string) []offer {
 	var offers []offer
 	for {
-		if line = strings.TrimLeft(line, ", \t"); line == "" {
+		line = strings.TrimLeft(line, ", \t")
+		if line == "" {
 			return offers
 		}
 		var word, value string
@@ -45,10 +46,12 @@ func parseOffers(line string) []offer {
 			offers = append(offers, offer{scheme: strings.ToLower(word)})
 			continue
 		}
-		if value, line = cutValue(strings.TrimLeft(rest, " \t"), ", \t"); len(offers) == 0 {
+		value, line = cutValue(strings.TrimLeft(rest, " \t"), ", \t")
+		if len(offers) == 0 {
 			continue
 		}
-		switch current := &offers[len(offers)-1]; strings.ToLower(word) {
+		current := &offers[len(offers)-1]
+		switch strings.ToLower(word) {
 		case "realm":
 			current.realm = value
 		case "service":

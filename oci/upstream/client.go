@@ -1,11 +1,11 @@
 // Package upstream reads from registries on behalf of many tenants.
 //
-// A registry's refusal is an *oci.Error with its status. An answer that is
-// nonsense is one with status 502. Any other error means that there was no
-// answer. Errors name the registry, and never hold a credential or a signed URL.
+// An error response of a registry is returned as an *oci.Error with its status, and an invalid response as one with
+// status 502. Any other error means that there was no response. Errors name the registry, and never contain a credential
+// or a signed URL.
 //
-// Tenants share connections and the knowledge of how a registry challenges.
-// They share no token and no failure.
+// Tenants share connections and each registry's last authentication challenge. They never share a token, and one
+// tenant's failure does not affect another.
 package upstream
 
 import (
@@ -25,8 +25,8 @@ import (
 )
 
 const (
-	maxOrigins = 256
-	maxTokens  = 512
+	maxHosts  = 256
+	maxTokens = 512
 )
 
 // Config says how registries are reached. Proxies come from HTTPS_PROXY,
@@ -40,45 +40,45 @@ type Config struct {
 	Allowed []string
 	// ClientCerts lists HOST[:PORT]=CERT,KEY.
 	ClientCerts []string
-	// Mirrors lists REGISTRY=URL, to be asked in order before the registry itself.
+	// Mirrors lists REGISTRY=URL. They are tried in order, before the registry itself.
 	Mirrors []string
-	// MirrorLogin, if set, gives the peer's own login for a repository as a
-	// mirror names it. A mirror never sees a caller's credential.
+	// MirrorLogin, if set, returns the peer's own credential for a repository, which is named as on the mirror. An entry
+	// of Mirrors never receives a caller's credential.
 	MirrorLogin func(context.Context, ref.Repository) oci.Credential
-	// Hosts, if set, gives the node's own way to a registry: its mirrors in order, and last the
-	// server. It is asked again every few seconds, and returns nothing for the ordinary way.
+	// Hosts, if set, returns the node's runtime configuration for a registry: its mirrors in order, and last the server.
+	// It returns nothing for a registry without one, and is called again every few seconds.
 	Hosts func(registry string) []Host
-	// Retry is how long a registry that cannot be reached is tried again, for a link that drops.
+	// Retry is how long an unreachable registry is retried. It is meant for unreliable links.
 	Retry     time.Duration
 	UserAgent string
 }
 
 // timeouts are fields so that tests on real sockets need not wait for them.
 type timeouts struct {
-	header   time.Duration // from asking until the response's headers, for each hop
+	header   time.Duration // from sending a request until the response's headers, for each redirect
 	stall    time.Duration // between two bytes of a body
-	document time.Duration // for a whole manifest or list
+	document time.Duration // for a complete manifest or list
 	backoff  time.Duration // before the second attempt to resume; it then doubles
 
-	nextSource  time.Duration // before the next mirror, or the registry, is asked as well
-	mirrorStall time.Duration // stall, for a mirror that has begun to send
+	nextHost    time.Duration // before the next mirror, or the registry, is tried as well
+	mirrorStall time.Duration // replaces stall for a mirror that has begun to send
 }
 
 // Client is safe for concurrent use.
 type Client struct {
-	network     *network
-	allowed     []string
-	mirrors     map[string][]*mirror
-	mirrorLogin func(context.Context, ref.Repository) oci.Credential
-	node        *nodeRoutes
-	timeouts    timeouts
-	retry       time.Duration
+	network          *network
+	allowed          []string
+	mirrors          map[string][]*mirror
+	mirrorCredential func(context.Context, ref.Repository) oci.Credential
+	node             *nodeRoutes
+	timeouts         timeouts
+	retry            time.Duration
 
-	origins   *lru.Cache[string, *origin]
-	tokens    *lru.Cache[tokenKey, token]
-	exchanges singleflight.Group
+	hostStates *lru.Cache[string, *hostState]
+	tokens     *lru.Cache[tokenKey, token]
+	exchanges  singleflight.Group
 
-	// lifetime bounds token exchanges, which outlive the caller who began them.
+	// lifetime ends at Close. Token exchanges use it, because they are shared and outlive the caller that started them.
 	lifetime context.Context
 	end      context.CancelFunc
 }
@@ -90,18 +90,18 @@ func New(config Config) (*Client, error) {
 		return nil, err
 	}
 	c := &Client{
-		network:     network,
-		mirrors:     map[string][]*mirror{},
-		mirrorLogin: config.MirrorLogin,
-		node:        newNodeRoutes(config.Hosts, network),
-		retry:       config.Retry,
+		network:          network,
+		mirrors:          map[string][]*mirror{},
+		mirrorCredential: config.MirrorLogin,
+		node:             newNodeRoutes(config.Hosts, network),
+		retry:            config.Retry,
 		timeouts: timeouts{
 			header: 30 * time.Second, stall: 30 * time.Second, document: 2 * time.Minute, backoff: 100 * time.Millisecond,
-			nextSource: 5 * time.Second, mirrorStall: 10 * time.Second,
+			nextHost: 5 * time.Second, mirrorStall: 10 * time.Second,
 		},
 	}
 	if c.retry > 0 {
-		c.timeouts.header, c.timeouts.stall = droppingSilence, droppingSilence
+		c.timeouts.header, c.timeouts.stall = unreliableLinkTimeout, unreliableLinkTimeout
 	}
 	for _, entry := range config.Allowed {
 		if err := c.allow(strings.TrimSpace(entry)); err != nil {
@@ -113,7 +113,7 @@ func New(config Config) (*Client, error) {
 			return nil, fmt.Errorf("registry mirror: %w", err)
 		}
 	}
-	c.origins, _ = lru.New[string, *origin](maxOrigins) // fails only for a size below one
+	c.hostStates, _ = lru.New[string, *hostState](maxHosts) // fails only for a size below one
 	c.tokens, _ = lru.New[tokenKey, token](maxTokens)
 	c.lifetime, c.end = context.WithCancel(context.Background())
 	return c, nil
@@ -127,7 +127,7 @@ func (c *Client) Close() {
 }
 
 func (c *Client) allow(entry string) error {
-	// A stand-in label lets a wildcard be checked and made canonical like any host.
+	// A placeholder label lets a wildcard be validated and made canonical like any host.
 	const label = "any."
 	domain, wildcard := strings.CutPrefix(entry, "*.")
 	if wildcard {
@@ -140,37 +140,38 @@ func (c *Client) allow(entry string) error {
 	if wildcard {
 		registry = "*." + strings.TrimPrefix(registry, label)
 	} else {
-		c.network.guard.named.add(registry)
+		c.network.guard.configured.add(registry)
 	}
 	c.allowed = append(c.allowed, registry)
 	return nil
 }
 
-// Allows refuses, with 403, a registry that the operator has not allowed or
-// whose very name is a forbidden address.
+// Allows returns a 403 error for a registry that the operator has not allowed, or whose name is a forbidden address.
 func (c *Client) Allows(registry string) error {
 	listed := slices.ContainsFunc(c.allowed, func(entry string) bool {
 		suffix, wildcard := strings.CutPrefix(entry, "*")
 		return entry == registry || (wildcard && strings.HasSuffix(registry, suffix))
 	})
 	if len(c.allowed) > 0 && !listed {
-		return oci.Errorf(http.StatusForbidden, "DENIED", "%s is not among this peer's allowed registries; add it with --allowed-registry", registry)
+		return oci.Errorf(http.StatusForbidden, "DENIED",
+			"%s is not among this peer's allowed registries; add it with --allowed-registry", registry)
 	}
-	if err := c.network.guard.checkName(withPort(registry, "https")); err != nil && len(c.mirrors[registry]) == 0 && c.node.of(registry) == nil {
+	err := c.network.guard.checkName(withPort(registry, "https"))
+	if err != nil && len(c.mirrors[registry]) == 0 && c.node.lookup(registry) == nil {
 		return oci.Errorf(http.StatusForbidden, "DENIED", "%s: %v", registry, err)
 	}
 	return nil
 }
 
-// source is one place to ask for a repository, with the login to use there.
-type source struct {
-	client *Client
-	origin *origin
-	label  string // how errors name it
-	path   string // of the repository at this origin
-	ns     string // the registry that a mirror stands in for
-	login  oci.Credential
-	mirror *mirror // nil for the registry, or the server in its place
+// repoClient sends requests for one repository to one host, with the credential to use there.
+type repoClient struct {
+	client     *Client
+	state      *hostState
+	label      string // the name of the repository and host in errors
+	path       string // of the repository on this host
+	ns         string // the ns parameter, which tells a mirror the registry
+	credential oci.Credential
+	mirror     *mirror // nil for the registry, and for the server that the node uses in its place
 }
 
 func hostOf(registry string) string {
@@ -180,31 +181,33 @@ func hostOf(registry string) string {
 	return registry
 }
 
-func (c *Client) registrySource(repo ref.Repository, login oci.Credential) source {
-	if route := c.node.of(repo.Registry); route != nil {
-		s := route.server.source(c, repo)
-		s.label, s.login, s.mirror = repo.String(), login, nil
-		if s.origin.host != hostOf(repo.Registry) {
-			s.label += " at " + s.origin.host
+func (c *Client) registryClient(repo ref.Repository, credential oci.Credential) repoClient {
+	if route := c.node.lookup(repo.Registry); route != nil {
+		rc := route.server.repoClient(c, repo)
+		rc.label = repo.String()
+		rc.credential = credential
+		rc.mirror = nil
+		if rc.state.host != hostOf(repo.Registry) {
+			rc.label += " at " + rc.state.host
 		} else {
-			s.ns = ""
+			rc.ns = ""
 		}
-		return s
+		return rc
 	}
 	host := hostOf(repo.Registry)
-	known, ok := c.origins.Get(host)
+	known, ok := c.hostStates.Get(host)
 	if !ok {
-		fresh := &origin{host: host, insecure: c.network.insecure.has(withPort(host, "https"))}
-		earlier, _, _ := c.origins.PeekOrAdd(host, fresh)
+		fresh := &hostState{host: host, insecure: c.network.insecure.has(withPort(host, "https"))}
+		earlier, _, _ := c.hostStates.PeekOrAdd(host, fresh)
 		known = cmp.Or(earlier, fresh)
 	}
-	return source{client: c, origin: known, label: repo.String(), path: repo.Path, login: login}
+	return repoClient{client: c, state: known, label: repo.String(), path: repo.Path, credential: credential}
 }
 
-// sourceVia is a mirror, or for nil the registry, with the login to use there.
-func (c *Client) sourceVia(ctx context.Context, via *mirror, r request) source {
+// repoClientFor returns the client for a mirror, or for the registry if via is nil.
+func (c *Client) repoClientFor(ctx context.Context, via *mirror, op operation) repoClient {
 	if via == nil {
-		return c.registrySource(r.repo, r.login)
+		return c.registryClient(op.repo, op.credential)
 	}
-	return via.withLogin(ctx, via.source(c, r.repo), r.login)
+	return via.withCredential(ctx, via.repoClient(c, op.repo), op.credential)
 }

@@ -21,7 +21,7 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/oci"
 )
 
-func TestEveryHabitGivesTheSameImage(t *testing.T) {
+func TestEveryRegistryQuirkGivesTheSameImage(t *testing.T) {
 	for name, quirks := range map[string]tr.Quirk{
 		"none": 0, "basic": tr.Basic, "access token": tr.AccessToken, "redirects": tr.Redirect | tr.RedirectManifests,
 		"no digest header": tr.NoDigestHeader, "no manifest HEAD": tr.NoManifestHead, "no blob HEAD": tr.NoBlobHead,
@@ -30,7 +30,7 @@ func TestEveryHabitGivesTheSameImage(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			up, client, repo := setUp(t, quirks)
-			up.Restrict("a/b", annLogin)
+			up.Restrict("a/b", annCredential)
 			got, err := pull(t.Context(), client, repo, ann)
 			require.NoError(t, err)
 			assert.Equal(t, image.Digest, got)
@@ -52,7 +52,7 @@ func TestSHA512NestedIndexesAndEmptyBlobs(t *testing.T) {
 	assert.Equal(t, odd.Digest, got)
 }
 
-func TestResolveCostsNoGet(t *testing.T) {
+func TestResolveSendsNoGet(t *testing.T) {
 	up, client, repo := setUp(t, 0)
 	got, err := client.Resolve(t.Context(), repo, anonymous, "v1")
 	require.NoError(t, err)
@@ -64,7 +64,8 @@ func TestResolveCostsNoGet(t *testing.T) {
 }
 
 func TestBadManifestsAreRefusedAndTheSourceNamed(t *testing.T) {
-	for quirks, want := range map[tr.Quirk]int{tr.WrongManifest: 502, tr.WrongManifest | tr.NoManifestHead: 502, tr.OversizedManifest: 422, tr.OversizedManifest | tr.NoManifestHead: 422} {
+	for quirks, want := range map[tr.Quirk]int{tr.WrongManifest: 502, tr.WrongManifest | tr.NoManifestHead: 502,
+		tr.OversizedManifest: 422, tr.OversizedManifest | tr.NoManifestHead: 422} {
 		up, client, repo := setUp(t, quirks)
 		_, err := pull(t.Context(), client, repo, anonymous)
 		assert.Equal(t, want, oci.StatusOf(err))
@@ -177,8 +178,8 @@ func TestOddRanges(t *testing.T) {
 	} {
 		var asked atomic.Int32
 		client, repo := scripted(t, func(w http.ResponseWriter, _ *http.Request) {
-			span, body, _ := strings.Cut(tc.answers[min(int(asked.Add(1)), len(tc.answers))-1], "|")
-			w.Header().Set("Content-Range", span)
+			byteRange, body, _ := strings.Cut(tc.answers[min(int(asked.Add(1)), len(tc.answers))-1], "|")
+			w.Header().Set("Content-Range", byteRange)
 			w.WriteHeader(http.StatusPartialContent)
 			fmt.Fprint(w, body)
 		})

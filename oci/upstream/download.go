@@ -9,77 +9,84 @@ import (
 	"slices"
 	"time"
 
+	"github.com/cenkalti/backoff/v5"
+
 	"github.com/kuik-mesh/kuik-mesh/oci"
 )
 
-// maxResumes is how often in a row a download is reopened without gaining a byte.
+// maxResumes is how many times in a row a download is reopened without receiving a byte.
 const maxResumes = 4
 
-// download joins stretches into one unbroken read.
+// download reads one blob from as many responses as it takes.
 type download struct {
-	client  *Client
-	ctx     context.Context
-	cancel  context.CancelFunc
-	request request
-	want    wantedBlob
+	client    *Client
+	ctx       context.Context
+	cancel    context.CancelFunc
+	operation operation
+	want      expectedBlob
 
-	evident bool      // the first stretch was
-	senders []*mirror // that have delivered bytes; nil is the registry
-	cut     []*mirror // that have broken off once
+	confirmed       bool      // the first response was confirmed to be this blob
+	senders         []*mirror // the mirrors that have delivered bytes; nil is the registry
+	interruptedOnce []*mirror // the mirrors whose response has been interrupted once
 
-	current  *stretch // nil between two
+	current  *blobResponse // nil between two responses
 	offset   int64
-	attempts int   // since the last byte
-	broke    error // why the last stretch ended
-	failed   error // why the download has
+	attempts int             // to resume, since the last byte
+	pauses   backoff.BackOff // between those attempts
+	lastErr  error           // why the last response ended
+	finalErr error           // what every further Read returns
 }
 
-func (d *download) name() string { return d.request.repo.String() + "@" + d.want.digest.String() }
+func (d *download) name() string { return d.operation.repo.String() + "@" + d.want.digest.String() }
 
-// begin opens the first stretch.
+// begin opens the first response.
 func (d *download) begin() error {
 	err := d.open()
-	if errors.Is(err, errBrokeOff) {
+	if errors.Is(err, errInterrupted) {
 		err = d.resume()
 	}
 	if err != nil {
 		return err
 	}
-	d.evident, d.request.resuming = d.current.evident, true
+	d.confirmed = d.current.confirmed
+	d.operation.resuming = true
 	return nil
 }
 
 func (d *download) open() error {
-	var span string
+	var byteRange string
 	if d.offset > 0 {
-		span = fmt.Sprintf("bytes=%d-", d.offset)
+		byteRange = fmt.Sprintf("bytes=%d-", d.offset)
 	}
-	next, err := ask(d.ctx, d.client, d.request, func(ctx context.Context, s source) (stretch, error) {
-		got, err := s.getBlob(ctx, d.want, d.offset, span)
-		// Headers cost a mirror nothing. Only a byte shows that it has the blob.
-		if err == nil && s.mirror != nil && got.size != d.offset {
+	next, err := tryHostsWithRetry(d.ctx, d.client, d.operation, func(ctx context.Context, rc repoClient) (blobResponse, error) {
+		got, err := rc.getBlob(ctx, d.want, d.offset, byteRange)
+		// A mirror may send headers before it has the blob, so its attempt succeeds only with the first byte.
+		if err == nil && rc.mirror != nil && got.size != d.offset {
 			if err := got.awaitFirstByte(); err != nil {
 				got.close()
-				return stretch{}, s.brokeOff(err)
+				return blobResponse{}, rc.interrupted(err)
 			}
 		}
 		return got, err
 	})
 	if err == nil {
-		d.current, d.want.size = &next, max(d.want.size, next.size)
+		d.current = &next
+		d.want.size = max(d.want.size, next.size)
 	}
 	return err
 }
 
 func (d *download) Read(p []byte) (int, error) {
-	for len(p) > 0 && d.failed == nil {
+	for len(p) > 0 && d.finalErr == nil {
 		if d.current == nil {
-			d.failed = d.resume()
+			d.finalErr = d.resume()
 			continue
 		}
 		n, err := d.readCurrent(p)
-		if d.offset += int64(n); n > 0 {
+		d.offset += int64(n)
+		if n > 0 {
 			d.attempts = 0
+			d.pauses.Reset()
 			if !slices.Contains(d.senders, d.current.from.mirror) {
 				d.senders = append(d.senders, d.current.from.mirror)
 			}
@@ -87,13 +94,14 @@ func (d *download) Read(p []byte) (int, error) {
 		_, tooLong := errors.AsType[*http.MaxBytesError](err)
 		switch {
 		case d.offset == d.want.size || d.want.size < 0 && errors.Is(err, io.EOF):
-			d.failed = io.EOF
+			d.finalErr = io.EOF
 		case tooLong:
-			d.failed = d.current.from.nonsense("blob %s decodes to more than %d bytes, the limit without a known size", d.want.digest, d.offset)
+			d.finalErr = d.current.from.invalidResponse("blob %s decodes to more than %d bytes, the limit without a known size",
+				d.want.digest, d.offset)
 		case err != nil:
-			d.noteBreak(err)
+			d.recordInterruption(err)
 		}
-		if err != nil || d.failed != nil {
+		if err != nil || d.finalErr != nil {
 			d.current.close()
 			d.current = nil
 		}
@@ -101,7 +109,7 @@ func (d *download) Read(p []byte) (int, error) {
 			return n, nil
 		}
 	}
-	return 0, d.failed
+	return 0, d.finalErr
 }
 
 func (d *download) readCurrent(p []byte) (int, error) {
@@ -116,28 +124,29 @@ func (d *download) readCurrent(p []byte) (int, error) {
 	return d.current.body.Read(p)
 }
 
-// noteBreak passes over a mirror that has stalled, or has broken off twice. Any connection may be cut once.
-func (d *download) noteBreak(err error) {
-	d.broke = d.current.from.brokeOff(err)
+// recordInterruption demotes a mirror that has stalled, or whose response has been interrupted twice. One interruption
+// can happen to any connection.
+func (d *download) recordInterruption(err error) {
+	d.lastErr = d.current.from.interrupted(err)
 	via := d.current.from.mirror
 	cappedRange := d.current.partial && errors.Is(err, io.EOF)
 	switch {
 	case via == nil || cappedRange:
-	case errors.Is(err, errSilent) || slices.Contains(d.cut, via):
-		via.note(d.ctx, d.broke, time.Now())
-		d.request.passedOver = slices.DeleteFunc(d.request.passedOver, func(m *mirror) bool { return m == via })
-		d.request.passedOver = append(d.request.passedOver, via)
+	case errors.Is(err, errTimeout) || slices.Contains(d.interruptedOnce, via):
+		via.recordResult(d.ctx, d.lastErr, time.Now())
+		d.operation.failedMirrors = slices.DeleteFunc(d.operation.failedMirrors, func(m *mirror) bool { return m == via })
+		d.operation.failedMirrors = append(d.operation.failedMirrors, via)
 	default:
-		d.cut = append(d.cut, via)
+		d.interruptedOnce = append(d.interruptedOnce, via)
 	}
 }
 
-// resume opens the next stretch, or returns why there will be none.
+// resume opens the next response, or returns the error that ends the download.
 func (d *download) resume() error {
 	for ; d.attempts < maxResumes; d.attempts++ {
 		if d.attempts > 0 {
 			select {
-			case <-time.After(d.client.timeouts.backoff << (d.attempts - 1)):
+			case <-time.After(d.pauses.NextBackOff()):
 			case <-d.ctx.Done():
 			}
 		}
@@ -149,33 +158,35 @@ func (d *download) resume() error {
 			d.attempts++
 			return nil
 		}
-		// With a time to retry, open has itself waited for the link.
+		// If Config.Retry is set, open has already waited for the link.
 		if status := oci.StatusOf(err); status >= 400 && status < 500 || d.client.retry > 0 && linkDown(err) {
 			return err
 		}
-		d.broke = err
+		d.lastErr = err
 	}
-	if errors.Is(d.broke, io.EOF) { // wrapped, it could be taken for a good end
-		d.broke = fmt.Errorf("%s: %w", d.broke.Error(), io.ErrUnexpectedEOF)
+	if errors.Is(d.lastErr, io.EOF) { // a wrapped io.EOF could be mistaken for the normal end
+		d.lastErr = fmt.Errorf("%s: %w", d.lastErr.Error(), io.ErrUnexpectedEOF)
 	}
-	return fmt.Errorf("%s broke off at byte %d, and %d attempts to resume failed: %w", d.name(), d.offset, maxResumes, d.broke)
+	return fmt.Errorf("%s broke off at byte %d, and %d attempts to resume failed: %w", d.name(), d.offset, maxResumes, d.lastErr)
 }
 
-// Close only cancels, which releases the connection and is safe beside a Read.
+// Close cancels the download, which releases the connection. It is safe to call during a Read.
 func (d *download) Close() error {
 	d.cancel()
 	return nil
 }
 
-// Evident reports whether the source has shown that it has this very content for this login: by naming
-// its digest, by a range of its size, or by the verified bytes. Otherwise only the digest at the end will tell.
+// Evident reports whether the host has shown that it has exactly this content for this credential: by naming its digest,
+// by a range response with its size, or by verified bytes. Otherwise that is known only once the caller has verified the
+// digest.
 func (b *Body) Evident() bool {
 	d, isBlob := b.ReadCloser.(*download)
-	return !isBlob || d.evident
+	return !isBlob || d.confirmed
 }
 
-// Reject is for a blob that has failed its digest. It returns the names of the mirrors that sent any of it, which are then
-// asked last for a while, and whether the registry sent any. It may be called after Close, but not beside a Read.
+// Reject reports that the blob did not match its digest. It returns the names of the mirrors that sent any of it, which
+// are then tried last for a while, and whether the registry sent any. It may be called after Close, but not during a
+// Read.
 func (b *Body) Reject() (mirrors []string, registry bool) {
 	d, isBlob := b.ReadCloser.(*download)
 	if !isBlob {
@@ -184,8 +195,8 @@ func (b *Body) Reject() (mirrors []string, registry bool) {
 	now := time.Now()
 	for _, via := range d.senders {
 		if via != nil {
-			via.wrongAt.Store(&now)
-			mirrors = append(mirrors, via.source(d.client, d.request.repo).label)
+			via.corruptAt.Store(&now)
+			mirrors = append(mirrors, via.repoClient(d.client, d.operation.repo).label)
 		}
 	}
 	return mirrors, slices.Contains(d.senders, nil)

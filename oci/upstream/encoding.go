@@ -21,7 +21,8 @@ const (
 	maxEncodings  = 2
 )
 
-// encodingsOf lists a response's content codings, outermost first. Some servers compress although we ask for identity.
+// encodingsOf lists a response's content codings, outermost first. Some servers compress although the request accepts
+// only identity.
 func encodingsOf(header http.Header) []string {
 	names := strings.Fields(strings.ToLower(strings.ReplaceAll(strings.Join(header.Values("Content-Encoding"), ","), ",", " ")))
 	names = slices.DeleteFunc(names, func(name string) bool { return name == "identity" })
@@ -71,7 +72,8 @@ func decodeStart(encoded []byte, encodings []string, limit int64) ([]byte, error
 	return io.ReadAll(io.LimitReader(decoder, limit))
 }
 
-// readDecoded reads a document, and stops one byte past limit. One that only claims to be encoded is returned as it is.
+// readDecoded reads and decodes a body, and stops one byte past limit. A body that is labelled as encoded but cannot be
+// decoded is returned as it is.
 func readDecoded(response *http.Response, limit int64) ([]byte, error) {
 	body, err := io.ReadAll(io.LimitReader(response.Body, limit+1))
 	if encodings := encodingsOf(response.Header); err == nil && len(encodings) > 0 {

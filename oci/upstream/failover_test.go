@@ -48,12 +48,12 @@ func mirrorFaults(content []byte) map[string]http.HandlerFunc {
 	}
 }
 
-func TestAFailingMirrorIsPassedOver(t *testing.T) {
+func TestAFailingMirrorIsSkipped(t *testing.T) {
 	for kind, blob := range map[string]tr.Blob{"blobs": image.Largest, "manifests": image.Top()} {
 		for name, fault := range mirrorFaults(blob.Bytes()) {
 			t.Run(kind+" "+name, func(t *testing.T) {
 				up, mirror, client := mirrored(t)
-				client.timeouts.nextSource, client.timeouts.mirrorStall = 50*time.Millisecond, 50*time.Millisecond
+				client.timeouts.nextHost, client.timeouts.mirrorStall = 50*time.Millisecond, 50*time.Millisecond
 				mirror.Intercept("GET /v2/a/b/"+kind+"/", fault)
 				read := func() ([]byte, error) { return readSized(t, client, repoAt(up.Address()), blob, 0) }
 				if kind == "manifests" {
@@ -77,7 +77,7 @@ func TestAFailingMirrorIsPassedOver(t *testing.T) {
 
 func TestASlowMirrorStillServesWhenNothingElseDoes(t *testing.T) {
 	up, mirror, client := mirrored(t)
-	client.timeouts.nextSource = time.Millisecond
+	client.timeouts.nextHost = time.Millisecond
 	up.Fail(tr.Hang)
 	mirror.Intercept("/manifests/", func(w http.ResponseWriter, _ *http.Request) {
 		assert.Eventually(t, func() bool { return up.Counts().Requests > 0 }, time.Minute, time.Millisecond)
@@ -112,10 +112,10 @@ func TestAHostsRefusalCountsWhenTheServerHasNoAnswer(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			host, server, repo := startRegistry(t, tr.Options{}), script(t, fault), repoAt("registry.example")
-			host.Restrict("a/b", annLogin)
+			host.Restrict("a/b", annCredential)
 			client := withHosts(t, Host{URL: at("http", host.Address())}, Host{URL: at("http", server)})
-			statusFor := func(client *Client, login oci.Credential, tag string) int {
-				_, err := client.Resolve(t.Context(), repo, login, tag)
+			statusFor := func(client *Client, credential oci.Credential, tag string) int {
+				_, err := client.Resolve(t.Context(), repo, credential, tag)
 				require.Error(t, err)
 				return oci.StatusOf(err)
 			}
@@ -142,7 +142,7 @@ func TestAHostsRefusalCountsWhenTheServerHasNoAnswer(t *testing.T) {
 
 func TestTheServerOverrulesAHost(t *testing.T) {
 	host, server := startRegistry(t, tr.Options{}), startRegistry(t, tr.Options{})
-	host.Restrict("a/b", annLogin)
+	host.Restrict("a/b", annCredential)
 	client := withHosts(t, Host{URL: at("http", host.Address())}, Host{URL: at("http", server.Address())})
 	_, err := pull(t.Context(), client, repoAt("registry.example"), bob)
 	require.NoError(t, err)
@@ -152,7 +152,7 @@ func TestTheServerOverrulesAHost(t *testing.T) {
 
 func TestAWatchEndsTheWaitForAServerThatHangs(t *testing.T) {
 	host := startRegistry(t, tr.Options{})
-	host.Restrict("a/b", annLogin)
+	host.Restrict("a/b", annCredential)
 	watch := NewRefusalWatch()
 	server := script(t, func(w http.ResponseWriter, r *http.Request) {
 		assert.Equal(t, http.StatusUnauthorized, oci.StatusOf(watch.Refusal()))
@@ -181,7 +181,7 @@ func TestAHostsQuotaIsShown(t *testing.T) {
 }
 
 func TestContainerdsExampleAsksDockerHubOnce(t *testing.T) {
-	route := withHosts(t, Host{URL: at("https", "registry-1.docker.io")}, Host{URL: at("https", "docker.io")}).node.of("docker.io")
-	assert.Equal(t, "registry-1.docker.io", route.server.origin.host)
+	route := withHosts(t, Host{URL: at("https", "registry-1.docker.io")}, Host{URL: at("https", "docker.io")}).node.lookup("docker.io")
+	assert.Equal(t, "registry-1.docker.io", route.server.state.host)
 	assert.Empty(t, route.mirrors)
 }

@@ -26,7 +26,7 @@ func TestMain(m *testing.M) {
 	goleak.VerifyTestMain(m, goleak.IgnoreAnyFunction("os/signal.NotifyContext.func1"))
 }
 
-const annLogin = "ann:p:with@odd/chars"
+const annCredential = "ann:p:with@odd/chars"
 
 var (
 	anonymous oci.Credential
@@ -88,13 +88,13 @@ func sendManifest(w http.ResponseWriter) {
 }
 
 // pull fetches and verifies everything under the tag v1.
-func pull(ctx context.Context, c *Client, repo ref.Repository, login oci.Credential) (digest.Digest, error) {
-	top, err := c.Resolve(ctx, repo, login, "v1")
+func pull(ctx context.Context, c *Client, repo ref.Repository, credential oci.Credential) (digest.Digest, error) {
+	top, err := c.Resolve(ctx, repo, credential, "v1")
 	if err != nil {
 		return "", err
 	}
 	for queue := []manifest.Descriptor{{Digest: top.Digest}}; len(queue) > 0; queue = queue[1:] {
-		body, err := c.OpenManifest(ctx, repo, login, queue[0].Digest)
+		body, err := c.OpenManifest(ctx, repo, credential, queue[0].Digest)
 		if err != nil {
 			return "", err
 		}
@@ -105,11 +105,11 @@ func pull(ctx context.Context, c *Client, repo ref.Repository, login oci.Credent
 		}
 		queue = append(queue, parsed.Children...)
 		for _, blob := range parsed.Blobs {
-			content, err := readBlob(ctx, c, repo, login, blob.Digest, 0)
+			content, err := readBlob(ctx, c, repo, credential, blob.Digest, 0)
 			if err != nil {
 				return "", err
 			}
-			if size, err := c.StatBlob(ctx, repo, login, blob.Digest); err != nil {
+			if size, err := c.StatBlob(ctx, repo, credential, blob.Digest); err != nil {
 				return "", err
 			} else if size != blob.Size || blob.Digest.Algorithm().FromBytes(content) != blob.Digest {
 				return "", fmt.Errorf("wrong size or bytes for %s", blob.Digest)
@@ -119,8 +119,9 @@ func pull(ctx context.Context, c *Client, repo ref.Repository, login oci.Credent
 	return top.Digest, nil
 }
 
-func readBlob(ctx context.Context, c *Client, repo ref.Repository, login oci.Credential, d digest.Digest, offset int64) ([]byte, error) {
-	body, err := c.OpenBlob(ctx, repo, login, d, offset)
+func readBlob(ctx context.Context, c *Client, repo ref.Repository, credential oci.Credential, d digest.Digest,
+	offset int64) ([]byte, error) {
+	body, err := c.OpenBlob(ctx, repo, credential, d, offset)
 	if err != nil {
 		return nil, err
 	}

@@ -14,7 +14,7 @@ import (
 const dialTimeout = 10 * time.Second
 
 var (
-	// metadataServices are those that do not live in a link-local range.
+	// metadataServices are the cloud metadata addresses that are not in a link-local range.
 	metadataServices = []netip.Addr{netip.MustParseAddr("fd00:ec2::254"), netip.MustParseAddr("100.100.100.200")}
 	nat64            = netip.MustParsePrefix("64:ff9b::/96")
 )
@@ -22,9 +22,10 @@ var (
 // addresses is a set of HOST:PORT.
 type addresses map[string]bool
 
-// add takes HOST[:PORT]; without a port it means those of HTTP and HTTPS.
+// add adds HOST[:PORT]. Without a port it adds the ports of HTTP and HTTPS.
 func (a addresses) add(host string) {
-	a[withPort(host, "http")], a[withPort(host, "https")] = true, true
+	a[withPort(host, "http")] = true
+	a[withPort(host, "https")] = true
 }
 
 func (a addresses) has(address string) bool { return a[strings.ToLower(address)] }
@@ -40,10 +41,10 @@ func withPort(host, scheme string) string {
 	return strings.TrimSuffix(host, ":") + ":443"
 }
 
-// guard keeps image names and redirects, which tenants choose, away from the
-// node's own services and from cloud metadata.
+// guard prevents connections to the node's own services and to cloud metadata. Tenants choose image names and, through
+// their registries, redirects.
 type guard struct {
-	named addresses // by the operator, and so allowed on loopback
+	configured addresses // named by the operator, and so allowed on loopback
 	// dial must call permit with each address that DNS gave, before connecting to it.
 	dial func(ctx context.Context, address string, permit func(netip.AddrPort) error) (net.Conn, error)
 }
@@ -73,15 +74,16 @@ func (g *guard) check(address string, resolved netip.AddrPort) error {
 		return fmt.Errorf("%s is a link-local, multicast or cloud metadata address, which a peer never contacts", ip)
 	case !ip.IsLoopback() && !ip.IsUnspecified():
 		return nil
-	case g.named.has(address) || g.named.has(netip.AddrPortFrom(ip, resolved.Port()).String()):
+	case g.configured.has(address) || g.configured.has(netip.AddrPortFrom(ip, resolved.Port()).String()):
 		return nil
 	default:
-		return fmt.Errorf("%s is on this node's loopback; if it is a registry, name it with --insecure-registry or --allowed-registry", address)
+		return fmt.Errorf("%s is on this node's loopback; if it is a registry, name it with --insecure-registry or --allowed-registry",
+			address)
 	}
 }
 
-// checkName judges what can be judged without DNS. Behind a proxy, which does
-// the resolving, that is all there is.
+// checkName checks an address that needs no DNS lookup. Behind a proxy, which resolves names itself, this is the only
+// check.
 func (g *guard) checkName(address string) error {
 	literal := address
 	if port, local := strings.CutPrefix(address, "localhost:"); local {

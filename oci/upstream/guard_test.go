@@ -34,10 +34,10 @@ func withoutProxy(t *testing.T) {
 	}
 }
 
-func TestTheGuardJudgesWhatDNSAnswers(t *testing.T) {
+func TestTheGuardChecksResolvedAddresses(t *testing.T) {
 	withoutProxy(t)
 	const registry = "reg.invalid:5000"
-	named := Config{Insecure: []string{registry}}
+	configured := Config{Insecure: []string{registry}}
 	for _, tc := range []struct {
 		ip     string
 		config Config
@@ -46,11 +46,11 @@ func TestTheGuardJudgesWhatDNSAnswers(t *testing.T) {
 		{"192.0.2.1", Config{}, "would connect"},
 		{"10.1.2.3", Config{}, "would connect"},
 		{"fd12::1", Config{}, "would connect"},
-		{"169.254.7.7", named, "link-local"},
-		{"::ffff:169.254.7.7", named, "link-local"},
-		{"64:ff9b::169.254.7.7", named, "link-local"},
-		{"fe80::1%eth0", named, "link-local"},
-		{metadataServices[0].String(), named, "metadata"},
+		{"169.254.7.7", configured, "link-local"},
+		{"::ffff:169.254.7.7", configured, "link-local"},
+		{"64:ff9b::169.254.7.7", configured, "link-local"},
+		{"fe80::1%eth0", configured, "link-local"},
+		{metadataServices[0].String(), configured, "metadata"},
 		{"127.0.0.1", Config{}, "loopback"},
 		{"127.9.9.9", Config{}, "loopback"},
 		{"::1", Config{}, "loopback"},
@@ -58,7 +58,7 @@ func TestTheGuardJudgesWhatDNSAnswers(t *testing.T) {
 		{"::", Config{}, "loopback"},
 		{"127.0.0.1", Config{Insecure: []string{"reg.invalid:5001", "127.0.0.1"}}, "loopback"},
 		{"127.0.0.1", Config{Allowed: []string{"*.invalid:5000"}}, "loopback"},
-		{"127.0.0.1", named, "would connect"},
+		{"127.0.0.1", configured, "would connect"},
 		{"127.0.0.1", Config{Insecure: []string{"127.0.0.1:5000"}}, "would connect"},
 		{"127.0.0.1", Config{Allowed: []string{registry}}, "would connect"},
 		{"127.0.0.1", Config{Mirrors: []string{"docker.io=" + registry}}, "would connect"},
@@ -78,8 +78,10 @@ func TestAllows(t *testing.T) {
 		client          *Client
 		allowed, denied []string
 	}{
-		{open, []string{"a.example", "10.0.0.1", "localhost:5000"}, []string{"localhost", "localhost:7439", "127.0.0.1:5000", "[::1]:1", "169.254.7.7"}},
-		{strict, []string{"docker.io", "a.b.corp.example", "a.example:5000"}, []string{"a.example", "corp.example", "evilcorp.example", "a.corp.example:1"}},
+		{open, []string{"a.example", "10.0.0.1", "localhost:5000"},
+			[]string{"localhost", "localhost:7439", "127.0.0.1:5000", "[::1]:1", "169.254.7.7"}},
+		{strict, []string{"docker.io", "a.b.corp.example", "a.example:5000"},
+			[]string{"a.example", "corp.example", "evilcorp.example", "a.corp.example:1"}},
 	} {
 		for _, registry := range tc.allowed {
 			assert.NoError(t, tc.client.Allows(registry))

@@ -3,7 +3,6 @@ package upstream
 import (
 	"cmp"
 	"crypto/tls"
-	"crypto/x509"
 	"maps"
 	"net/http"
 	"net/url"
@@ -16,11 +15,11 @@ import (
 	lru "github.com/hashicorp/golang-lru/v2"
 )
 
-// hostsLife is how long the node's settings for a registry are used before they are read again.
-const hostsLife = 2 * time.Second
+// hostsTTL is how long the node's settings for a registry are used before they are read again.
+const hostsTTL = 2 * time.Second
 
-// Host is one place where the node's runtime asks for a registry's images. Like
-// the runtime, the client offers it the caller's login.
+// Host is a server or mirror from which the node's runtime pulls a registry's images. Like the runtime, the client
+// offers it the caller's credential.
 type Host struct {
 	// URL is the root of its API, such as https://mirror.example/v2. Without a host, it is the registry itself.
 	URL url.URL
@@ -31,7 +30,7 @@ type Host struct {
 	ClientCerts []KeyPair
 	SkipVerify  bool
 	Header      http.Header
-	// Rewrites change a repository's path. The first that does counts.
+	// Rewrites change a repository's path. Only the first one that changes it is applied.
 	Rewrites []Rewrite
 }
 
@@ -45,47 +44,48 @@ type Rewrite struct{ Pattern, Replacement string }
 type nodeRoute struct {
 	hosts   []Host
 	mirrors []*mirror
-	// server stands in for the registry, and so has the last word if it answers.
+	// server replaces the registry, so its response overrules those of the mirrors.
 	server *mirror
 }
 
-// nodeRoutes keeps each route, with its connections, for as long as the settings stay the same.
+// nodeRoutes caches each registry's route, with its connections, for as long as the node's settings stay the same.
 type nodeRoutes struct {
 	read    func(registry string) []Host
 	network *network
-	life    time.Duration
+	ttl     time.Duration
 
 	mu    sync.Mutex
-	known *lru.Cache[string, checkedRoute]
+	known *lru.Cache[string, cachedRoute]
 }
 
-type checkedRoute struct {
-	*nodeRoute
-	at time.Time
+type cachedRoute struct {
+	route  *nodeRoute
+	readAt time.Time
 }
 
 func newNodeRoutes(read func(string) []Host, n *network) *nodeRoutes {
-	known, _ := lru.NewWithEvict(maxOrigins, func(_ string, old checkedRoute) { old.closeIdle() }) // fails only for a size below one
-	return &nodeRoutes{read: read, network: n, life: hostsLife, known: known}
+	closeEvicted := func(_ string, old cachedRoute) { old.route.closeIdle() }
+	known, _ := lru.NewWithEvict(maxHosts, closeEvicted) // fails only for a size below one
+	return &nodeRoutes{read: read, network: n, ttl: hostsTTL, known: known}
 }
 
-// of returns nil for a registry about which the node says nothing.
-func (r *nodeRoutes) of(registry string) *nodeRoute {
+// lookup returns nil if the node has no settings for the registry.
+func (r *nodeRoutes) lookup(registry string) *nodeRoute {
 	if r.read == nil {
 		return nil
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	checked, found := r.known.Get(registry)
-	if found && time.Since(checked.at) < r.life {
-		return checked.nodeRoute
+	cached, found := r.known.Get(registry)
+	if found && time.Since(cached.readAt) < r.ttl {
+		return cached.route
 	}
-	route := checked.nodeRoute
+	route := cached.route
 	if hosts := r.read(registry); route == nil || !reflect.DeepEqual(hosts, route.hosts) {
 		route.closeIdle()
 		route = r.build(registry, hosts)
 	}
-	r.known.Add(registry, checkedRoute{route, time.Now()})
+	r.known.Add(registry, cachedRoute{route, time.Now()})
 	return route
 }
 
@@ -94,31 +94,34 @@ func (r *nodeRoutes) build(registry string, hosts []Host) *nodeRoute {
 		return nil
 	}
 	last := len(hosts) - 1
-	server := hosts[last].atAPI()
+	server := hosts[last].withAPIHost()
 	route := &nodeRoute{hosts: hosts, server: r.mirrorFor(registry, server)}
 	for i, host := range hosts[:last] {
-		// Asking the server twice in a row would double each refused login and each 429.
-		if host = host.atAPI(); i < last-1 || !reflect.DeepEqual(host, server) {
+		// A last mirror that equals the server is left out. Trying it twice would double each failed authentication and
+		// each 429.
+		host = host.withAPIHost()
+		if i < last-1 || !reflect.DeepEqual(host, server) {
 			route.mirrors = append(route.mirrors, r.mirrorFor(registry, host))
 		}
 	}
 	return route
 }
 
-// atAPI replaces docker.io, which containerd's examples give as the server, and which leads to a web site.
-func (h Host) atAPI() Host {
+// withAPIHost replaces docker.io with the host of its API. containerd's examples give docker.io as the server, but it
+// redirects to a web site.
+func (h Host) withAPIHost() Host {
 	h.URL.Host = hostOf(strings.ToLower(h.URL.Host))
 	return h
 }
 
 func (r *nodeRoutes) mirrorFor(registry string, host Host) *mirror {
 	name := strings.ToLower(cmp.Or(host.URL.Host, hostOf(registry)))
-	m := &mirror{ofNode: true, noTags: host.NoTags, noContent: host.NoContent, origin: &origin{
+	m := &mirror{fromNode: true, noTags: host.NoTags, noContent: host.NoContent, state: &hostState{
 		host: name, plainOnly: host.URL.Scheme == "http", insecure: r.network.insecure.has(withPort(name, "https")),
 		header: host.Header, network: r.network.forHost(name, host),
 	}}
 	if host.URL.Host != "" {
-		m.origin.root = strings.TrimSuffix(host.URL.Path, "/") + "/"
+		m.state.root = strings.TrimSuffix(host.URL.Path, "/") + "/"
 	}
 	for _, rewrite := range host.Rewrites {
 		if pattern, err := regexp.Compile(rewrite.Pattern); err == nil { // the runtime skips a bad one too
@@ -128,12 +131,14 @@ func (r *nodeRoutes) mirrorFor(registry string, host Host) *mirror {
 	return m
 }
 
-// forHost applies a host's settings to everything that it leads to, its token service and its storage too.
+// forHost returns a network that applies a host's settings to every request made for it, including those to its token
+// service and its storage.
 func (n *network) forHost(name string, host Host) *network {
-	own, address := *n, withPort(name, "https")
-	own.guard = &guard{named: maps.Clone(n.guard.named), dial: n.guard.dial}
-	if host.URL.Host != "" { // the operator wrote this address; an implied one is a tenant's choice
-		own.guard.named[withPort(name, host.URL.Scheme)] = true
+	own := *n
+	address := withPort(name, "https")
+	own.guard = &guard{configured: maps.Clone(n.guard.configured), dial: n.guard.dial}
+	if host.URL.Host != "" { // the operator configured this address, whereas a registry's name is chosen by a tenant
+		own.guard.configured[withPort(name, host.URL.Scheme)] = true
 	}
 	adapt := func(base *http.Transport) *http.Transport {
 		transport := base.Clone()
@@ -141,9 +146,10 @@ func (n *network) forHost(name string, host Host) *network {
 		host.applyTo(transport.TLSClientConfig)
 		return transport
 	}
-	own.standard, own.special = adapt(n.standard), maps.Clone(n.special)
-	if flagged := n.special[address]; flagged != nil {
-		own.special[address] = adapt(flagged)
+	own.standard = adapt(n.standard)
+	own.perHost = maps.Clone(n.perHost)
+	if flagged := n.perHost[address]; flagged != nil {
+		own.perHost[address] = adapt(flagged)
 	}
 	return &own
 }
@@ -153,15 +159,16 @@ func (h Host) applyTo(config *tls.Config) {
 	if len(h.CAs) > 0 {
 		if config.RootCAs != nil {
 			config.RootCAs = config.RootCAs.Clone()
-		} else if config.RootCAs, _ = x509.SystemCertPool(); config.RootCAs == nil {
-			config.RootCAs = x509.NewCertPool()
+		} else {
+			config.RootCAs = systemRoots()
 		}
 		for _, text := range h.CAs {
 			config.RootCAs.AppendCertsFromPEM([]byte(text))
 		}
 	}
 	for _, texts := range h.ClientCerts {
-		if pair, err := tls.X509KeyPair([]byte(texts.Cert), []byte(texts.Key)); err == nil { // without it, the host says what it lacks
+		// An invalid pair is left out. The host's error then says that a certificate is required.
+		if pair, err := tls.X509KeyPair([]byte(texts.Cert), []byte(texts.Key)); err == nil {
 			config.Certificates = append(config.Certificates, pair)
 		}
 	}
@@ -169,30 +176,30 @@ func (h Host) applyTo(config *tls.Config) {
 
 func (r *nodeRoute) closeIdle() {
 	if r != nil {
-		r.server.origin.network.closeIdle()
+		r.server.state.network.closeIdle()
 		for _, m := range r.mirrors {
-			m.origin.network.closeIdle()
+			m.state.network.closeIdle()
 		}
 	}
 }
 
 func (r *nodeRoutes) closeIdle() {
-	for _, route := range r.known.Values() {
-		route.closeIdle()
+	for _, cached := range r.known.Values() {
+		cached.route.closeIdle()
 	}
 }
 
-// roundTrip uses the node's settings for this source, if there are any.
-func (s source) roundTrip(r *http.Request) (*http.Response, error) {
-	if strings.EqualFold(r.URL.Host, s.origin.host) {
-		for name, values := range s.origin.header {
+// roundTrip sends one request, with the node's settings for this host if there are any.
+func (rc repoClient) roundTrip(r *http.Request) (*http.Response, error) {
+	if strings.EqualFold(r.URL.Host, rc.state.host) {
+		for name, values := range rc.state.header {
 			if r.Header.Get(name) == "" {
 				r.Header[name] = values
 			}
 		}
 	}
-	return cmp.Or(s.origin.network, s.client.network).RoundTrip(r)
+	return cmp.Or(rc.state.network, rc.client.network).RoundTrip(r)
 }
 
-// api returns the path of something under the root of the origin's API.
-func (s source) api(rest string) string { return cmp.Or(s.origin.root, "/v2/") + rest }
+// api returns the URL path of rest under the root of the host's API.
+func (rc repoClient) api(rest string) string { return cmp.Or(rc.state.root, "/v2/") + rest }

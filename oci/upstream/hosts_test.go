@@ -40,7 +40,7 @@ func TestTheNodesCAIsFollowedAndCountsForItsHostOnly(t *testing.T) {
 		}
 		return []Host{{CAs: cas}}
 	}})
-	client.node.life = 0
+	client.node.ttl = 0
 	_, err := pull(t.Context(), client, repoAt(own.Address()), anonymous)
 	require.ErrorContains(t, err, "certificate")
 	cas = []string{pemOf(t, id.certFile)}
@@ -68,7 +68,7 @@ func TestTheNodesMirrorsAreUsedAsFarAsItTrustsThem(t *testing.T) {
 	cache, server := startRegistry(t, tr.Options{}), startRegistry(t, tr.Options{})
 	cache.Push("hub/a/b", "v0", image)
 	cache.Push("hub/a/b", "v1", tr.NewImage(tr.Spec{Seed: 2}))
-	cache.Restrict("hub/a/b", annLogin)
+	cache.Restrict("hub/a/b", annCredential)
 	client := withHosts(t,
 		Host{URL: at("http", cache.Address()), NoTags: true, Rewrites: []Rewrite{{"(", ""}, {"^z/", "y/"}, {"^a/(.*)", "hub/a/$1"}}},
 		Host{URL: at("http", server.Address())})

@@ -26,12 +26,12 @@ const (
 	tagsPerPage = "1000"
 )
 
-// Tags returns every page of the repository's tags, sorted. What is not a valid
-// tag is left out.
-func (c *Client) Tags(ctx context.Context, repo ref.Repository, login oci.Credential) ([]string, error) {
-	return ask(ctx, c, request{repo: repo, login: login, purpose: forTags}, func(ctx context.Context, s source) ([]string, error) {
-		start := s.withNamespace(url.URL{Path: s.api(s.path + "/tags/list"), RawQuery: "n=" + tagsPerPage})
-		entries, err := s.list(ctx, listing{what: "the tag list", field: "tags", start: start, accept: "application/json", limit: maxTags})
+// Tags returns the repository's tags from all pages, sorted. Invalid tags are left out.
+func (c *Client) Tags(ctx context.Context, repo ref.Repository, credential oci.Credential) ([]string, error) {
+	op := operation{repo: repo, credential: credential, purpose: forTags}
+	return tryHostsWithRetry(ctx, c, op, func(ctx context.Context, rc repoClient) ([]string, error) {
+		start := rc.withNamespace(url.URL{Path: rc.api(rc.path + "/tags/list"), RawQuery: "n=" + tagsPerPage})
+		entries, err := rc.list(ctx, listing{what: "the tag list", field: "tags", start: start, accept: "application/json", limit: maxTags})
 		var tags []string
 		for _, entry := range entries {
 			var tag string
@@ -44,15 +44,17 @@ func (c *Client) Tags(ctx context.Context, repo ref.Repository, login oci.Creden
 	})
 }
 
-// Referrers returns every page of a manifest's referrers as one image index. A
-// registry without that API answers 404, which sends clients to a fallback tag.
-func (c *Client) Referrers(ctx context.Context, repo ref.Repository, login oci.Credential, d digest.Digest) ([]byte, error) {
+// Referrers returns a manifest's referrers from all pages, as one image index. A registry without that API responds with
+// 404, which makes clients use the fallback tag.
+func (c *Client) Referrers(ctx context.Context, repo ref.Repository, credential oci.Credential, d digest.Digest) ([]byte, error) {
 	if err := checkDigest(repo, d); err != nil {
 		return nil, err
 	}
-	return ask(ctx, c, request{repo: repo, login: login, purpose: forTags}, func(ctx context.Context, s source) ([]byte, error) {
-		entries, err := s.list(ctx, listing{
-			what: "the referrers of " + d.String(), field: "manifests", start: s.target("referrers", d.String()), accept: v1.MediaTypeImageIndex, limit: maxReferrers,
+	op := operation{repo: repo, credential: credential, purpose: forTags}
+	return tryHostsWithRetry(ctx, c, op, func(ctx context.Context, rc repoClient) ([]byte, error) {
+		entries, err := rc.list(ctx, listing{
+			what: "the referrers of " + d.String(), field: "manifests",
+			start: rc.target("referrers", d.String()), accept: v1.MediaTypeImageIndex, limit: maxReferrers,
 		})
 		if err != nil {
 			return nil, err
@@ -72,29 +74,33 @@ type listing struct {
 	limit               int
 }
 
-func (s source) list(ctx context.Context, l listing) ([]json.RawMessage, error) {
-	ctx, cancel := context.WithTimeoutCause(ctx, s.client.timeouts.document, errSilent)
+func (rc repoClient) list(ctx context.Context, l listing) ([]json.RawMessage, error) {
+	ctx, cancel := context.WithTimeoutCause(ctx, rc.client.timeouts.document, errTimeout)
 	defer cancel()
-	tooLong := oci.Errorf(http.StatusUnprocessableEntity, "UNSUPPORTED", "%s: %s passes the limit of %d entries, %d pages or %d bytes; ask the registry directly",
-		s.label, l.what, l.limit, maxListPages, maxListBytes)
-	entries, target, budget := []json.RawMessage{}, l.start, int64(maxListBytes)
+	tooLong := oci.Errorf(http.StatusUnprocessableEntity, "UNSUPPORTED",
+		"%s: %s exceeds the limit of %d entries, %d pages or %d bytes; ask the registry directly",
+		rc.label, l.what, l.limit, maxListPages, maxListBytes)
+	entries := []json.RawMessage{}
+	target := l.start
+	budget := int64(maxListBytes)
 	for range maxListPages {
-		r, err := s.do(ctx, query{method: http.MethodGet, target: target, accept: l.accept})
+		r, err := rc.do(ctx, apiRequest{method: http.MethodGet, target: target, accept: l.accept})
 		if err != nil {
 			return nil, err
 		}
 		if r.StatusCode != http.StatusOK {
-			return nil, s.refusal(ctx, r, l.what, "NAME_UNKNOWN")
+			return nil, rc.errorFrom(ctx, r, l.what, "NAME_UNKNOWN")
 		}
-		body, fits, err := s.readDocument(r, budget)
+		body, fits, err := rc.readDocument(r, budget)
 		if err != nil {
 			return nil, err
 		}
 		if !fits {
 			return nil, tooLong
 		}
-		if entries, err = appendEntries(entries, body, l.field, l.limit+1); err != nil || !s.isList(body, l.field) {
-			return nil, s.nonsense("what it sent for %s is not such a list", l.what)
+		entries, err = appendEntries(entries, body, l.field, l.limit+1)
+		if err != nil || !rc.isList(body, l.field) {
+			return nil, rc.invalidResponse("what it sent for %s is not such a list", l.what)
 		}
 		if len(entries) > l.limit {
 			return nil, tooLong
@@ -103,17 +109,19 @@ func (s source) list(ctx context.Context, l listing) ([]json.RawMessage, error) 
 		if link == "" {
 			return entries, nil
 		}
-		next, err := s.nextPage(r, l.start, link)
+		next, err := rc.nextPage(r, l.start, link)
 		if err != nil || next == target {
-			return nil, s.nonsense("its link to the next page of %s leads nowhere", l.what)
+			return nil, rc.invalidResponse("its link to the next page of %s leads nowhere", l.what)
 		}
-		target, budget = next, budget-int64(len(body))
+		target = next
+		budget -= int64(len(body))
 	}
 	return nil, tooLong
 }
 
-// isList tells a list, even one that leaves out its empty field, from a gateway's notice in JSON.
-func (s source) isList(page []byte, field string) bool {
+// isList reports whether page is a list, even one that omits its empty field, and not some other JSON such as a
+// gateway's notice.
+func (rc repoClient) isList(page []byte, field string) bool {
 	var fields struct {
 		Tags, Manifests json.RawMessage
 		Name, MediaType string
@@ -124,10 +132,11 @@ func (s source) isList(page []byte, field string) bool {
 	if field == "manifests" {
 		return fields.Manifests != nil || fields.MediaType == v1.MediaTypeImageIndex
 	}
-	return fields.Tags != nil || fields.Name == s.path
+	return fields.Tags != nil || fields.Name == rc.path
 }
 
-// appendEntries stops at limit entries in all, before tiny ones can fill the memory.
+// appendEntries appends a page's entries. It stops at limit entries in total, so that many tiny ones cannot exhaust
+// memory.
 func appendEntries(entries []json.RawMessage, page []byte, field string, limit int) ([]json.RawMessage, error) {
 	var fields struct{ Tags, Manifests json.RawMessage }
 	if err := json.Unmarshal(page, &fields); err != nil {
@@ -154,18 +163,18 @@ func appendEntries(entries []json.RawMessage, page []byte, field string, limit i
 	return entries, nil
 }
 
-// nextPage stays at the registry whatever host a link names. Behind a proxy or
-// a redirect, that host is an inner one and only the query is of use.
-func (s source) nextPage(r reply, start url.URL, link string) (url.URL, error) {
+// nextPage returns the path and query of the next page. The request goes to the registry, whatever host the link names:
+// behind a proxy or a redirect that is an internal host, and only the query is usable.
+func (rc repoClient) nextPage(r apiResponse, start url.URL, link string) (url.URL, error) {
 	linked, err := r.Request.URL.Parse(link)
 	if err != nil {
 		return url.URL{}, err
 	}
 	next := url.URL{Path: start.Path, RawQuery: strings.ReplaceAll(linked.RawQuery, " ", "%20")}
-	if !r.foreign && sameSite(r.Request.URL, linked) {
+	if !r.crossSite && sameSite(r.Request.URL, linked) {
 		next.Path = linked.Path
 	}
-	return s.withNamespace(next), nil
+	return rc.withNamespace(next), nil
 }
 
 // parseNextLink returns the target of the link with rel="next", or "".
@@ -175,12 +184,14 @@ func parseNextLink(lines []string) string {
 			var target string
 			var closed bool
 			_, rest, _ = strings.Cut(rest, "<")
-			if target, rest, closed = strings.Cut(rest, ">"); !closed {
+			target, rest, closed = strings.Cut(rest, ">")
+			if !closed {
 				break
 			}
 			for rest = strings.TrimSpace(rest); strings.HasPrefix(rest, ";"); rest = strings.TrimSpace(rest) {
 				var key, value string
-				if key, rest = cutAny(rest[1:], "=;,"); strings.HasPrefix(rest, "=") {
+				key, rest = cutAny(rest[1:], "=;,")
+				if strings.HasPrefix(rest, "=") {
 					value, rest = cutValue(strings.TrimSpace(rest[1:]), ";,")
 				}
 				if strings.EqualFold(strings.TrimSpace(key), "rel") && slices.Contains(strings.Fields(strings.ToLower(value)), "next") {

@@ -16,20 +16,21 @@ import (
 )
 
 const (
-	// mirrorRest is how long a silent mirror is asked last instead of first.
-	mirrorRest = 30 * time.Second
-	// wrongRest is that time, for blobs, after a mirror has sent a wrong one. It outlasts the kubelet's longest pause between two pulls.
-	wrongRest = 10 * time.Minute
+	// unresponsiveDemotion is how long a mirror that did not respond is tried last instead of first.
+	unresponsiveDemotion = 30 * time.Second
+	// corruptDemotion is the same for blob downloads, after a mirror has sent wrong bytes. It is longer than the
+	// kubelet's longest back-off between two pulls.
+	corruptDemotion = 10 * time.Minute
 )
 
 type mirror struct {
-	origin   *origin
-	prefix   string // of repository paths, such as a Harbor proxy project
-	silentAt atomic.Pointer[time.Time]
-	wrongAt  atomic.Pointer[time.Time]
+	state          *hostState
+	prefix         string // of repository paths, such as a Harbor proxy project
+	unresponsiveAt atomic.Pointer[time.Time]
+	corruptAt      atomic.Pointer[time.Time]
 
-	// The rest is for one of the node's Hosts.
-	ofNode            bool
+	// The remaining fields are set only for one of the node's Hosts.
+	fromNode          bool
 	noTags, noContent bool
 	rewrites          []func(path string) string
 }
@@ -37,7 +38,7 @@ type mirror struct {
 func (c *Client) addMirror(entry string) error {
 	name, address, found := strings.Cut(entry, "=")
 	if strings.Contains(entry, "@") { // so no error below can quote a password
-		return errors.New("its URL may not hold a login; put that in the file of --docker-config")
+		return errors.New("its URL may not hold a credential; put that in the file of --docker-config")
 	}
 	if !found {
 		return fmt.Errorf("%q is not REGISTRY=URL, such as docker.io=https://mirror.example", entry)
@@ -46,7 +47,8 @@ func (c *Client) addMirror(entry string) error {
 	if err != nil {
 		return err
 	}
-	if address = strings.TrimSpace(address); !strings.Contains(address, "://") {
+	address = strings.TrimSpace(address)
+	if !strings.Contains(address, "://") {
 		address = "https://" + address
 	}
 	parsed, err := url.Parse(address)
@@ -59,72 +61,75 @@ func (c *Client) addMirror(entry string) error {
 		return fmt.Errorf("%q: %w", address, err)
 	}
 	host := probe.Registry
-	c.network.guard.named.add(host)
+	c.network.guard.configured.add(host)
 	c.mirrors[registry] = append(c.mirrors[registry], &mirror{
-		origin: &origin{host: host, plainOnly: parsed.Scheme == "http", insecure: c.network.insecure.has(withPort(host, "https"))},
+		state:  &hostState{host: host, plainOnly: parsed.Scheme == "http", insecure: c.network.insecure.has(withPort(host, "https"))},
 		prefix: prefix,
 	})
 	return nil
 }
 
-// route orders the places to ask; nil stands for the registry itself. A mirror
-// that has failed is demoted and not skipped, since it may be the only way out.
-func (c *Client) route(r request, now time.Time) []*mirror {
-	within := func(at *time.Time, rest time.Duration) bool { return at != nil && now.Sub(*at) < rest }
-	var healthy, silent, wrong []*mirror
-	for _, m := range c.mirrorsOf(r.repo.Registry) {
+// route returns the hosts to try, in order; nil stands for the registry itself. A mirror that has failed is demoted and
+// not skipped, because it may be the only host that can be reached.
+func (c *Client) route(op operation, now time.Time) []*mirror {
+	within := func(at *time.Time, period time.Duration) bool { return at != nil && now.Sub(*at) < period }
+	var healthy, unresponsive, corrupt []*mirror
+	for _, m := range c.mirrorsOf(op.repo.Registry) {
 		switch {
-		case !m.serves(r.purpose) || slices.Contains(r.passedOver, m):
-		case r.purpose == forDownload && within(m.wrongAt.Load(), wrongRest):
-			wrong = append(wrong, m)
-		case within(m.silentAt.Load(), mirrorRest):
-			silent = append(silent, m)
+		case !m.serves(op.purpose) || slices.Contains(op.failedMirrors, m):
+		case op.purpose == forDownload && within(m.corruptAt.Load(), corruptDemotion):
+			corrupt = append(corrupt, m)
+		case within(m.unresponsiveAt.Load(), unresponsiveDemotion):
+			unresponsive = append(unresponsive, m)
 		default:
 			healthy = append(healthy, m)
 		}
 	}
-	// Of several that sent parts of one wrong blob, each gets its turn.
-	slices.SortStableFunc(wrong, func(a, b *mirror) int { return a.wrongAt.Load().Compare(*b.wrongAt.Load()) })
-	return slices.Concat(healthy, []*mirror{nil}, silent, r.passedOver, wrong)
+	// When several mirrors sent parts of one wrong blob, the one blamed longest ago comes first, so that each gets
+	// tried.
+	slices.SortStableFunc(corrupt, func(a, b *mirror) int { return a.corruptAt.Load().Compare(*b.corruptAt.Load()) })
+	return slices.Concat(healthy, []*mirror{nil}, unresponsive, op.failedMirrors, corrupt)
 }
 
-// mirrorsOf lists the operator's, and then the node's.
+// mirrorsOf lists the mirrors of Config.Mirrors, and then those of the node.
 func (c *Client) mirrorsOf(registry string) []*mirror {
-	if route := c.node.of(registry); route != nil {
+	if route := c.node.lookup(registry); route != nil {
 		return slices.Concat(c.mirrors[registry], route.mirrors)
 	}
 	return c.mirrors[registry]
 }
 
-func (m *mirror) serves(purpose use) bool {
+func (m *mirror) serves(purpose purpose) bool {
 	return purpose == forTags && !m.noTags || purpose != forTags && !m.noContent
 }
 
-func (m *mirror) source(c *Client, repo ref.Repository) source {
-	there := ref.Repository{Registry: m.origin.host, Path: path.Join(m.prefix, repo.Path)}
+func (m *mirror) repoClient(c *Client, repo ref.Repository) repoClient {
+	mirrored := ref.Repository{Registry: m.state.host, Path: path.Join(m.prefix, repo.Path)}
 	for _, rewrite := range m.rewrites {
-		if there.Path = rewrite(repo.Path); there.Path != repo.Path {
+		mirrored.Path = rewrite(repo.Path)
+		if mirrored.Path != repo.Path {
 			break
 		}
 	}
-	return source{client: c, origin: m.origin, label: "mirror " + there.String(), path: there.Path, ns: repo.Registry, mirror: m}
+	return repoClient{client: c, state: m.state, label: "mirror " + mirrored.String(), path: mirrored.Path, ns: repo.Registry, mirror: m}
 }
 
-// withLogin gives a caller's login only to a mirror that the runtime would give it to.
-func (m *mirror) withLogin(ctx context.Context, s source, caller oci.Credential) source {
-	if m.ofNode && !caller.Anonymous() {
-		s.login = caller
-	} else if own := s.client.mirrorLogin; own != nil {
-		s.login = own(ctx, ref.Repository{Registry: m.origin.host, Path: s.path})
+// withCredential sets the credential for a mirror. It uses the caller's only if the runtime would send it to that mirror
+// too.
+func (m *mirror) withCredential(ctx context.Context, rc repoClient, caller oci.Credential) repoClient {
+	if m.fromNode && !caller.Anonymous() {
+		rc.credential = caller
+	} else if ownCredential := rc.client.mirrorCredential; ownCredential != nil {
+		rc.credential = ownCredential(ctx, ref.Repository{Registry: m.state.host, Path: rc.path})
 	}
-	return s
+	return rc
 }
 
-func (m *mirror) note(ctx context.Context, outcome error, now time.Time) {
+func (m *mirror) recordResult(ctx context.Context, err error, now time.Time) {
 	switch {
-	case outcome == nil || oci.StatusOf(outcome) != 0:
-		m.silentAt.Store(nil)
+	case err == nil || oci.StatusOf(err) != 0:
+		m.unresponsiveAt.Store(nil)
 	case !errors.Is(ctx.Err(), context.Canceled):
-		m.silentAt.Store(&now)
+		m.unresponsiveAt.Store(&now)
 	}
 }

@@ -14,7 +14,7 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/oci/ref"
 )
 
-func TestAMirrorIsAskedFirstWithThePeersOwnLogin(t *testing.T) {
+func TestAMirrorIsAskedFirstWithThePeersOwnCredential(t *testing.T) {
 	withoutProxy(t)
 	mirror := startRegistry(t, tr.Options{})
 	mirror.Push("hub/a/b", "v1", image)
@@ -33,9 +33,9 @@ func TestAMirrorIsAskedFirstWithThePeersOwnLogin(t *testing.T) {
 	assert.ErrorContains(t, err, "mirror "+mirror.Address()+"/hub/a/b answers 404")
 }
 
-func TestAMirrorNeverSeesACallersLoginNorDecidesARefusal(t *testing.T) {
+func TestAMirrorNeverSeesACallersCredentialNorDecidesARefusal(t *testing.T) {
 	up := startRegistry(t, tr.Options{})
-	up.Restrict("a/b", annLogin)
+	up.Restrict("a/b", annCredential)
 	mirror := script(t, func(w http.ResponseWriter, r *http.Request) {
 		assert.Empty(t, r.Header.Get("Authorization"))
 		assert.Equal(t, up.Address(), r.URL.Query().Get("ns"))
@@ -48,14 +48,14 @@ func TestAMirrorNeverSeesACallersLoginNorDecidesARefusal(t *testing.T) {
 	assert.Equal(t, http.StatusNotFound, oci.StatusOf(err))
 }
 
-func TestASilentMirrorIsAskedLastForAWhile(t *testing.T) {
+func TestAnUnresponsiveMirrorIsTriedLastForAWhile(t *testing.T) {
 	up, mirror := startRegistry(t, tr.Options{}), startRegistry(t, tr.Options{})
 	client := newClient(t, Config{Insecure: []string{up.Address()}, Mirrors: []string{up.Address() + "=http://" + mirror.Address()}})
 	mirror.Fail(tr.Down)
 	_, err := pull(t.Context(), client, repoAt(up.Address()), anonymous)
 	require.NoError(t, err)
 	assert.Equal(t, 1, mirror.Counts().Requests)
-	assert.NotNil(t, client.route(request{repo: repoAt(up.Address())}, time.Now().Add(mirrorRest))[0])
+	assert.NotNil(t, client.route(operation{repo: repoAt(up.Address())}, time.Now().Add(unresponsiveDemotion))[0])
 
 	mirror.Fail(tr.Healthy)
 	up.Fail(tr.Down)

@@ -25,15 +25,15 @@ type network struct {
 	insecure  addresses
 	userAgent string
 	standard  *http.Transport
-	special   map[string]*http.Transport // by HOST:PORT
+	perHost   map[string]*http.Transport // by HOST:PORT
 }
 
 func newNetwork(config Config) (*network, error) {
 	n := &network{
-		guard:     &guard{named: addresses{}, dial: dialTCP},
+		guard:     &guard{configured: addresses{}, dial: dialTCP},
 		insecure:  addresses{},
 		userAgent: cmp.Or(config.UserAgent, "kuik-mesh"),
-		special:   map[string]*http.Transport{},
+		perHost:   map[string]*http.Transport{},
 	}
 	roots, err := loadRoots(config.CAFiles)
 	if err != nil {
@@ -44,8 +44,8 @@ func newNetwork(config Config) (*network, error) {
 		OnProxyConnectResponse: refuseUnlessConnected,
 		DialContext:            n.guard.dialContext,
 		TLSClientConfig:        &tls.Config{RootCAs: roots, MinVersion: tls.VersionTLS12},
-		// HTTP/1.1 only: each layer has its own connection, so one that stalls or
-		// is read slowly holds up no other, and buffers stay in the kernel.
+		// HTTP/1.1 only: each layer has its own connection, so one that stalls or is read slowly blocks no other, and
+		// buffers stay in the kernel.
 		Protocols:              new(http.Protocols),
 		DisableCompression:     true,
 		TLSHandshakeTimeout:    10 * time.Second,
@@ -61,9 +61,9 @@ func newNetwork(config Config) (*network, error) {
 			return nil, fmt.Errorf("insecure registry: %w", err)
 		}
 		n.insecure.add(host)
-		transport := n.specialise(host)
+		transport := n.transportFor(host)
 		transport.TLSClientConfig.InsecureSkipVerify = true // no weaker than the plain HTTP that the operator allowed
-		transport.TLSHandshakeTimeout = 3 * time.Second     // a plain server may just wait for the end of the line
+		transport.TLSHandshakeTimeout = 3 * time.Second     // a plain HTTP server may wait for a line ending and never respond
 	}
 	for _, entry := range config.ClientCerts {
 		if err := n.addClientCert(entry); err != nil {
@@ -73,19 +73,20 @@ func newNetwork(config Config) (*network, error) {
 	return n, nil
 }
 
-// specialise returns the transport that only this host uses.
-func (n *network) specialise(host string) *http.Transport {
-	n.guard.named.add(host)
+// transportFor returns the transport that only this host uses, and creates it if necessary.
+func (n *network) transportFor(host string) *http.Transport {
+	n.guard.configured.add(host)
 	address := withPort(host, "https")
-	if n.special[address] == nil {
-		n.special[address] = n.standard.Clone()
+	if n.perHost[address] == nil {
+		n.perHost[address] = n.standard.Clone()
 	}
-	return n.special[address]
+	return n.perHost[address]
 }
 
 func (n *network) proxyFromEnvironment() func(*http.Request) (*url.URL, error) {
 	settings := httpproxy.FromEnvironment()
-	// Asking without NO_PROXY shows each proxy as the library understands it.
+	// The guard must allow the proxies. Evaluating the settings without NO_PROXY yields each proxy's URL as the library
+	// parses it.
 	always := (&httpproxy.Config{HTTPProxy: settings.HTTPProxy, HTTPSProxy: settings.HTTPSProxy}).ProxyFunc()
 	for _, scheme := range []string{"http", "https"} {
 		if proxy, err := always(&url.URL{Scheme: scheme, Host: "registry.invalid"}); err == nil && proxy != nil {
@@ -93,7 +94,7 @@ func (n *network) proxyFromEnvironment() func(*http.Request) (*url.URL, error) {
 			if proxy.Port() == "" && strings.HasPrefix(proxy.Scheme, "socks") {
 				host += ":1080"
 			}
-			n.guard.named[withPort(host, proxy.Scheme)] = true
+			n.guard.configured[withPort(host, proxy.Scheme)] = true
 		}
 	}
 	choose := settings.ProxyFunc()
@@ -105,10 +106,7 @@ func loadRoots(files []string) (*x509.CertPool, error) {
 	if len(files) == 0 {
 		return nil, nil
 	}
-	roots, err := x509.SystemCertPool()
-	if err != nil {
-		roots = x509.NewCertPool()
-	}
+	roots := systemRoots()
 	for _, file := range files {
 		text, err := readPEM(file)
 		if err != nil {
@@ -121,7 +119,16 @@ func loadRoots(files []string) (*x509.CertPool, error) {
 	return roots, nil
 }
 
-// readPEM forgives the byte order mark and the indentation that pasting adds.
+// systemRoots returns a copy of the system's roots, or an empty pool if it has none.
+func systemRoots() *x509.CertPool {
+	roots, err := x509.SystemCertPool()
+	if err != nil {
+		return x509.NewCertPool()
+	}
+	return roots
+}
+
+// readPEM reads a PEM file, and removes the byte order mark and the indentation that pasting may add.
 func readPEM(file string) ([]byte, error) {
 	text, err := textfile.Read(file)
 	var clean []byte
@@ -157,26 +164,26 @@ func (n *network) addClientCert(entry string) error {
 	if err := load(); err != nil {
 		return err
 	}
-	n.specialise(host).TLSClientConfig.GetClientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error) {
+	n.transportFor(host).TLSClientConfig.GetClientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error) {
 		_ = load() // in the middle of a renewal, the last good pair still works
 		return latest.Load(), nil
 	}
 	return nil
 }
 
-// RoundTrip follows no redirect.
+// RoundTrip sends one request. It does not follow redirects.
 func (n *network) RoundTrip(r *http.Request) (*http.Response, error) {
 	address := withPort(r.URL.Host, r.URL.Scheme)
 	if err := n.guard.checkName(address); err != nil {
 		return nil, err
 	}
 	r.Header.Set("User-Agent", n.userAgent)
-	return cmp.Or(n.special[address], n.standard).RoundTrip(r)
+	return cmp.Or(n.perHost[address], n.standard).RoundTrip(r)
 }
 
 func (n *network) closeIdle() {
 	n.standard.CloseIdleConnections()
-	for _, transport := range n.special {
+	for _, transport := range n.perHost {
 		transport.CloseIdleConnections()
 	}
 }

@@ -34,7 +34,8 @@ type identity struct {
 func newIdentity(t *testing.T) identity {
 	public, private, err := ed25519.GenerateKey(nil)
 	require.NoError(t, err)
-	template := &x509.Certificate{NotAfter: time.Now().Add(time.Hour), IPAddresses: []net.IP{{127, 0, 0, 1}}, DNSNames: []string{"registry.test"}}
+	template := &x509.Certificate{NotAfter: time.Now().Add(time.Hour), IPAddresses: []net.IP{{127, 0, 0, 1}},
+		DNSNames: []string{"registry.test"}}
 	cert, err := x509.CreateCertificate(rand.Reader, template, template, public, private)
 	require.NoError(t, err)
 	key, err := x509.MarshalPKCS8PrivateKey(private)
@@ -143,7 +144,8 @@ func TestAClientCertificateIsPresentedAndRenewed(t *testing.T) {
 	server, stale, renewed := newIdentity(t), newIdentity(t), newIdentity(t)
 	server.server.ClientAuth, server.server.ClientCAs = tls.RequireAndVerifyClientCert, renewed.pool
 	up := startRegistry(t, tr.Options{TLS: server.server})
-	client := newClient(t, Config{CAFiles: []string{server.certFile}, ClientCerts: []string{up.Address() + "=" + stale.certFile + "," + stale.keyFile}})
+	client := newClient(t, Config{CAFiles: []string{server.certFile},
+		ClientCerts: []string{up.Address() + "=" + stale.certFile + "," + stale.keyFile}})
 	_, err := pull(t.Context(), client, repoAt(up.Address()), anonymous)
 	require.Error(t, err)
 

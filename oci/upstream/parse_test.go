@@ -16,12 +16,13 @@ import (
 )
 
 var challenges = map[string]*challenge{
-	`Bearer realm="https://a/t",service="s",scope="repository:a:pull,push"`: {bearer: true, realm: "https://a/t", service: "s", scope: "repository:a:pull,push"},
-	`bearer Realm = https://a/t?x=1 , SERVICE="q\"x"`:                       {bearer: true, realm: "https://a/t?x=1", service: `q"x`},
-	`Basic realm="a, Bearer b", Bearer realm="r"`:                           {bearer: true, realm: "r"},
-	`Negotiate YWJj==, Basic realm="r"`:                                     {},
-	`Bearer service="no realm"`:                                             nil,
-	``:                                                                      nil,
+	`Bearer realm="https://a/t",service="s",scope="repository:a:pull,push"`: {bearer: true, realm: "https://a/t", service: "s",
+		scope: "repository:a:pull,push"},
+	`bearer Realm = https://a/t?x=1 , SERVICE="q\"x"`: {bearer: true, realm: "https://a/t?x=1", service: `q"x`},
+	`Basic realm="a, Bearer b", Bearer realm="r"`:     {bearer: true, realm: "r"},
+	`Negotiate YWJj==, Basic realm="r"`:               {},
+	`Bearer service="no realm"`:                       nil,
+	``:                                                nil,
 }
 
 func TestParseChallenge(t *testing.T) {
@@ -78,7 +79,8 @@ func FuzzHeaders(f *testing.F) {
 		}
 		if line != "" {
 			quoted := strings.NewReplacer(`\`, `\\`, `"`, `\"`).Replace(line)
-			require.Equal(t, &challenge{bearer: true, realm: line}, parseChallenge(http.Header{"Www-Authenticate": {`Bearer realm="` + quoted + `"`}}))
+			require.Equal(t, &challenge{bearer: true, realm: line},
+				parseChallenge(http.Header{"Www-Authenticate": {`Bearer realm="` + quoted + `"`}}))
 		}
 		require.Contains(t, line, parseNextLink([]string{line}))
 		if first, size, ok := parseContentRange(line); ok {

@@ -29,12 +29,12 @@ const (
 	Answered
 )
 
-// Way is one way to a registry, as a probe found it.
+// Way is the result of probing one host: a registry or one of its mirrors.
 type Way struct {
-	// Host is the registry's, or one of its mirrors'.
+	// Host is the name of the registry or the mirror.
 	Host   string
 	Mirror bool
-	// Proxy is empty for a direct way. It has no login in it.
+	// Proxy is empty for a direct connection. It contains no credential.
 	Proxy string
 	// Stage is where Err happened.
 	Stage Stage
@@ -42,68 +42,73 @@ type Way struct {
 	// Certificate is nil over plain HTTP. Unverified is set for an insecure registry.
 	Certificate *x509.Certificate
 	Unverified  bool
-	// Date is the registry's clock, if it told.
+	// Date is the response's Date header, or zero if there was none.
 	Date time.Time
 }
 
-// Probe asks each of a registry's mirrors, and then the registry, for /v2/ without a login.
-func (c *Client) Probe(ctx context.Context, registry string, patience time.Duration) []Way {
+// Probe requests /v2/ anonymously from each of a registry's mirrors, and then from the registry. The timeout applies to
+// each.
+func (c *Client) Probe(ctx context.Context, registry string, timeout time.Duration) []Way {
 	c.network.closeIdle() // an old connection would hide a new firewall or certificate
 	c.node.closeIdle()
 	var ways []Way
 	for _, m := range c.mirrorsOf(registry) {
-		way := c.probe(ctx, source{client: c, origin: m.origin}, patience)
+		way := c.probe(ctx, repoClient{client: c, state: m.state}, timeout)
 		way.Mirror = true
 		ways = append(ways, way)
 	}
-	return append(ways, c.probe(ctx, c.registrySource(ref.Repository{Registry: registry}, oci.Credential{}), patience))
+	return append(ways, c.probe(ctx, c.registryClient(ref.Repository{Registry: registry}, oci.Credential{}), timeout))
 }
 
-func (c *Client) probe(ctx context.Context, s source, patience time.Duration) Way {
-	ctx, cancel := context.WithTimeoutCause(ctx, patience, fmt.Errorf("no answer within %s", patience))
+func (c *Client) probe(ctx context.Context, rc repoClient, timeout time.Duration) Way {
+	ctx, cancel := context.WithTimeoutCause(ctx, timeout, fmt.Errorf("no answer within %s", timeout))
 	defer cancel()
-	way, scheme := Way{Host: s.origin.host, Unverified: s.origin.insecure}, "https"
-	response, err := s.firstHop(ctx, query{method: http.MethodGet, target: url.URL{Path: s.api("")}}, "") //nolint:bodyclose // discarded below
-	if s.origin.plainOnly || err == nil && response.TLS == nil {
+	way := Way{Host: rc.state.host, Unverified: rc.state.insecure}
+	scheme := "https"
+	response, err := rc.firstHop(ctx, rc.pingRequest(), "") //nolint:bodyclose // discarded below
+	if rc.state.plainOnly || err == nil && response.TLS == nil {
 		scheme = "http"
 	}
 	if proxy, _ := c.network.standard.Proxy(&http.Request{URL: &url.URL{Scheme: scheme, Host: way.Host}}); proxy != nil {
 		way.Proxy = site(proxy)
 	}
 	if err != nil {
-		way.Stage, way.Err = stageOf(err), err
+		way.Stage = stageOf(err)
+		way.Err = err
 		if refused, ok := errors.AsType[*tls.CertificateVerificationError](err); ok && len(refused.UnverifiedCertificates) > 0 {
 			way.Certificate = refused.UnverifiedCertificates[0]
 		}
 		return way
 	}
-	defer reply{Response: response}.discard()
+	defer apiResponse{Response: response}.discard()
 	way.Stage = Answered
 	way.Date, _ = http.ParseTime(response.Header.Get("Date")) // it is optional
 	if response.TLS != nil && len(response.TLS.PeerCertificates) > 0 {
 		way.Certificate = response.TLS.PeerCertificates[0]
 	}
 	if response.StatusCode == http.StatusProxyAuthRequired {
-		way.Stage, way.Err = AtProxy, proxyRefusal(response.StatusCode)
+		way.Stage = AtProxy
+		way.Err = proxyRefusal(response.StatusCode)
 	}
-	// A registry made of static files may have nothing at its root, and one that is failing is still there.
+	// Other statuses are accepted: a registry of static files may have nothing at its root, and one that responds with
+	// 5xx is still reachable.
 	servesPage := isHTML(response.Header) && (response.StatusCode == http.StatusOK || response.StatusCode == http.StatusForbidden)
-	if (servesPage || isRedirect(response.StatusCode)) && !hasRegistryHeaders(response.Header) && !s.isRegistry(ctx) {
-		way.Err = fmt.Errorf("%s is answered by something that is not a registry, with status %d", s.api(""), response.StatusCode)
+	if (servesPage || isRedirect(response.StatusCode)) && !hasRegistryHeaders(response.Header) && !rc.isRegistry(ctx) {
+		way.Err = fmt.Errorf("%s is answered by something that is not a registry, with status %d", rc.api(""), response.StatusCode)
 	}
 	return way
 }
 
-// proxyRefusal is the status with which a proxy would not connect.
+// proxyRefusal is the status with which a proxy refused to connect.
 type proxyRefusal int
 
 func (p proxyRefusal) Error() string {
 	return strings.TrimSpace(fmt.Sprintf("the proxy answers %d %s", int(p), http.StatusText(int(p))))
 }
 
-func refuseUnlessConnected(_ context.Context, _ *url.URL, _ *http.Request, answer *http.Response) error {
-	if answer.StatusCode != http.StatusOK {
-		return proxyRefusal(answer.StatusCode)
+func refuseUnlessConnected(_ context.Context, _ *url.URL, _ *http.Request, response *http.Response) error {
+	if response.StatusCode != http.StatusOK {
+		return proxyRefusal(response.StatusCode)
 	}
 	return nil
 }

@@ -9,51 +9,52 @@ import (
 )
 
 const (
-	// unknownWindow is how long a rate limit is believed when its registry names no window.
+	// unknownWindow is how long a reported rate limit is kept if the registry names no window.
 	unknownWindow = time.Hour
 	maxWindow     = 24 * time.Hour
 )
 
-// RateLimit is what a registry has said of its quota.
+// RateLimit is the rate limit that a registry has reported in its response headers.
 type RateLimit struct {
-	// Limit and Window are 0 where it did not say.
+	// Limit and Window are 0 if they were not reported.
 	Remaining, Limit int64
 	Window           time.Duration
 }
 
-type heardLimit struct {
-	RateLimit
+type reportedLimit struct {
+	limit RateLimit
 	user  string
 	until time.Time
 }
 
-// RateLimit returns the registry's word to the login that has the least left, while that can still be true.
-// If the node's server for the registry has told nothing, it is the word of the first of the node's other Hosts that has.
+// RateLimit returns the limit reported for the credential with the fewest requests remaining, until its window has
+// passed. If the node's server for the registry has reported none, it returns that of the first of the node's other
+// Hosts that has.
 func (c *Client) RateLimit(registry string) (RateLimit, bool) {
-	var origins []*origin
-	if route := c.node.of(registry); route != nil {
-		origins = append(origins, route.server.origin)
+	var hostStates []*hostState
+	if route := c.node.lookup(registry); route != nil {
+		hostStates = append(hostStates, route.server.state)
 		for _, host := range route.mirrors {
-			origins = append(origins, host.origin)
+			hostStates = append(hostStates, host.state)
 		}
-	} else if known, ok := c.origins.Peek(hostOf(registry)); ok {
-		origins = append(origins, known)
+	} else if known, ok := c.hostStates.Peek(hostOf(registry)); ok {
+		hostStates = append(hostStates, known)
 	}
-	for _, known := range origins {
-		if heard := known.rateLimit.Load(); heard != nil && time.Now().Before(heard.until) {
-			return heard.RateLimit, true
+	for _, known := range hostStates {
+		if reported := known.rateLimit.Load(); reported != nil && time.Now().Before(reported.until) {
+			return reported.limit, true
 		}
 	}
 	return RateLimit{}, false
 }
 
-func (o *origin) noteRateLimit(header http.Header, user string, now time.Time) {
-	limit, told := parseRateLimit(header)
-	if !told {
+func (o *hostState) recordRateLimit(header http.Header, user string, now time.Time) {
+	limit, ok := parseRateLimit(header)
+	if !ok {
 		return
 	}
-	if old := o.rateLimit.Load(); old == nil || old.user == user || limit.Remaining <= old.Remaining || now.After(old.until) {
-		o.rateLimit.Store(&heardLimit{limit, user, now.Add(cmp.Or(limit.Window, unknownWindow))})
+	if old := o.rateLimit.Load(); old == nil || old.user == user || limit.Remaining <= old.limit.Remaining || now.After(old.until) {
+		o.rateLimit.Store(&reportedLimit{limit, user, now.Add(cmp.Or(limit.Window, unknownWindow))})
 	}
 }
 
@@ -77,7 +78,7 @@ func parseQuota(value string) (count int64, window time.Duration, ok bool) {
 	}
 	for parameter := range strings.SplitSeq(parameters, ";") {
 		if text, found := strings.CutPrefix(strings.TrimSpace(parameter), "w="); found {
-			seconds, _ := strconv.ParseUint(text, 10, 32) // 0 for nonsense
+			seconds, _ := strconv.ParseUint(text, 10, 32) // 0 if it is not a number
 			window = min(time.Duration(seconds)*time.Second, maxWindow)
 		}
 	}

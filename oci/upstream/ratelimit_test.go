@@ -32,7 +32,7 @@ func TestRateLimitHeaders(t *testing.T) {
 	}
 }
 
-func TestTheRateLimitIsThatOfTheLoginWithTheLeastLeft(t *testing.T) {
+func TestTheRateLimitIsThatOfTheCredentialWithTheLeastLeft(t *testing.T) {
 	client, repo := scripted(t, func(w http.ResponseWriter, _ *http.Request) {
 		w.Header().Set("RateLimit-Remaining", "7;w=60")
 		sendManifest(w)
@@ -42,9 +42,9 @@ func TestTheRateLimitIsThatOfTheLoginWithTheLeastLeft(t *testing.T) {
 	_, err := client.Resolve(t.Context(), repo, anonymous, "v1")
 	require.NoError(t, err)
 
-	host, _ := client.origins.Peek(repo.Registry)
+	host, _ := client.hostStates.Peek(repo.Registry)
 	after := func(user, remaining string, later time.Duration) int64 {
-		host.noteRateLimit(http.Header{"Ratelimit-Remaining": {remaining}}, user, time.Now().Add(later))
+		host.recordRateLimit(http.Header{"Ratelimit-Remaining": {remaining}}, user, time.Now().Add(later))
 		limit, _ := client.RateLimit(repo.Registry)
 		return limit.Remaining
 	}

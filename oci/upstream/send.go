@@ -14,10 +14,10 @@ import (
 
 const maxRedirects = 10
 
-var errSilent = errors.New("timed out")
+var errTimeout = errors.New("timed out")
 
-// origin is what has been learned about one registry host.
-type origin struct {
+// hostState holds the settings of one host, and what has been learned about it from its responses.
+type hostState struct {
 	host      string
 	insecure  bool // may use plain HTTP
 	plainOnly bool // a mirror whose URL says http
@@ -26,71 +26,75 @@ type origin struct {
 	header  http.Header
 	network *network
 
-	scheme    atomic.Pointer[string]    // that last worked
-	challenge atomic.Pointer[challenge] // that it last gave
+	scheme    atomic.Pointer[string]    // the scheme that last worked
+	challenge atomic.Pointer[challenge] // the last challenge received
 	pinged    atomic.Bool
-	rateLimit atomic.Pointer[heardLimit]
+	rateLimit atomic.Pointer[reportedLimit]
 }
 
-// query is one request to a registry, before scheme and authorization are chosen.
-type query struct {
-	method string
-	target url.URL // path and query only
-	accept string
-	span   string // the Range header
+// apiRequest is one request to a registry, before the scheme and the authorization are chosen.
+type apiRequest struct {
+	method    string
+	target    url.URL // path and query only
+	accept    string
+	byteRange string // the Range header
 }
 
-// reply is the response at the end of any redirects.
-type reply struct {
+// apiResponse is the final response, after any redirects.
+type apiResponse struct {
 	*http.Response
-	// foreign is set when another host gave it, so that it is no verdict on the login.
-	foreign bool
+	// crossSite is set after a redirect to another site. That site did not get the credential, so its denial does not
+	// show that the credential is invalid.
+	crossSite bool
 }
 
-// discard reads a little, so that the connection can be used again.
-func (r reply) discard() {
+// discard reads a small body to its end and closes it, so that the connection can be reused.
+func (r apiResponse) discard() {
 	defer r.closeSoon()()
 	_, _ = io.CopyN(io.Discard, r.Body, maxErrorBody)
 }
 
-// closeSoon keeps a body that hardly matters from holding up the answer. The
+// closeSoon closes the body after errorBodyTimeout, so that reading an unimportant body cannot block for long. The
 // function that it returns closes the body at once.
-func (r reply) closeSoon() (closeNow func()) {
+func (r apiResponse) closeSoon() (closeNow func()) {
 	body := r.Body
-	timer := time.AfterFunc(errorBodyPatience, func() { body.Close() })
+	timer := time.AfterFunc(errorBodyTimeout, func() { body.Close() })
 	return func() {
 		timer.Stop()
 		body.Close()
 	}
 }
 
-// send follows redirects by itself, because net/http would pass authorization
-// on to subdomains and other ports, and would quote signed URLs in its errors.
-func (s source) send(ctx context.Context, q query, authorization string) (reply, error) {
-	response, err := s.firstHop(ctx, q, authorization) //nolint:bodyclose // the reply owns it
+// send sends a request and follows its redirects. It does not use http.Client, which would forward the authorization to
+// subdomains and other ports, and would quote signed URLs in its errors.
+func (rc repoClient) send(ctx context.Context, req apiRequest, authorization string) (apiResponse, error) {
+	response, err := rc.firstHop(ctx, req, authorization) //nolint:bodyclose // the caller closes it
 	if err != nil {
-		return reply{}, s.silence(err)
+		return apiResponse{}, rc.unreachable(err)
 	}
-	s.origin.noteRateLimit(response.Header, s.login.Username, time.Now())
-	home := response.Request.URL
-	current := reply{Response: response}
+	rc.state.recordRateLimit(response.Header, rc.credential.Username, time.Now())
+	firstURL := response.Request.URL
+	current := apiResponse{Response: response}
 	for hops := 0; isRedirect(current.StatusCode); hops++ {
 		current.discard()
 		next, err := current.Location()
 		switch {
 		case err != nil:
-			return reply{}, s.nonsense("it redirects without a valid Location")
+			return apiResponse{}, rc.invalidResponse("it redirects without a valid Location")
 		case hops == maxRedirects:
-			return reply{}, s.nonsense("it redirects more than %d times", maxRedirects)
-		case !s.mayVisit(next):
-			return reply{}, s.nonsense("it redirects to %s, which is not HTTPS; allow that host with --insecure-registry", site(next))
+			return apiResponse{}, rc.invalidResponse("it redirects more than %d times", maxRedirects)
+		case !rc.mayVisit(next):
+			return apiResponse{}, rc.invalidResponse("it redirects to %s, which is not HTTPS; allow that host with --insecure-registry", site(next))
 		}
-		// Once away, always away: storage must not steer the login to a path of its choice.
-		if current.foreign = current.foreign || !sameSite(home, next); current.foreign {
+		// The authorization stays removed after a redirect back to the registry, so that another site cannot direct the
+		// credential to a path of its choice.
+		if !sameSite(firstURL, next) {
+			current.crossSite = true
 			authorization = ""
 		}
-		if current.Response, err = s.hop(ctx, q, next, authorization); err != nil { //nolint:bodyclose // the reply owns it
-			return reply{}, s.silence(fmt.Errorf("following its redirect to %s: %w", site(next), err))
+		current.Response, err = rc.hop(ctx, req, next, authorization) //nolint:bodyclose // the caller closes it
+		if err != nil {
+			return apiResponse{}, rc.unreachable(fmt.Errorf("following its redirect to %s: %w", site(next), err))
 		}
 	}
 	return current, nil
@@ -104,9 +108,10 @@ func isRedirect(status int) bool {
 	return false
 }
 
-// mayVisit allows plain HTTP only from or to a host for which the operator did.
-func (s source) mayVisit(u *url.URL) bool {
-	plainAllowed := s.origin.insecure || s.origin.plainOnly || s.client.network.insecure.has(withPort(u.Host, "http"))
+// mayVisit reports whether a redirect or a realm may lead to u. Plain HTTP requires that the operator allowed it for
+// this host or for u's.
+func (rc repoClient) mayVisit(u *url.URL) bool {
+	plainAllowed := rc.state.insecure || rc.state.plainOnly || rc.client.network.insecure.has(withPort(u.Host, "http"))
 	return u.Host != "" && (u.Scheme == "https" || (u.Scheme == "http" && plainAllowed))
 }
 
@@ -118,21 +123,22 @@ func sameSite(from, to *url.URL) bool {
 // site is the part of a URL that is safe to show.
 func site(u *url.URL) string { return printable(u.Scheme + "://" + u.Host) }
 
-// firstHop finds out which scheme an insecure registry speaks, preferring TLS,
-// and keeps to it until the registry shows that it has changed.
-func (s source) firstHop(ctx context.Context, q query, authorization string) (*http.Response, error) {
+// firstHop sends the first request, before any redirect. For an insecure registry it detects the scheme, preferring
+// HTTPS, and keeps using that scheme until a response shows that it has changed.
+func (rc repoClient) firstHop(ctx context.Context, req apiRequest, authorization string) (*http.Response, error) {
 	try := func(scheme string) (*http.Response, error) {
-		target := q.target
-		target.Scheme, target.Host = scheme, s.origin.host
-		return s.hop(ctx, q, &target, authorization)
+		target := req.target
+		target.Scheme = scheme
+		target.Host = rc.state.host
+		return rc.hop(ctx, req, &target, authorization)
 	}
 	switch {
-	case s.origin.plainOnly:
+	case rc.state.plainOnly:
 		return try("http")
-	case !s.origin.insecure:
+	case !rc.state.insecure:
 		return try("https")
 	}
-	known := s.origin.scheme.Load()
+	known := rc.state.scheme.Load()
 	first, second := "https", "http"
 	if known != nil && *known == "http" {
 		first, second = second, first
@@ -143,16 +149,16 @@ func (s source) firstHop(ctx context.Context, q query, authorization string) (*h
 	}
 	response, err := try(first)
 	if understood(first, response, err) {
-		s.origin.scheme.Store(&first)
+		rc.state.scheme.Store(&first)
 		return response, nil
 	}
 	_, notTLS := errors.AsType[tls.RecordHeaderError](err)
-	if ctx.Err() != nil || errors.Is(err, errSilent) || (known != nil && err != nil && !notTLS) {
+	if ctx.Err() != nil || errors.Is(err, errTimeout) || (known != nil && err != nil && !notTLS) {
 		return response, err
 	}
 	other, otherErr := try(second)
 	if understood(second, other, otherErr) {
-		s.origin.scheme.Store(&second)
+		rc.state.scheme.Store(&second)
 	} else if !notTLS {
 		if otherErr == nil {
 			other.Body.Close()
@@ -165,33 +171,33 @@ func (s source) firstHop(ctx context.Context, q query, authorization string) (*h
 	return other, otherErr
 }
 
-// hop sends one request. Neither its headers nor its body can keep it waiting for ever.
-func (s source) hop(ctx context.Context, q query, target *url.URL, authorization string) (*http.Response, error) {
+// hop sends one request, with timeouts on the response's headers and on each read of its body.
+func (rc repoClient) hop(ctx context.Context, req apiRequest, target *url.URL, authorization string) (*http.Response, error) {
 	ctx, cancel := context.WithCancelCause(ctx)
-	request := (&http.Request{Method: q.method, URL: target, Header: http.Header{"Accept-Encoding": {"identity"}}}).WithContext(ctx)
-	for name, value := range map[string]string{"Accept": q.accept, "Range": q.span, "Authorization": authorization} {
+	request := (&http.Request{Method: req.method, URL: target, Header: http.Header{"Accept-Encoding": {"identity"}}}).WithContext(ctx)
+	for name, value := range map[string]string{"Accept": req.accept, "Range": req.byteRange, "Authorization": authorization} {
 		if value != "" {
 			request.Header.Set(name, value)
 		}
 	}
-	watchdog := time.AfterFunc(s.client.timeouts.header, func() { cancel(errSilent) })
-	response, err := s.roundTrip(request)
+	watchdog := time.AfterFunc(rc.client.timeouts.header, func() { cancel(errTimeout) })
+	response, err := rc.roundTrip(request)
 	watchdog.Stop()
 	if err != nil {
 		cancel(nil)
 		return nil, err
 	}
-	limits := s.client.timeouts
+	limits := rc.client.timeouts
 	body := &watchedBody{body: response.Body, watchdog: watchdog, stall: limits.stall, laterStall: limits.stall, cancel: cancel}
-	if s.mirror != nil {
+	if rc.mirror != nil {
 		body.laterStall = min(limits.stall, limits.mirrorStall)
 	}
 	response.Body = body
 	return response, nil
 }
 
-// watchedBody counts only the time spent inside Read, so that a slow reader is
-// not taken for a stalled registry.
+// watchedBody cancels a response that stalls. It counts only the time spent inside Read, so that a slow reader is not
+// mistaken for a stalled registry.
 type watchedBody struct {
 	body     io.ReadCloser
 	watchdog *time.Timer

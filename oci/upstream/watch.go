@@ -8,11 +8,11 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/oci"
 )
 
-// RefusalWatch shows what the registry or one of the node's Hosts has refused while other sources are
-// still being asked. It is for a caller that cannot wait for a source that hangs, and is safe for concurrent use.
+// RefusalWatch exposes refusals by the registry or by the node's Hosts while other hosts are still being tried. It is
+// for a caller that cannot wait for a host that hangs, and is safe for concurrent use.
 type RefusalWatch struct {
-	settled chan struct{}
-	settle  sync.Once
+	settled context.Context // done after Settle
+	settle  context.CancelFunc
 
 	mu      sync.Mutex
 	refusal error
@@ -21,57 +21,61 @@ type RefusalWatch struct {
 type watchKey struct{}
 
 // NewRefusalWatch returns a watch that has seen nothing.
-func NewRefusalWatch() *RefusalWatch { return &RefusalWatch{settled: make(chan struct{})} }
+func NewRefusalWatch() *RefusalWatch {
+	settled, settle := context.WithCancel(context.Background())
+	return &RefusalWatch{settled: settled, settle: settle}
+}
 
-// Attach returns a context whose questions report to the watch.
+// Attach returns a context that makes the Client's calls report to the watch.
 func (w *RefusalWatch) Attach(ctx context.Context) context.Context {
 	return context.WithValue(ctx, watchKey{}, w)
 }
 
-// Refusal returns a 401 or 403 if there was one, else a 429, else a 404, else nil.
-// It includes a Host's refusal of an anonymous caller, which is no verdict.
+// Refusal returns a 401 or 403 if there was one, otherwise a 429, otherwise a 404, otherwise nil. It includes a Host's
+// refusal of an anonymous caller, which the call itself would not return.
 func (w *RefusalWatch) Refusal() error {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	return w.refusal
 }
 
-// Settle makes each question, now and later, stop waiting as soon as it has a refusal that counts.
-func (w *RefusalWatch) Settle() { w.settle.Do(func() { close(w.settled) }) }
+// Settle makes every attached call, current or later, stop waiting as soon as it has a refusal that it can return.
+func (w *RefusalWatch) Settle() { w.settle() }
 
 func watchOf(ctx context.Context) *RefusalWatch {
 	watch, _ := ctx.Value(watchKey{}).(*RefusalWatch)
 	return watch
 }
 
-func (w *RefusalWatch) note(err error) {
+func (w *RefusalWatch) record(err error) {
 	if w == nil {
 		return
 	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if weight(err) > weight(w.refusal) {
+	if precedence(err) > precedence(w.refusal) {
 		w.refusal = err
 	}
 }
 
-// The weights of refusals. One source's denial is not undone by another that merely lacks the image.
+// The precedence of refusals, lowest first. One host's denial is not overruled by another host that only lacks the
+// image.
 const (
-	weightNone = iota
-	weightMissing
-	weightLimited
-	weightDenied
+	precedenceNone = iota
+	precedenceNotFound
+	precedenceRateLimited
+	precedenceDenied
 )
 
-func weight(err error) int {
+func precedence(err error) int {
 	switch oci.StatusOf(err) {
 	case http.StatusUnauthorized, http.StatusForbidden:
-		return weightDenied
+		return precedenceDenied
 	case http.StatusTooManyRequests:
-		return weightLimited
+		return precedenceRateLimited
 	case http.StatusNotFound:
-		return weightMissing
+		return precedenceNotFound
 	default:
-		return weightNone
+		return precedenceNone
 	}
 }

@@ -42,7 +42,7 @@ func pageOfTheRightLength(contentType string, echo bool) http.HandlerFunc {
 	}
 }
 
-func TestAPageAnswersNothing(t *testing.T) {
+func TestAGatewayPageIsAnInvalidResponse(t *testing.T) {
 	for name, handler := range map[string]http.HandlerFunc{
 		"HTML":            page(200, "text/html", "<p>Sign in</p>"),
 		"long HTML":       page(200, "text/html", strings.Repeat("<p>Sign in</p>", 400_000)),
@@ -71,8 +71,8 @@ func TestAPageAnswersNothing(t *testing.T) {
 			_, failures["known blob"] = client.ConfirmBlob(ctx, repo, anonymous, blob.Digest, blob.Size)
 			_, failures["tags"] = client.Tags(ctx, repo, ann)
 			_, failures["referrers"] = client.Referrers(ctx, repo, ann, image.Digest)
-			for question, err := range failures {
-				assert.Equal(t, http.StatusBadGateway, oci.StatusOf(err), "%s: %v", question, err)
+			for hostFunc, err := range failures {
+				assert.Equal(t, http.StatusBadGateway, oci.StatusOf(err), "%s: %v", hostFunc, err)
 			}
 			if body, err := client.OpenSizedBlob(ctx, repo, anonymous, blob.Digest, blob.Size, 1); err == nil {
 				assert.False(t, body.Evident())
@@ -111,7 +111,7 @@ func TestABlobThatIsAPageIsStillABlob(t *testing.T) {
 	}
 }
 
-func TestAHeadThatFailsAloneFailsNothing(t *testing.T) {
+func TestAFailedHeadFallsBackToGet(t *testing.T) {
 	for _, status := range []int{403, 404, 405, 500, 502, 503} {
 		front := newFront(t, startRegistry(t, tr.Options{}))
 		front.Intercept("HEAD ", page(status, "text/plain", ""))

@@ -20,15 +20,20 @@ func hasRegistryHeaders(header http.Header) bool {
 	return header.Get("Docker-Distribution-Api-Version") != "" || parseChallenge(header) != nil
 }
 
-// mayBePage reports whether a response could be a proxy's or a gateway's own.
-func mayBePage(header http.Header) bool {
+// mayBeGatewayPage reports whether a response could come from a proxy or a gateway, and not from the registry.
+func mayBeGatewayPage(header http.Header) bool {
 	return !hasRegistryHeaders(header) && (isHTML(header) || hasType(header, "application/json"))
 }
 
-// isRegistry asks the root of the API. A web server that checks logins for a registry refuses
-// with a page too, but unlike one that has taken the registry's place, it still answers there as a registry.
-func (s source) isRegistry(ctx context.Context) bool {
-	r, err := s.send(ctx, query{method: http.MethodGet, target: url.URL{Path: s.api("")}}, "")
+// pingRequest is a request for the root of the API.
+func (rc repoClient) pingRequest() apiRequest {
+	return apiRequest{method: http.MethodGet, target: url.URL{Path: rc.api("")}}
+}
+
+// isRegistry reports whether the root of the API responds like a registry. A web server that authenticates for a
+// registry may refuse with an HTML page, like one that has replaced the registry, but only the former passes this check.
+func (rc repoClient) isRegistry(ctx context.Context) bool {
+	r, err := rc.send(ctx, rc.pingRequest(), "")
 	if err != nil {
 		return false
 	}
