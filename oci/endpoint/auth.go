@@ -15,20 +15,20 @@ import (
 const (
 	tokenPath = "/token"
 
-	// A token is honoured for far longer than clients are told. containerd 1.6
-	// keeps one for a whole pull, and CRI-O does not renew one that is refused.
+	// A token is accepted for far longer than clients are told. containerd 1.6 uses one token for an entire pull, and
+	// CRI-O does not renew one that is refused.
 	advertisedLifetime = time.Hour
 	tokenLifetime      = 24 * time.Hour
 
-	// maxCredential is several times the longest login of the cloud registries.
+	// maxCredential is several times the longest credential of the cloud registries.
 	maxCredential      = 16 << 10
 	maxTokenForm       = 64 << 10
 	maxTokenRegistries = 8
 	formTimeout        = 10 * time.Second
 )
 
-// identify finds the caller, or sets a challenge and fails.
-func (h *handler) identify(w http.ResponseWriter, r *http.Request, req request) (Caller, error) {
+// authenticate returns the caller, or sets a challenge and returns an error.
+func (h *handler) authenticate(w http.ResponseWriter, r *http.Request, req request) (Caller, error) {
 	challenge := func(problem string) {
 		value := realm(r, req)
 		if req.resource != versionCheck {
@@ -40,28 +40,30 @@ func (h *handler) identify(w http.ResponseWriter, r *http.Request, req request) 
 		w.Header().Set("Www-Authenticate", value)
 	}
 	if username, password, isBasic := r.BasicAuth(); isBasic {
-		login := oci.Credential{Username: username, Password: password}
-		return Caller{Credential: login}, checkSize(login)
+		credential := oci.Credential{Username: username, Password: password}
+		return Caller{Credential: credential}, checkSize(credential)
 	}
 	scheme, token, _ := strings.Cut(r.Header.Get("Authorization"), " ")
 	if !strings.EqualFold(scheme, "Bearer") {
 		challenge("")
 		return Caller{}, errChallenge
 	}
-	held, valid := h.tokens.open(strings.TrimSpace(token), time.Now())
+	claimed, valid := h.tokens.decrypt(strings.TrimSpace(token), time.Now())
 	if !valid {
 		challenge("invalid_token")
-		return Caller{}, oci.Errorf(http.StatusUnauthorized, "UNAUTHORIZED", "the token has expired or is not from this peer; ask the realm for another")
+		return Caller{}, oci.Errorf(http.StatusUnauthorized, "UNAUTHORIZED",
+			"the token has expired or is not from this peer; ask the realm for another")
 	}
-	if registry := req.image.Repository.Registry; req.resource != versionCheck && !slices.Contains(held.registries, registry) {
+	if registry := req.image.Repository.Registry; req.resource != versionCheck && !slices.Contains(claimed.registries, registry) {
 		challenge("insufficient_scope")
-		return Caller{}, oci.Errorf(http.StatusUnauthorized, "UNAUTHORIZED", "the token was not issued for %s; ask the realm for one with this repository's scope", registry)
+		return Caller{}, oci.Errorf(http.StatusUnauthorized, "UNAUTHORIZED",
+			"the token was not issued for %s; ask the realm for one with this repository's scope", registry)
 	}
-	return held.caller, nil
+	return claimed.caller, nil
 }
 
-// realm carries the mirrored registry in its URL, because runtimes keep that
-// query but add no ns of their own to a token request.
+// realm returns the start of a challenge. Its URL names the mirrored registry, because runtimes keep that query but add
+// no ns of their own to a token request.
 func realm(r *http.Request, req request) string {
 	address := "http://" + r.Host + tokenPath
 	if req.mirrored != "" {
@@ -77,13 +79,13 @@ type tokenBody struct {
 	IssuedAt    time.Time `json:"issued_at"`
 }
 
-// issueToken accepts any login, since only upstream can judge one.
+// issueToken accepts any credential, because only upstream can check one.
 func (h *handler) issueToken(w http.ResponseWriter, r *http.Request) error {
-	login, err := readTokenRequest(w, r)
+	credential, err := readTokenRequest(w, r)
 	if err != nil {
 		return err
 	}
-	if err := checkSize(login); err != nil {
+	if err := checkSize(credential); err != nil {
 		return err
 	}
 	registries, err := h.scopedRegistries(r)
@@ -91,8 +93,8 @@ func (h *handler) issueToken(w http.ResponseWriter, r *http.Request) error {
 		return err
 	}
 	now := time.Now()
-	token := h.tokens.seal(claims{
-		caller:     Caller{Credential: login, Session: rand.Text()},
+	token := h.tokens.encrypt(claims{
+		caller:     Caller{Credential: credential, Session: rand.Text()},
 		registries: registries,
 		expires:    now.Add(tokenLifetime),
 	})
@@ -106,7 +108,7 @@ func (h *handler) issueToken(w http.ResponseWriter, r *http.Request) error {
 	return nil
 }
 
-// readTokenRequest fills r.Form and returns the login, which is anonymous when there is none.
+// readTokenRequest fills r.Form and returns the credential, which is anonymous when there is none.
 func readTokenRequest(w http.ResponseWriter, r *http.Request) (oci.Credential, error) {
 	if r.Method != http.MethodGet && r.Method != http.MethodPost {
 		w.Header().Set("Allow", "GET, POST")
@@ -117,7 +119,8 @@ func readTokenRequest(w http.ResponseWriter, r *http.Request) (oci.Credential, e
 		r.Body = http.MaxBytesReader(w, r.Body, maxTokenForm)
 	}
 	if r.ParseForm() != nil { // its error may quote part of a password
-		return oci.Credential{}, oci.Errorf(http.StatusBadRequest, "UNSUPPORTED", "the token request is not a URL-encoded form of at most %d bytes", maxTokenForm)
+		return oci.Credential{}, oci.Errorf(http.StatusBadRequest, "UNSUPPORTED",
+			"the token request is not a URL-encoded form of at most %d bytes", maxTokenForm)
 	}
 	if r.Method == http.MethodGet {
 		username, password, isBasic := r.BasicAuth()
@@ -136,16 +139,15 @@ func readTokenRequest(w http.ResponseWriter, r *http.Request) (oci.Credential, e
 	}
 }
 
-func checkSize(login oci.Credential) error {
-	if size := len(login.Username) + len(login.Password) + len(login.IdentityToken); size > maxCredential {
-		return oci.Errorf(http.StatusBadRequest, "UNSUPPORTED", "the login has %d bytes; the limit is %d", size, maxCredential)
+func checkSize(credential oci.Credential) error {
+	if size := len(credential.Username) + len(credential.Password) + len(credential.IdentityToken); size > maxCredential {
+		return oci.Errorf(http.StatusBadRequest, "UNSUPPORTED", "the credential has %d bytes; the limit is %d", size, maxCredential)
 	}
 	return nil
 }
 
-// scopedRegistries lists the registries for which the client means its login.
-// A scope that names none is passed over: the request that follows will say
-// what is wrong with the name.
+// scopedRegistries lists the registries for which the client's credential is meant. A scope that names no registry is
+// ignored: the request that follows gets an error that says what is wrong with the name.
 func (h *handler) scopedRegistries(r *http.Request) ([]string, error) {
 	mirrored, err := mirroredRegistry(r, r.Form.Get("ns"))
 	if err != nil {
@@ -162,8 +164,10 @@ func (h *handler) scopedRegistries(r *http.Request) ([]string, error) {
 		if kind != "repository" || err != nil || slices.Contains(registries, repo.Registry) {
 			continue
 		}
-		if registries = append(registries, repo.Registry); len(registries) > maxTokenRegistries {
-			return nil, oci.Errorf(http.StatusBadRequest, "UNSUPPORTED", "a token covers at most %d registries; ask for several", maxTokenRegistries)
+		registries = append(registries, repo.Registry)
+		if len(registries) > maxTokenRegistries {
+			return nil, oci.Errorf(http.StatusBadRequest, "UNSUPPORTED",
+				"a token covers at most %d registries; ask for several", maxTokenRegistries)
 		}
 	}
 	return registries, nil

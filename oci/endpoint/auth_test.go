@@ -33,15 +33,15 @@ func TestEveryoneIsChallenged(t *testing.T) {
 		manifestPath:                   `Bearer realm="http://localhost:7439/token",service="kuik-mesh",scope="repository:a.io/b:pull"`,
 		"/v2/b/tags/list?ns=a.io:5000": `Bearer realm="http://localhost:7439/token?ns=a.io%3A5000",service="kuik-mesh",scope="repository:b:pull"`,
 	} {
-		response := ask(newShelf().handler(), "GET", target, "")
+		response := ask(newFakeBackend().handler(), "GET", target, "")
 		assert.Equal(t, http.StatusUnauthorized, response.Code)
 		assert.Equal(t, want, response.Header().Get("WWW-Authenticate"))
 	}
 }
 
-func TestEachWayOfAskingForATokenCarriesTheLogin(t *testing.T) {
+func TestEveryKindOfTokenRequestCarriesTheCredential(t *testing.T) {
 	const scope = "scope=repository:a.io/b:pull"
-	s := newShelf()
+	s := newFakeBackend()
 	sessions := map[string]bool{}
 	for i, tc := range []struct {
 		method, target, body string
@@ -51,7 +51,8 @@ func TestEachWayOfAskingForATokenCarriesTheLogin(t *testing.T) {
 		{"GET", "/token?" + scope, "", nil, oci.Credential{}},
 		{"GET", "/token?" + scope, "", nil, oci.Credential{}},
 		{"GET", "/token?scope=registry:catalog:*&" + scope, "", basic, oci.Credential{Username: "u", Password: "p"}},
-		{"POST", "/token", "grant_type=password&username=u&password=%FF%26&scope=repository:c.io/d:pull+repository:a.io/b:pull", form, oci.Credential{Username: "u", Password: "\xff&"}},
+		{"POST", "/token", "grant_type=password&username=u&password=%FF%26&scope=repository:c.io/d:pull+repository:a.io/b:pull", form,
+			oci.Credential{Username: "u", Password: "\xff&"}},
 		{"POST", "/token?ns=a.io", "grant_type=refresh_token&refresh_token=r&scope=repository:b:pull", form, oci.Credential{IdentityToken: "r"}},
 	} {
 		issued := decode[tokenBody](t, ask(s.handler(), tc.method, tc.target, tc.body, tc.headers...))
@@ -72,7 +73,7 @@ func TestBadTokenRequests(t *testing.T) {
 		{"grant_type=password&password=" + strings.Repeat("secret", 20000), "at most 65536"},
 		{"grant_type=password&scope=" + strings.ReplaceAll("a|b|c|d|e|f|g|h|i|", "|", ".io/x:pull+repository:") + "j.io/x:pull", "at most 8"},
 	} {
-		s := newShelf()
+		s := newFakeBackend()
 		response := ask(s.handler(), "POST", "/token", tc.body, form...)
 		assert.Equal(t, http.StatusBadRequest, response.Code)
 		assert.Contains(t, response.Body.String(), tc.want)
@@ -80,8 +81,8 @@ func TestBadTokenRequests(t *testing.T) {
 	}
 }
 
-func TestATokenNeverLendsItsLoginToAnotherRegistry(t *testing.T) {
-	s := newShelf()
+func TestATokensCredentialIsNeverUsedForAnotherRegistry(t *testing.T) {
+	s := newFakeBackend()
 	h := s.handler()
 	for _, tc := range []struct{ query, target string }{
 		{"scope=repository:c.io/b:pull", manifestPath},
@@ -101,7 +102,7 @@ func TestATokenNeverLendsItsLoginToAnotherRegistry(t *testing.T) {
 
 func TestTokensOutliveLongPullsButNotADay(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		s := newShelf()
+		s := newFakeBackend()
 		token := bearer(t, s.handler(), "ns=a.io")
 		stranger := New(Config{Backend: s, TokenKey: bytes.Repeat([]byte{8}, keySize)})
 		assert.Contains(t, ask(stranger, "GET", manifestPath, "", token...).Header().Get("WWW-Authenticate"), `error="invalid_token"`)
@@ -112,21 +113,21 @@ func TestTokensOutliveLongPullsButNotADay(t *testing.T) {
 	})
 }
 
-func TestCranesLibraryPullsAndTakesNoForAnAnswer(t *testing.T) {
-	s := newShelf()
+func TestGoContainerRegistryPullsAndDoesNotRetryADenial(t *testing.T) {
+	s := newFakeBackend()
 	image, err := name.ParseReference(s.listen(t) + "/a.io/b:v1")
 	require.NoError(t, err)
-	login := remote.WithAuth(&authn.Basic{Username: "u", Password: "p"})
-	index, err := remote.Index(image, login)
+	credential := remote.WithAuth(&authn.Basic{Username: "u", Password: "p"})
+	index, err := remote.Index(image, credential)
 	require.NoError(t, err)
 	require.NoError(t, validate.Index(index, validate.Fast))
 	assert.Equal(t, "p", s.seen()[0].caller.Credential.Password)
 
-	refusing := newShelf()
+	refusing := newFakeBackend()
 	refusing.failure = oci.Errorf(http.StatusUnauthorized, "UNAUTHORIZED", "a.io refuses this login")
 	image, err = name.ParseReference(refusing.listen(t) + "/a.io/b:v1")
 	require.NoError(t, err)
-	_, err = remote.Get(image, login)
+	_, err = remote.Get(image, credential)
 	assert.ErrorContains(t, err, "a.io refuses this login")
 	assert.LessOrEqual(t, len(refusing.seen()), 2)
 }

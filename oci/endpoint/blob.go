@@ -11,9 +11,9 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/oci"
 )
 
-// headerPatience is how long a status waits for a source. Until then a failure
-// can still be told properly; much later, runtimes would give up on the headers.
-const headerPatience = 5 * time.Second
+// headerTimeout is how long the response's headers are held back while the blob is opened. Until then a failure can be
+// reported with an error status. Much later, runtimes would time out waiting for the headers.
+const headerTimeout = 5 * time.Second
 
 func (h *handler) serveBlob(w http.ResponseWriter, r *http.Request, req request, caller Caller) error {
 	blob, err := h.backend.Blob(r.Context(), caller, req.image.Repository, req.image.Digest)
@@ -24,23 +24,26 @@ func (h *handler) serveBlob(w http.ResponseWriter, r *http.Request, req request,
 	if size < 0 {
 		return fmt.Errorf("%s does not tell the size of %s", req.image.Repository.Registry, req.image.Digest)
 	}
-	status, offset, length := http.StatusOK, int64(0), size
+	status := http.StatusOK
+	offset, length := int64(0), size
 	// Some clients send "bytes=0-" for everything, the empty blob included.
-	if req.span != nil && (size > 0 || req.span.first > 0) {
+	if req.byteRange != nil && (size > 0 || req.byteRange.first > 0) {
 		var overlaps bool
-		if offset, length, overlaps = req.span.within(size); !overlaps {
+		offset, length, overlaps = req.byteRange.within(size)
+		if !overlaps {
 			w.Header().Set("Content-Range", fmt.Sprintf("bytes */%d", size))
 			return oci.Errorf(http.StatusRequestedRangeNotSatisfiable, "RANGE_INVALID", "the range lies outside the blob's %d bytes", size)
 		}
 		status = http.StatusPartialContent
 	}
-	out, begun := newFlowWriter(w), false
-	begin := func() {
-		if begun {
+	out := newFlushWriter(w)
+	headersSent := false
+	sendStatus := func() {
+		if headersSent {
 			return
 		}
-		begun = true
-		nameContent(w, req.image.Digest)
+		headersSent = true
+		setDigestHeaders(w, req.image.Digest)
 		w.Header().Set("Accept-Ranges", "bytes")
 		if status == http.StatusPartialContent {
 			w.Header().Set("Content-Range", fmt.Sprintf("bytes %d-%d/%d", offset, offset+length-1, size))
@@ -49,44 +52,50 @@ func (h *handler) serveBlob(w http.ResponseWriter, r *http.Request, req request,
 		_, _ = out.Write(nil) // flushes; a dead connection fails the next write too
 	}
 	if r.Method == http.MethodHead {
-		begin()
+		sendStatus()
 		return nil
 	}
 
 	var sent int64
-	ctx, slow, sink := r.Context(), begin, io.Writer(out)
+	var sink io.Writer = out
+	ctx := r.Context()
+	onSlow := sendStatus
 	if caller.Patience > 0 {
-		// Only a status sends a runtime on to its next source, so a mirror sends none before it has bytes.
-		watched, dog, stop := watch(ctx, caller.Patience)
+		// Only an error status makes a runtime try its next source, so a mirror sends no status before it has bytes.
+		watched, watchdog, stop := watch(ctx, caller.Patience)
 		defer stop()
-		ctx, slow, sink = watched, func() {}, watchedWriter{out, dog}
+		ctx = watched
+		onSlow = func() {}
+		sink = watchedWriter{out, watchdog}
 	}
-	content, err := openPatiently(ctx, blob, offset, length, slow)
-	if err != nil && !begun {
+	content, err := openBlob(ctx, blob, offset, length, onSlow)
+	if err != nil && !headersSent {
 		return err
 	}
 	if err == nil {
 		defer content.Close()
-		begin()
-		if sent, err = io.Copy(sink, content); err == nil && sent < length {
+		sendStatus()
+		sent, err = io.Copy(sink, content)
+		if err == nil && sent < length {
 			err = io.ErrUnexpectedEOF
 		}
 	}
-	// Returning short of Content-Length makes net/http close the connection in
-	// good order. Runtimes resume after that, but not after a reset.
+	// Returning before Content-Length is reached makes net/http close the connection normally. Runtimes resume after
+	// that, but not after a reset.
 	if err != nil && r.Context().Err() == nil {
-		h.logRequest(r, slog.LevelWarn, "response cut short", slog.Int64("sent", sent), slog.Int64("length", length), slog.String("reason", err.Error()))
+		h.logRequest(r, slog.LevelWarn, "response cut short",
+			slog.Int64("sent", sent), slog.Int64("length", length), slog.String("reason", err.Error()))
 	}
 	return nil
 }
 
-// openPatiently opens the blob, and calls slow if that outlasts headerPatience.
-// When it returns, slow has finished or will never run.
-func openPatiently(ctx context.Context, blob Blob, offset, length int64, slow func()) (io.ReadCloser, error) {
+// openBlob opens the blob, and calls onSlow if that takes longer than headerTimeout. When it returns, onSlow has
+// finished or will never run.
+func openBlob(ctx context.Context, blob Blob, offset, length int64, onSlow func()) (io.ReadCloser, error) {
 	finished := make(chan struct{})
-	timer := time.AfterFunc(headerPatience, func() {
+	timer := time.AfterFunc(headerTimeout, func() {
 		defer close(finished)
-		slow()
+		onSlow()
 	})
 	defer func() {
 		if !timer.Stop() {
@@ -96,17 +105,17 @@ func openPatiently(ctx context.Context, blob Blob, offset, length int64, slow fu
 	return blob.Open(ctx, offset, length)
 }
 
-// flowWriter sends each write at once, under a deadline that moves with progress.
-type flowWriter struct {
+// flushWriter flushes each write, and extends the write deadline before it.
+type flushWriter struct {
 	w       http.ResponseWriter
 	control *http.ResponseController
 }
 
-func newFlowWriter(w http.ResponseWriter) flowWriter {
-	return flowWriter{w: w, control: http.NewResponseController(w)}
+func newFlushWriter(w http.ResponseWriter) flushWriter {
+	return flushWriter{w: w, control: http.NewResponseController(w)}
 }
 
-func (f flowWriter) Write(p []byte) (int, error) {
+func (f flushWriter) Write(p []byte) (int, error) {
 	// Both controls fail only on a wrapped writer that lacks them, which still
 	// works, or on a dead connection, which Write reports.
 	_ = f.control.SetWriteDeadline(time.Now().Add(writeTimeout))

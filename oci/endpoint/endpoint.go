@@ -1,9 +1,8 @@
 // Package endpoint is the pull side of the OCI distribution API, as runtimes on
 // this node see it.
 //
-// It always challenges, so that a runtime hands over the pod's credential, and
-// it passes that credential to the Backend without judging it. Who may read
-// what is the Backend's decision.
+// It always sends an authentication challenge, so that a runtime presents the pod's credential. It passes that
+// credential to the Backend without checking it: the Backend decides who may read what.
 package endpoint
 
 import (
@@ -23,18 +22,19 @@ import (
 
 const (
 	defaultMaxRequests = 1024
-	// writeTimeout ends a response whose client has stopped reading. containerd
-	// gives a silent registry as long.
+	// writeTimeout ends a response whose client has stopped reading. It equals containerd's timeout for a registry that
+	// sends nothing.
 	writeTimeout = 5 * time.Minute
 )
 
-// Caller is who asks.
+// Caller identifies the sender of a request.
 type Caller struct {
 	Credential oci.Credential
 	// Session is unique to one token, which a runtime keeps for one pull. It is
 	// empty for a caller who sent Basic authorization directly.
 	Session string
-	// Patience is set for a caller that has other sources: how long it should wait for a silent registry.
+	// Patience is the timeout for a registry that does not respond. It is set only for a caller that can fall back to
+	// other sources.
 	Patience time.Duration
 }
 
@@ -54,25 +54,25 @@ type Blob interface {
 	Open(ctx context.Context, offset, length int64) (io.ReadCloser, error)
 }
 
-// Backend finds content and decides who may read it. An *oci.Error reaches the
-// caller as it is; any other error as a 502 with its message.
+// Backend finds content and decides who may read it. An *oci.Error that it returns is sent to the caller unchanged, and
+// any other error as a 502 with its message.
 type Backend interface {
-	// Manifest gets an image with exactly one of Tag and Digest.
+	// Manifest is called with an image that has exactly one of Tag and Digest.
 	Manifest(ctx context.Context, c Caller, image ref.Image, headOnly bool) (Manifest, error)
 	Blob(ctx context.Context, c Caller, repo ref.Repository, d digest.Digest) (Blob, error)
-	// Tags returns the whole list, in any order.
+	// Tags returns the complete list, in any order.
 	Tags(ctx context.Context, c Caller, repo ref.Repository) ([]string, error)
-	// Referrers returns the whole list, as an image index.
+	// Referrers returns the complete list, as an image index.
 	Referrers(ctx context.Context, c Caller, repo ref.Repository, d digest.Digest) ([]byte, error)
 }
 
 // Config describes an endpoint.
 type Config struct {
 	Backend Backend
-	// TokenKey seals tokens. It has 32 bytes, and must outlive a restart for the
-	// pulls under way to do so.
+	// TokenKey encrypts and authenticates tokens. It has 32 bytes. Pulls in progress survive a restart only if the key
+	// stays the same.
 	TokenKey []byte
-	// MaxRequests bounds the requests under way; 0 means 1024.
+	// MaxRequests bounds the concurrent requests; 0 means 1024.
 	MaxRequests int
 	// MirrorTimeout, if set, makes this a mirror that fails fast. It is each Caller's Patience.
 	MirrorTimeout time.Duration
@@ -82,11 +82,11 @@ type Config struct {
 }
 
 type handler struct {
-	backend  Backend
-	tokens   sealer
-	slots    chan struct{}
-	patience time.Duration
-	log      *slog.Logger
+	backend       Backend
+	tokens        tokenCipher
+	slots         chan struct{}
+	mirrorTimeout time.Duration
+	log           *slog.Logger
 	// parseName reads a rewritten repository name.
 	parseName func(string) (ref.Repository, error)
 }
@@ -98,12 +98,12 @@ func New(config Config) http.Handler {
 		parseName = ref.ParseRewrittenOrKuikV1
 	}
 	return &handler{
-		parseName: parseName,
-		backend:   config.Backend,
-		tokens:    newSealer(config.TokenKey),
-		slots:     make(chan struct{}, cmp.Or(max(config.MaxRequests, 0), defaultMaxRequests)),
-		log:       cmp.Or(config.Log, slog.New(slog.DiscardHandler)),
-		patience:  config.MirrorTimeout,
+		parseName:     parseName,
+		backend:       config.Backend,
+		tokens:        newTokenCipher(config.TokenKey),
+		slots:         make(chan struct{}, cmp.Or(max(config.MaxRequests, 0), defaultMaxRequests)),
+		log:           cmp.Or(config.Log, slog.New(slog.DiscardHandler)),
+		mirrorTimeout: config.MirrorTimeout,
 	}
 }
 
@@ -111,24 +111,25 @@ func (h *handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	w.Header().Set("Docker-Distribution-Api-Version", "registry/2.0")
 	w.Header().Set("X-Content-Type-Options", "nosniff")
 	if err := h.serve(w, r); err != nil {
-		if h.patience > 0 && r.URL.Query().Has("ns") {
-			err = passedOn(err)
+		if h.mirrorTimeout > 0 && r.URL.Query().Has("ns") {
+			err = mirrorError(err)
 		}
-		h.refuse(w, r, err)
+		h.writeError(w, r, err)
 	}
 }
 
-// serve returns an error only while nothing has been sent.
+// serve handles a request. It returns an error only if nothing has been sent yet.
 func (h *handler) serve(w http.ResponseWriter, r *http.Request) error {
 	select {
 	case h.slots <- struct{}{}:
 		defer func() { <-h.slots }()
 	default:
-		busy := oci.Errorf(http.StatusTooManyRequests, "TOOMANYREQUESTS", "this peer is serving %d requests, which is its limit; try again", cap(h.slots))
+		busy := oci.Errorf(http.StatusTooManyRequests, "TOOMANYREQUESTS",
+			"this peer is serving %d requests, which is its limit; try again", cap(h.slots))
 		busy.RetryAfter = time.Second
 		return busy
 	}
-	// A web page can reach loopback under a name that its author controls.
+	// Checking the host prevents DNS rebinding: a web page can reach loopback under a name that its author controls.
 	if _, local := loopbackPort(r.Host); !local {
 		return oci.Errorf(http.StatusForbidden, "DENIED", "this endpoint does not answer to the name %.100q; use localhost", r.Host)
 	}
@@ -137,7 +138,8 @@ func (h *handler) serve(w http.ResponseWriter, r *http.Request) error {
 	}
 	if r.Method != http.MethodGet && r.Method != http.MethodHead {
 		w.Header().Set("Allow", "GET, HEAD")
-		return oci.Errorf(http.StatusMethodNotAllowed, "UNSUPPORTED", "kuik-mesh is a cache and only serves pulls; push to the upstream registry")
+		return oci.Errorf(http.StatusMethodNotAllowed, "UNSUPPORTED",
+			"kuik-mesh is a cache and only serves pulls; push to the upstream registry")
 	}
 	req, err := h.parseRequest(r)
 	if err != nil {
@@ -146,18 +148,18 @@ func (h *handler) serve(w http.ResponseWriter, r *http.Request) error {
 	if req.namespace != "" {
 		w.Header().Set("Oci-Namespace", req.namespace)
 	}
-	caller, err := h.identify(w, r, req)
+	caller, err := h.authenticate(w, r, req)
 	if err != nil {
 		return err
 	}
-	// CRI-O, which sends no ns, must get every blob from where it got the manifest.
+	// CRI-O, which sends no ns, cannot fall back for a blob: it must get every blob from where it got the manifest.
 	if req.resource != blobs || req.mirrored != "" {
-		caller.Patience = h.patience
+		caller.Patience = h.mirrorTimeout
 	}
 	err = h.dispatch(w, r, req, caller)
 	if oci.StatusOf(err) == http.StatusUnauthorized {
-		// Clients take this error as final. Without it they would fetch token
-		// after token, and with a scope some would try once more.
+		// Clients treat this error as final. Without it they would keep requesting new tokens, and with a scope some
+		// would try once more.
 		w.Header().Set("Www-Authenticate", realm(r, req)+`,error="insufficient_scope"`)
 	}
 	return err
@@ -191,7 +193,7 @@ func (h *handler) serveManifest(w http.ResponseWriter, r *http.Request, req requ
 	if err != nil {
 		return err
 	}
-	nameContent(w, found.Digest)
+	setDigestHeaders(w, found.Digest)
 	if headOnly {
 		sendHeaders(w, http.StatusOK, found.MediaType, found.Size)
 	} else {
@@ -200,7 +202,7 @@ func (h *handler) serveManifest(w http.ResponseWriter, r *http.Request, req requ
 	return nil
 }
 
-func nameContent(w http.ResponseWriter, d digest.Digest) {
+func setDigestHeaders(w http.ResponseWriter, d digest.Digest) {
 	w.Header().Set("Docker-Content-Digest", d.String())
 	w.Header().Set("Etag", etag(d))
 }
@@ -215,5 +217,5 @@ func sendHeaders(w http.ResponseWriter, status int, mediaType string, length int
 
 func send(w http.ResponseWriter, status int, mediaType string, body []byte) {
 	sendHeaders(w, status, mediaType, int64(len(body)))
-	_, _ = newFlowWriter(w).Write(body) // a client that has gone needs no report
+	_, _ = newFlushWriter(w).Write(body) // it fails only if the client has disconnected
 }

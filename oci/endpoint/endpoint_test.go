@@ -29,14 +29,15 @@ func TestBothNameFormsReachTheSameRepository(t *testing.T) {
 		{"a.io/b", "localhost:PORT", "a.io/b"},
 		{"a.io/manifests/blobs/tags/list", "", "a.io/manifests/blobs/tags/list"},
 	} {
-		s := newShelf()
+		s := newFakeBackend()
 		address := s.listen(t)
 		ns := strings.Replace(tc.ns, "PORT", address[strings.LastIndexByte(address, ':')+1:], 1)
 		client := testregistry.Client{Address: address, Repository: tc.path, Namespace: ns, Login: "u:p:with@odd/chars"}
 		got, err := client.Pull(t.Context(), "v1")
 		require.NoError(t, err, tc)
 		assert.Equal(t, s.image.Digest, got)
-		want := visit{Caller{Credential: oci.Credential{Username: "u", Password: "p:with@odd/chars"}, Session: s.seen()[0].caller.Session}, tc.want}
+		want := backendCall{Caller{Credential: oci.Credential{Username: "u", Password: "p:with@odd/chars"},
+			Session: s.seen()[0].caller.Session}, tc.want}
 		assert.NotEmpty(t, want.caller.Session)
 		for _, v := range s.seen() {
 			assert.Equal(t, want, v)
@@ -49,7 +50,7 @@ func TestBothNameFormsReachTheSameRepository(t *testing.T) {
 }
 
 func TestManifestHeadersAreUpstreams(t *testing.T) {
-	s := newShelf()
+	s := newFakeBackend()
 	for _, method := range []string{"HEAD", "GET"} {
 		header := ask(s.handler(), method, "/v2/a.io/b/manifests/v1", "", append(basic, "Accept-Encoding", "gzip")...).Header()
 		assert.Equal(t, s.image.Digest.String(), header.Get("Docker-Content-Digest"))
@@ -60,11 +61,11 @@ func TestManifestHeadersAreUpstreams(t *testing.T) {
 }
 
 func TestMalformedRequestsAreRefusedBeforeAnyChallenge(t *testing.T) {
-	s := newShelf()
+	s := newFakeBackend()
 	for _, tc := range []struct {
-		method, target, span string
-		status               int
-		code                 string
+		method, target, byteRange string
+		status                    int
+		code                      string
 	}{
 		{"GET", "/v2/a.io/UPPER/manifests/v1", "", 400, "NAME_INVALID"},
 		{"GET", "/v2/a.io/../b/manifests/v1", "", 400, "NAME_INVALID"},
@@ -84,7 +85,7 @@ func TestMalformedRequestsAreRefusedBeforeAnyChallenge(t *testing.T) {
 		{"PUT", "/v2/a.io/b/manifests/v1", "", 405, "UNSUPPORTED"},
 		{"DELETE", s.blobPath(), "", 405, "UNSUPPORTED"},
 	} {
-		response := ask(s.handler(), tc.method, tc.target, "", "Range", tc.span)
+		response := ask(s.handler(), tc.method, tc.target, "", "Range", tc.byteRange)
 		assert.Equal(t, tc.status, response.Code, tc)
 		assert.Equal(t, tc.code, decode[errorBody](t, response).Errors[0].Code, tc)
 	}
@@ -98,7 +99,7 @@ func TestOnlyLoopbackNamesAreAnswered(t *testing.T) {
 	} {
 		as := http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 			r.Host = host
-			newShelf().handler().ServeHTTP(w, r)
+			newFakeBackend().handler().ServeHTTP(w, r)
 		})
 		assert.Equal(t, want, ask(as, "GET", "/v2/", "").Code, host)
 	}
@@ -117,7 +118,7 @@ func TestBackendErrorsReachTheCallerAndTheLog(t *testing.T) {
 		{context.Canceled, 503, "UNAVAILABLE", ""},
 		{oci.Errorf(302, "", "no refusal"), 502, "UNAVAILABLE", ""},
 	} {
-		s := newShelf()
+		s := newFakeBackend()
 		s.failure = tc.failure
 		response := ask(s.handler(), "GET", "/v2/a.io/b/manifests/v1", "", basic...)
 		assert.Equal(t, tc.status, response.Code)
@@ -129,11 +130,11 @@ func TestBackendErrorsReachTheCallerAndTheLog(t *testing.T) {
 }
 
 func TestRanges(t *testing.T) {
-	s := newShelf()
+	s := newFakeBackend()
 	content := s.image.Largest.Bytes()
 	for _, tc := range []struct {
-		span, ifRange    string
-		status, from, to int
+		byteRange, ifRange string
+		status, from, to   int
 	}{
 		{"", "", 200, 0, 1000},
 		{"bytes=0-", "", 206, 0, 1000},
@@ -145,7 +146,7 @@ func TestRanges(t *testing.T) {
 		{"bytes=0-1,5-6", "", 200, 0, 1000},
 		{"lines=1-2", "", 200, 0, 1000},
 	} {
-		response := ask(s.handler(), "GET", s.blobPath(), "", append(basic, "Range", tc.span, "If-Range", tc.ifRange)...)
+		response := ask(s.handler(), "GET", s.blobPath(), "", append(basic, "Range", tc.byteRange, "If-Range", tc.ifRange)...)
 		assert.Equal(t, tc.status, response.Code, tc)
 		assert.Equal(t, content[tc.from:tc.to], response.Body.Bytes(), tc)
 		assert.Equal(t, strconv.Itoa(tc.to-tc.from), response.Header().Get("Content-Length"), tc)
@@ -164,9 +165,9 @@ func TestRanges(t *testing.T) {
 
 func TestFailureToOpenIsAStatusUnlessItCameLate(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		for delay, want := range map[time.Duration]int{headerPatience - time.Second: 404, time.Minute: 200} {
-			s := newShelf()
-			s.open = func(context.Context) (io.ReadCloser, error) {
+		for delay, want := range map[time.Duration]int{headerTimeout - time.Second: 404, time.Minute: 200} {
+			s := newFakeBackend()
+			s.decrypt = func(context.Context) (io.ReadCloser, error) {
 				time.Sleep(delay)
 				return nil, oci.Errorf(404, "BLOB_UNKNOWN", "no source has it")
 			}
@@ -179,10 +180,10 @@ func TestFailureToOpenIsAStatusUnlessItCameLate(t *testing.T) {
 	})
 }
 
-func TestHeadersGoOutWhileASourceIsSought(t *testing.T) {
+func TestHeadersAreSentWhileOpenIsSlow(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		s := newShelf()
-		s.open = func(context.Context) (io.ReadCloser, error) {
+		s := newFakeBackend()
+		s.decrypt = func(context.Context) (io.ReadCloser, error) {
 			time.Sleep(time.Minute)
 			return io.NopCloser(s.image.Largest.Reader(0)), nil
 		}
@@ -192,7 +193,7 @@ func TestHeadersGoOutWhileASourceIsSought(t *testing.T) {
 			s.handler().ServeHTTP(timing, r)
 		})
 		assert.Equal(t, s.image.Largest.Bytes(), ask(timed, "GET", s.blobPath(), "", basic...).Body.Bytes())
-		assert.Equal(t, headerPatience, timing.at.Sub(began))
+		assert.Equal(t, headerTimeout, timing.at.Sub(began))
 		assert.Equal(t, time.Minute+writeTimeout, timing.deadline.Sub(began), "the deadline moves with each write")
 	})
 }
@@ -215,9 +216,9 @@ func (f *firstFlush) SetWriteDeadline(deadline time.Time) error {
 
 func TestBytesFlowAsTheyArriveAndABreakIsAnUnexpectedEOF(t *testing.T) {
 	for _, ending := range []error{errors.New("the parent died"), nil} {
-		s := newShelf()
+		s := newFakeBackend()
 		reader, source := io.Pipe()
-		s.open = func(context.Context) (io.ReadCloser, error) { return reader, nil }
+		s.decrypt = func(context.Context) (io.ReadCloser, error) { return reader, nil }
 		client := testregistry.Client{Address: s.listen(t), Repository: "a.io/b", HTTP: &http.Client{Transport: &http.Transport{}}}
 		response, err := client.Open(t.Context(), "GET", "blobs/"+s.image.Largest.Digest.String(), nil)
 		require.NoError(t, err)
@@ -235,8 +236,8 @@ func TestBytesFlowAsTheyArriveAndABreakIsAnUnexpectedEOF(t *testing.T) {
 
 func TestRequestsPastTheLimitAreRefusedAtOnce(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		s, release := newShelf(), make(chan struct{})
-		s.open = func(context.Context) (io.ReadCloser, error) {
+		s, release := newFakeBackend(), make(chan struct{})
+		s.decrypt = func(context.Context) (io.ReadCloser, error) {
 			<-release
 			return http.NoBody, nil
 		}

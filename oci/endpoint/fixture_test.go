@@ -22,54 +22,54 @@ import (
 
 var testKey = bytes.Repeat([]byte{7}, keySize)
 
-// shelf is a Backend that has one image under every name, and notes who asks.
-type shelf struct {
+// fakeBackend is a Backend that has one image under every name, and notes who asks.
+type fakeBackend struct {
 	image     *testregistry.Image
 	tags      []string
 	referrers string
 	failure   error
-	open      func(ctx context.Context) (io.ReadCloser, error) // instead of the real content
+	decrypt   func(ctx context.Context) (io.ReadCloser, error) // instead of the real content
 
 	mu     sync.Mutex
-	visits []visit
+	calls  []backendCall
 	logged bytes.Buffer
 }
 
-type visit struct {
+type backendCall struct {
 	caller Caller
 	repo   string
 }
 
-func newShelf() *shelf {
-	return &shelf{image: testregistry.NewImage(testregistry.Spec{Layers: []int64{1000, 0}}), referrers: "{}"}
+func newFakeBackend() *fakeBackend {
+	return &fakeBackend{image: testregistry.NewImage(testregistry.Spec{Layers: []int64{1000, 0}}), referrers: "{}"}
 }
 
-func (s *shelf) note(c Caller, repo ref.Repository) error {
+func (s *fakeBackend) note(c Caller, repo ref.Repository) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.visits = append(s.visits, visit{c, repo.String()})
+	s.calls = append(s.calls, backendCall{c, repo.String()})
 	return s.failure
 }
 
-func (s *shelf) seen() []visit {
+func (s *fakeBackend) seen() []backendCall {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return s.visits
+	return s.calls
 }
 
-func (s *shelf) Write(line []byte) (int, error) {
+func (s *fakeBackend) Write(line []byte) (int, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.logged.Write(line)
 }
 
-func (s *shelf) log() string {
+func (s *fakeBackend) log() string {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.logged.String()
 }
 
-func (s *shelf) Manifest(_ context.Context, c Caller, image ref.Image, headOnly bool) (Manifest, error) {
+func (s *fakeBackend) Manifest(_ context.Context, c Caller, image ref.Image, headOnly bool) (Manifest, error) {
 	if err := s.note(c, image.Repository); err != nil {
 		return Manifest{}, err
 	}
@@ -85,49 +85,49 @@ func (s *shelf) Manifest(_ context.Context, c Caller, image ref.Image, headOnly 
 	return Manifest{}, oci.Errorf(http.StatusNotFound, "MANIFEST_UNKNOWN", "no such manifest")
 }
 
-func (s *shelf) Blob(_ context.Context, c Caller, repo ref.Repository, d digest.Digest) (Blob, error) {
+func (s *fakeBackend) Blob(_ context.Context, c Caller, repo ref.Repository, d digest.Digest) (Blob, error) {
 	for _, blob := range s.image.Blobs {
 		if blob.Digest == d {
-			return shelved{s, blob}, s.note(c, repo)
+			return fakeBlob{s, blob}, s.note(c, repo)
 		}
 	}
 	return nil, oci.Errorf(http.StatusNotFound, "BLOB_UNKNOWN", "no such blob")
 }
 
-func (s *shelf) Tags(_ context.Context, c Caller, repo ref.Repository) ([]string, error) {
+func (s *fakeBackend) Tags(_ context.Context, c Caller, repo ref.Repository) ([]string, error) {
 	return s.tags, s.note(c, repo)
 }
 
-func (s *shelf) Referrers(_ context.Context, c Caller, repo ref.Repository, _ digest.Digest) ([]byte, error) {
+func (s *fakeBackend) Referrers(_ context.Context, c Caller, repo ref.Repository, _ digest.Digest) ([]byte, error) {
 	return []byte(s.referrers), s.note(c, repo)
 }
 
-type shelved struct {
-	shelf *shelf
-	blob  testregistry.Blob
+type fakeBlob struct {
+	fakeBackend *fakeBackend
+	blob        testregistry.Blob
 }
 
-func (b shelved) Size() int64 { return b.blob.Size }
+func (b fakeBlob) Size() int64 { return b.blob.Size }
 
-func (b shelved) Open(ctx context.Context, offset, length int64) (io.ReadCloser, error) {
-	if b.shelf.open != nil {
-		return b.shelf.open(ctx)
+func (b fakeBlob) Open(ctx context.Context, offset, length int64) (io.ReadCloser, error) {
+	if b.fakeBackend.decrypt != nil {
+		return b.fakeBackend.decrypt(ctx)
 	}
 	return io.NopCloser(io.LimitReader(b.blob.Reader(offset), length)), nil
 }
 
-func (s *shelf) handler() http.Handler {
+func (s *fakeBackend) handler() http.Handler {
 	return New(Config{Backend: s, TokenKey: testKey, Log: slog.New(slog.NewTextHandler(s, nil))})
 }
 
-// listen serves the shelf on a real socket, and returns its address.
-func (s *shelf) listen(t *testing.T) string {
+// listen serves the fakeBackend on a real socket, and returns its address.
+func (s *fakeBackend) listen(t *testing.T) string {
 	server := httptest.NewServer(s.handler())
 	t.Cleanup(server.Close)
 	return server.Listener.Addr().String()
 }
 
-func (s *shelf) blobPath() string { return "/v2/a.io/b/blobs/" + s.image.Largest.Digest.String() }
+func (s *fakeBackend) blobPath() string { return "/v2/a.io/b/blobs/" + s.image.Largest.Digest.String() }
 
 // basic is the shortest way past the challenge.
 var basic = []string{"Authorization", "Basic dTpw"}

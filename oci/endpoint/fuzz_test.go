@@ -17,7 +17,7 @@ import (
 )
 
 func FuzzRoute(f *testing.F) {
-	image := newShelf().image
+	image := newFakeBackend().image
 	f.Add("GET", "localhost:7439", "/v2/a.io/b/manifests/v1", "", "Basic dTpw", "")
 	f.Add("HEAD", "[::1]:7439", "/v2/blobs/blobs/"+image.Largest.Digest.String(), "ns=docker.io", "Bearer x", "")
 	f.Add("GET", "127.0.0.1:7439", "/v2/a.io__1/b/tags/list", "n=1&last=a&ns=localhost:7439", "Basic dTpw", "")
@@ -25,7 +25,7 @@ func FuzzRoute(f *testing.F) {
 	f.Add("POST", "localhost", "/token", "ns=a.io", "", "grant_type=password&username=u&password=p&scope=repository:a.io/b:pull")
 	f.Add("GET", "localhost", "/token", "scope=repository:a.io/b:pull+registry:catalog:*", "Basic dTpw", "")
 	f.Fuzz(func(t *testing.T, method, host, path, query, authorization, body string) {
-		s := &shelf{image: image, tags: []string{"a", "b", "c"}, referrers: `{"manifests": [{"digest": "a"}, {"digest": "b"}]}`}
+		s := &fakeBackend{image: image, tags: []string{"a", "b", "c"}, referrers: `{"manifests": [{"digest": "a"}, {"digest": "b"}]}`}
 		response := httptest.NewRecorder()
 		s.handler().ServeHTTP(response, &http.Request{
 			Method: method, Host: host, URL: &url.URL{Path: path, RawQuery: query}, Body: io.NopCloser(strings.NewReader(body)),
@@ -48,16 +48,17 @@ func FuzzRoute(f *testing.F) {
 
 // FuzzRange holds every range that we serve against what net/http serves.
 func FuzzRange(f *testing.F) {
-	for _, seed := range []string{"bytes=0-", "bytes=5-9", "bytes=-5", "bytes=1000-", "bytes=0-1, 4-5", "items=1", "bytes=1-99999999999999999999"} {
+	for _, seed := range []string{"bytes=0-", "bytes=5-9", "bytes=-5", "bytes=1000-", "bytes=0-1, 4-5", "items=1",
+		"bytes=1-99999999999999999999"} {
 		f.Add(seed)
 	}
-	s := newShelf()
+	s := newFakeBackend()
 	h, content := New(Config{Backend: s, TokenKey: testKey}), string(s.image.Largest.Bytes())
 	standard := http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		http.ServeContent(w, r, "", time.Time{}, strings.NewReader(content))
 	})
 	f.Fuzz(func(t *testing.T, header string) {
-		s.visits = nil
+		s.calls = nil
 		got := ask(h, "GET", s.blobPath(), "", append(basic, "Range", header)...)
 		require.Equal(t, strconv.Itoa(got.Body.Len()), got.Header().Get("Content-Length"))
 		switch want := ask(standard, "GET", "/", "", "Range", header); got.Code {
@@ -75,14 +76,14 @@ func FuzzRange(f *testing.F) {
 }
 
 func FuzzToken(f *testing.F) {
-	tokens, now := newSealer(testKey), time.Unix(1e9, 0)
+	tokens, now := newTokenCipher(testKey), time.Unix(1e9, 0)
 	f.Add("user", "p\xffss", "a.io", claims{expires: now}.encode(), uint(3))
 	f.Fuzz(func(t *testing.T, username, password, registry string, noise []byte, flip uint) {
 		if decoded, ok := decodeClaims(noise); ok {
 			again, _ := decodeClaims(decoded.encode())
 			require.Equal(t, decoded, again)
 		}
-		_, ok := tokens.open(string(noise), now)
+		_, ok := tokens.decrypt(string(noise), now)
 		require.False(t, ok)
 
 		want := claims{
@@ -90,14 +91,14 @@ func FuzzToken(f *testing.F) {
 			registries: []string{registry},
 			expires:    now.Add(time.Second),
 		}
-		token := tokens.seal(want)
-		got, ok := tokens.open(token, now)
+		token := tokens.encrypt(want)
+		got, ok := tokens.decrypt(token, now)
 		require.True(t, ok)
 		require.Equal(t, want, got)
 
 		altered := []byte(token)
 		altered[flip%uint(len(token)-1)] ^= 1 // the last character has bits that mean nothing
-		_, ok = tokens.open(string(altered), now)
+		_, ok = tokens.decrypt(string(altered), now)
 		require.False(t, ok)
 	})
 }

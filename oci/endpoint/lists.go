@@ -36,7 +36,8 @@ func (h *handler) serveTags(w http.ResponseWriter, r *http.Request, req request,
 	slices.Sort(listed)
 	listed = slices.Compact(listed)
 	if limit := req.page.limit; limit >= 0 && limit < len(listed) {
-		if listed = listed[:limit]; limit > 0 {
+		listed = listed[:limit]
+		if limit > 0 {
 			linkNext(w, r, req, listed[limit-1])
 		}
 	}
@@ -50,7 +51,7 @@ type referrerIndex struct {
 	Manifests     []referrer `json:"manifests"`
 }
 
-// referrer keeps a descriptor whole, with the fields that we do not know.
+// referrer keeps a descriptor's original JSON, so that unknown fields are preserved.
 type referrer struct {
 	digest, artifactType string
 	raw                  json.RawMessage
@@ -81,12 +82,13 @@ func (h *handler) serveReferrers(w http.ResponseWriter, r *http.Request, req req
 	if req.page.artifactType != "" {
 		w.Header().Set("Oci-Filters-Applied", "artifactType")
 	}
-	sendJSON(w, http.StatusOK, v1.MediaTypeImageIndex, referrerIndex{SchemaVersion: 2, MediaType: v1.MediaTypeImageIndex, Manifests: listed})
+	index := referrerIndex{SchemaVersion: 2, MediaType: v1.MediaTypeImageIndex, Manifests: listed}
+	sendJSON(w, http.StatusOK, v1.MediaTypeImageIndex, index)
 	return nil
 }
 
-// pageReferrers keeps upstream's order when one page holds everything. Pages
-// are in digest order, which stays put while referrers come and go.
+// pageReferrers returns one page. If everything fits, upstream's order is kept. Otherwise pages are in digest order,
+// which stays stable while referrers are added and removed.
 func pageReferrers(all []referrer, wanted page) (listed []referrer, more bool) {
 	listed = []referrer{}
 	for _, entry := range all {
@@ -94,18 +96,20 @@ func pageReferrers(all []referrer, wanted page) (listed []referrer, more bool) {
 			listed = append(listed, entry)
 		}
 	}
-	if fitting(listed, wanted.limit) == len(listed) {
+	if countFitting(listed, wanted.limit) == len(listed) {
 		return listed, false
 	}
 	slices.SortStableFunc(listed, func(a, b referrer) int { return strings.Compare(a.digest, b.digest) })
-	count := fitting(listed, wanted.limit)
+	count := countFitting(listed, wanted.limit)
 	return listed[:count], count > 0 && count < len(listed)
 }
 
-func fitting(entries []referrer, limit int) int {
+// countFitting returns how many of the first entries fit in one page.
+func countFitting(entries []referrer, limit int) int {
 	bytes := 0
 	for i, entry := range entries {
-		if bytes += len(entry.raw) + 1; i == limit || (i > 0 && bytes > referrerPageBytes) {
+		bytes += len(entry.raw) + 1
+		if i == limit || (i > 0 && bytes > referrerPageBytes) {
 			return i
 		}
 	}

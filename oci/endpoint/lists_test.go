@@ -15,7 +15,7 @@ import (
 )
 
 // pages follows the links from target.
-func pages(t *testing.T, s *shelf, target string) (all []*httptest.ResponseRecorder) {
+func pages(t *testing.T, s *fakeBackend, target string) (all []*httptest.ResponseRecorder) {
 	for target != "" {
 		require.Less(t, len(all), 10)
 		response := ask(s.handler(), "GET", target, "", basic...)
@@ -27,7 +27,7 @@ func pages(t *testing.T, s *shelf, target string) (all []*httptest.ResponseRecor
 }
 
 func TestTagsArePaged(t *testing.T) {
-	s := newShelf()
+	s := newFakeBackend()
 	s.tags = []string{"c", "a", "e", "b", "d"}
 	for query, want := range map[string]string{"": "abcde", "n=2": "ab cd e", "n=5": "abcde", "n=2&last=a": "bc de", "last=z": "", "n=0": ""} {
 		var got []string
@@ -43,7 +43,7 @@ func TestTagsArePaged(t *testing.T) {
 }
 
 func TestReferrersAreFilteredAndPaged(t *testing.T) {
-	s := newShelf()
+	s := newFakeBackend()
 	s.referrers = `{"manifests": [{"digest": "c", "artifactType": "x/sig+json", "new": 1}, {"digest": "a", "artifactType": "x/sbom"}, {"digest": "b", "artifactType": "x/sig+json"}]}`
 	target := "/v2/a.io/b/referrers/" + s.image.Digest.String() + "?"
 	for query, want := range map[string]string{"": "cab|", "n=2": "ab|c|", "artifactType=x/sig+json&n=1": "b|c|", "artifactType=none": "|"} {
@@ -64,7 +64,7 @@ func TestReferrersAreFilteredAndPaged(t *testing.T) {
 }
 
 func TestNoReferrerPageIsLargerThanClientsRead(t *testing.T) {
-	s := newShelf()
+	s := newFakeBackend()
 	var entries []string
 	for i := range 5 {
 		entries = append(entries, fmt.Sprintf(`{"digest": "%d", "annotations": {"a": %q}}`, i, strings.Repeat("<", 1<<20)))

@@ -22,7 +22,7 @@ const (
 	referrers    resource = "referrers"
 )
 
-// request is a well-formed question, whoever asks it.
+// request is a parsed and validated request, apart from its authorization.
 type request struct {
 	resource resource
 	name     string // the repository as the client spelled it
@@ -31,8 +31,8 @@ type request struct {
 	namespace string // the ns parameter as the client spelled it
 	mirrored  string // the registry that it names, unless that is this endpoint
 
-	span *span // of a blob; nil for all of it
-	page page  // of a list
+	byteRange *byteRange // of a blob; nil for all of it
+	page      page       // of a list
 }
 
 func (h *handler) parseRequest(r *http.Request) (request, error) {
@@ -73,7 +73,7 @@ func (h *handler) parseRequest(r *http.Request) (request, error) {
 	switch req.resource {
 	case blobs:
 		if condition := r.Header.Get("If-Range"); r.Method == http.MethodGet && (condition == "" || condition == etag(req.image.Digest)) {
-			req.span, err = parseSpan(r.Header.Get("Range"))
+			req.byteRange, err = parseRange(r.Header.Get("Range"))
 		}
 	case tags, referrers:
 		req.page, err = parsePage(query)
@@ -81,8 +81,7 @@ func (h *handler) parseRequest(r *http.Request) (request, error) {
 	return req, err
 }
 
-// splitRoute reads from the right, since "manifests" and "blobs" are legal
-// parts of a repository's name.
+// splitRoute parses a path from the right, because "manifests" and "blobs" are valid components of a repository's name.
 func splitRoute(path string) (name string, kind resource, last string, err error) {
 	rest, versioned := strings.CutPrefix(path, "/v2/")
 	rest, last = cutLast(rest)
@@ -120,7 +119,7 @@ func mirroredRegistry(r *http.Request, namespace string) (string, error) {
 	return registry, nil
 }
 
-// loopbackPort reports whether HOST[:PORT] is this machine whatever DNS says.
+// loopbackPort returns the port of HOST[:PORT], and reports whether the host is loopback without relying on DNS.
 func loopbackPort(address string) (port uint64, local bool) {
 	host, digits, err := net.SplitHostPort(address)
 	if err != nil {
@@ -149,7 +148,8 @@ func parsePage(query url.Values) (page, error) {
 	wanted := page{limit: -1, after: query.Get("last"), artifactType: strings.ReplaceAll(query.Get("artifactType"), " ", "+")}
 	if n := query.Get("n"); n != "" {
 		var err error
-		if wanted.limit, err = strconv.Atoi(n); err != nil || wanted.limit < 0 {
+		wanted.limit, err = strconv.Atoi(n)
+		if err != nil || wanted.limit < 0 {
 			return page{}, oci.Errorf(http.StatusBadRequest, "PAGINATION_NUMBER_INVALID", "n is %.40q; want a whole number from 0", n)
 		}
 	}

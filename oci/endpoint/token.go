@@ -13,22 +13,22 @@ import (
 
 const (
 	keySize = 32
-	// tokenFormat is authenticated with each token, so that a peer refuses a
-	// layout that it does not know instead of misreading it.
+	// tokenFormat is authenticated with each token, so that a peer rejects a format that it does not know instead of
+	// misreading it.
 	tokenFormat = "kuik-mesh pull token 1"
 )
 
-// claims are what a token holds. The peer keeps nothing, so tokens cost no
-// memory and survive a restart.
+// claims are the content of a token. The peer stores nothing about a token, so tokens use no memory and survive a
+// restart.
 type claims struct {
 	caller     Caller
 	registries []string
 	expires    time.Time
 }
 
-type sealer struct{ aead cipher.AEAD }
+type tokenCipher struct{ aead cipher.AEAD }
 
-func newSealer(key []byte) sealer {
+func newTokenCipher(key []byte) tokenCipher {
 	if len(key) != keySize {
 		panic(fmt.Sprintf("endpoint: the token key has %d bytes, not %d", len(key), keySize))
 	}
@@ -40,19 +40,19 @@ func newSealer(key []byte) sealer {
 	if err != nil {
 		panic(err)
 	}
-	return sealer{aead}
+	return tokenCipher{aead}
 }
 
-func (s sealer) seal(c claims) string {
+func (s tokenCipher) encrypt(c claims) string {
 	return base64.RawURLEncoding.EncodeToString(s.aead.Seal(nil, nil, c.encode(), []byte(tokenFormat)))
 }
 
-func (s sealer) open(token string, now time.Time) (claims, bool) {
-	sealed, err := base64.RawURLEncoding.DecodeString(token)
+func (s tokenCipher) decrypt(token string, now time.Time) (claims, bool) {
+	encrypted, err := base64.RawURLEncoding.DecodeString(token)
 	if err != nil {
 		return claims{}, false
 	}
-	plain, err := s.aead.Open(nil, nil, sealed, []byte(tokenFormat))
+	plain, err := s.aead.Open(nil, nil, encrypted, []byte(tokenFormat))
 	if err != nil {
 		return claims{}, false
 	}
@@ -63,12 +63,12 @@ func (s sealer) open(token string, now time.Time) (claims, bool) {
 	return c, true
 }
 
-// encode writes the expiry and then counted strings. JSON would spoil a
-// password that is not UTF-8.
+// encode writes the expiry and then length-prefixed strings. JSON would corrupt a password that is not UTF-8.
 func (c claims) encode() []byte {
-	login := c.caller.Credential
+	credential := c.caller.Credential
 	plain := binary.BigEndian.AppendUint64(nil, uint64(c.expires.Unix()))
-	for _, field := range append([]string{c.caller.Session, login.Username, login.Password, login.IdentityToken}, c.registries...) {
+	fields := []string{c.caller.Session, credential.Username, credential.Password, credential.IdentityToken}
+	for _, field := range append(fields, c.registries...) {
 		plain = append(binary.AppendUvarint(plain, uint64(len(field))), field...)
 	}
 	return plain
@@ -85,13 +85,15 @@ func decodeClaims(plain []byte) (claims, bool) {
 			return claims{}, false
 		}
 		rest = rest[width:]
-		fields, rest = append(fields, string(rest[:length])), rest[length:]
+		fields = append(fields, string(rest[:length]))
+		rest = rest[length:]
 	}
 	if len(fields) < 4 {
 		return claims{}, false
 	}
+	credential := oci.Credential{Username: fields[1], Password: fields[2], IdentityToken: fields[3]}
 	return claims{
-		caller:     Caller{Session: fields[0], Credential: oci.Credential{Username: fields[1], Password: fields[2], IdentityToken: fields[3]}},
+		caller:     Caller{Session: fields[0], Credential: credential},
 		registries: fields[4:],
 		expires:    time.Unix(int64(binary.BigEndian.Uint64(plain)), 0),
 	}, true

@@ -145,7 +145,8 @@ func TestADirectoryOfProviderConfigs(t *testing.T) {
 	program(t, bin, "cloud", "")
 	program(t, bin, "first", "")
 	write(t, filepath.Join(dir, "20.yml"), "\ufeff"+strings.ReplaceAll(sampleProviders, "\n", "\r\n"))
-	write(t, filepath.Join(dir, "30.yaml"), strings.Replace(sampleProviders, "name: cloud", "name: for-pods\n    tokenAttributes: {requireServiceAccount: true}", 1))
+	write(t, filepath.Join(dir, "30.yaml"),
+		strings.Replace(sampleProviders, "name: cloud", "name: for-pods\n    tokenAttributes: {requireServiceAccount: true}", 1))
 	write(t, filepath.Join(dir, "README"), "not a config")
 	keychain, err := New(Config{PluginConfig: dir, PluginDir: bin})
 	require.NoError(t, err)

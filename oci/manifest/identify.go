@@ -24,8 +24,9 @@ func baseType(contentType string) string {
 	return strings.TrimSpace(base)
 }
 
-// Identify tells a manifest from other JSON, such as a gateway's notice, and returns the media type to serve it with.
-// That is contentType, unless it is missing or generic, or the manifest contradicts it. Parse may still refuse the manifest.
+// Identify reports whether body is a manifest, and not other JSON such as a gateway's notice, and returns the media type
+// to serve it with. That is contentType, unless it is missing or generic, or the manifest contradicts it. Parse may
+// still reject the manifest.
 func Identify(contentType string, body []byte) (mediaType string, isManifest bool) {
 	var fields struct {
 		SchemaVersion                              int
@@ -64,8 +65,8 @@ func Identify(contentType string, body []byte) (mediaType string, isManifest boo
 	}
 }
 
-// isVendorType tells a type that was chosen for a format from a generic one such as application/json, and from text unfit for a header.
+// isVendorType reports whether mediaType names a specific format, unlike application/json, and is valid in a header.
 func isVendorType(mediaType string) bool {
-	unfit := func(r rune) bool { return r <= ' ' || r > '~' }
-	return strings.HasPrefix(mediaType, "application/vnd.") && len(mediaType) <= maxMediaType && !strings.ContainsFunc(mediaType, unfit)
+	invalid := func(r rune) bool { return r <= ' ' || r > '~' }
+	return strings.HasPrefix(mediaType, "application/vnd.") && len(mediaType) <= maxMediaType && !strings.ContainsFunc(mediaType, invalid)
 }

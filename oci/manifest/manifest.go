@@ -1,6 +1,5 @@
-// Package manifest reads what a manifest or an index refers to, and chooses the
-// entries that a platform needs. It never writes one: a manifest's bytes are
-// its identity.
+// Package manifest reads what a manifest or an index refers to, and chooses the entries that a platform needs. It never
+// writes a manifest, because changing a byte would change its digest.
 package manifest
 
 import (
@@ -19,12 +18,12 @@ import (
 )
 
 const (
-	// MaxSize is the largest manifest, in bytes. containerd stops there too.
+	// MaxSize is the largest manifest, in bytes. containerd has the same limit.
 	MaxSize = 4 << 20
-	// MaxDepth is how deep indexes may nest. Whoever walks them enforces it.
+	// MaxDepth is how deep indexes may nest. Code that walks them must enforce it.
 	MaxDepth = 8
-	// maxWidth is the most entries in an index, or blobs in a manifest.
-	maxWidth = 4096
+	// maxEntries is the most entries in an index, or blobs in a manifest.
+	maxEntries = 4096
 
 	// maxContentSize keeps the sum of an image's sizes far from overflowing.
 	maxContentSize = 1 << 44
@@ -48,8 +47,7 @@ type Descriptor struct {
 	Foreign bool
 }
 
-// Manifest is what a manifest needs in order to be pulled. A subject is not
-// needed, and so is not listed.
+// Manifest lists the content that is needed to pull a manifest. Its subject is not needed, and so is not listed.
 type Manifest struct {
 	Children []Descriptor // an index's entries
 	Blobs    []Descriptor // the config, then the layers
@@ -77,22 +75,22 @@ type wirePlatform struct {
 	Variant      string `json:"variant"`
 }
 
-// entries stops decoding at maxWidth, since 4 MiB of "{}," would otherwise
-// take a hundred megabytes.
+// entries stops decoding at maxEntries, because 4 MiB of "{}," would otherwise take a hundred megabytes.
 type entries []entry
 
 func (e *entries) UnmarshalJSON(raw []byte) error {
 	decoder := json.NewDecoder(bytes.NewReader(raw))
 	opening, err := decoder.Token()
-	if *e = nil; err != nil || opening == nil {
+	*e = nil
+	if err != nil || opening == nil {
 		return err
 	}
 	if opening != json.Delim('[') {
 		return errors.New("descriptors must be in a list")
 	}
 	for decoder.More() {
-		if len(*e) == maxWidth {
-			return fmt.Errorf("it lists more than %d entries, which is the limit", maxWidth)
+		if len(*e) == maxEntries {
+			return fmt.Errorf("it lists more than %d entries, which is the limit", maxEntries)
 		}
 		var next entry
 		if err := decoder.Decode(&next); err != nil {
@@ -103,8 +101,8 @@ func (e *entries) UnmarshalJSON(raw []byte) error {
 	return nil
 }
 
-// Parse reads a manifest or an index. A media type that it does not know is
-// read by its fields. Errors are *oci.Error.
+// Parse reads a manifest or an index. A document of an unknown media type is interpreted by its fields. Errors are
+// *oci.Error.
 func Parse(mediaType string, body []byte) (Manifest, error) {
 	parsed, err := parse(mediaType, body)
 	if err != nil {
@@ -125,15 +123,16 @@ func parse(mediaType string, body []byte) (Manifest, error) {
 		return Manifest{}, errors.New("it is not a JSON object")
 	}
 	if doc.SchemaVersion == 1 || strings.HasPrefix(mediaType, dockerSchema1) {
-		return Manifest{}, errors.New("it is in Docker's schema 1, which runtimes no longer pull; push the image again with a current tool")
+		return Manifest{}, errors.New(
+			"it is in Docker's schema 1, which runtimes no longer pull; push the image again with a current tool")
 	}
 	var blobs []entry
 	if doc.Config != nil {
 		blobs = append(blobs, *doc.Config)
 	}
 	blobs = append(append(blobs, doc.Layers...), doc.Blobs...)
-	if len(blobs) > maxWidth {
-		return Manifest{}, fmt.Errorf("it lists %d blobs, and the limit is %d", len(blobs), maxWidth)
+	if len(blobs) > maxEntries {
+		return Manifest{}, fmt.Errorf("it lists %d blobs, and the limit is %d", len(blobs), maxEntries)
 	}
 	if err := checkKind(mediaType, len(doc.Manifests) > 0, len(blobs) > 0); err != nil {
 		return Manifest{}, err
@@ -149,8 +148,7 @@ func parse(mediaType string, body []byte) (Manifest, error) {
 	return parsed, nil
 }
 
-// checkKind refuses a document that one reader would take for an index and
-// another for an image.
+// checkKind rejects an ambiguous document, which one client would treat as an index and another as an image.
 func checkKind(mediaType string, hasChildren, hasBlobs bool) error {
 	mediaType, _, _ = strings.Cut(mediaType, ";")
 	switch {
@@ -177,12 +175,13 @@ func describe(list []entry) ([]Descriptor, error) {
 		if len(e.MediaType) > maxMediaType {
 			return nil, fmt.Errorf("it gives %s a media type of more than %d characters", d, maxMediaType)
 		}
+		foreignType := strings.Contains(e.MediaType, ".nondistributable.") || strings.Contains(e.MediaType, ".rootfs.foreign.")
 		described = append(described, Descriptor{
 			Digest:    d,
 			Size:      e.Size,
 			MediaType: e.MediaType,
 			Platform:  e.Platform.canonical(),
-			Foreign:   e.URLs[0] != "" || strings.Contains(e.MediaType, ".nondistributable.") || strings.Contains(e.MediaType, ".rootfs.foreign."),
+			Foreign:   e.URLs[0] != "" || foreignType,
 		})
 	}
 	return described, nil

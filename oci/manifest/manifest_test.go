@@ -59,7 +59,7 @@ func TestParseRefuses(t *testing.T) {
 	list := func(n int) string {
 		return `{"manifests": [` + strings.Repeat(descriptor("")+",", n-1) + descriptor("") + `]}`
 	}
-	_, err := Parse("", []byte(list(maxWidth)))
+	_, err := Parse("", []byte(list(maxEntries)))
 	require.NoError(t, err)
 	for _, tc := range []struct{ mediaType, body, want string }{
 		{"", "<html>", "invalid character"},
@@ -73,7 +73,7 @@ func TestParseRefuses(t *testing.T) {
 		{"", `{"layers": [` + descriptor("") + `], "manifests": [` + descriptor("") + `]}`, "both"},
 		{v1.MediaTypeImageManifest, list(1), "lists manifests"},
 		{v1.MediaTypeImageIndex + "; charset=utf-8", `{"config": ` + descriptor("") + `}`, "lists layers"},
-		{"", list(maxWidth + 1), "more than 4096"},
+		{"", list(maxEntries + 1), "more than 4096"},
 		{"", "{}" + strings.Repeat(" ", MaxSize), "limit is 4194304"},
 	} {
 		_, err := Parse(tc.mediaType, []byte(tc.body))

@@ -6,14 +6,14 @@ import (
 	"io"
 )
 
+// follower reads a blob while its Writer is still receiving it.
 type follower struct {
-	*Writer
+	writer *Writer
 	buffer *chunk
 }
 
-// Follow returns a reader of the blob while it is being written, and after. It
-// gets the last byte only once the digest is verified, so a wrong blob never
-// looks whole. It fails with ErrAborted if the Writer has ended.
+// Follow returns a reader of the blob that works while it is being written, and after. The last byte is returned only
+// once the digest is verified, so a wrong blob never looks complete. It fails with ErrAborted if the Writer has ended.
 func (w *Writer) Follow() (Reader, error) {
 	w.mu.Lock()
 	ended := w.tail == nil
@@ -25,7 +25,7 @@ func (w *Writer) Follow() (Reader, error) {
 		return nil, ErrAborted
 	}
 	w.store.Hold(w.digest) // until Close
-	return &follower{Writer: w}, nil
+	return &follower{writer: w}, nil
 }
 
 // Available is the number of bytes that followers can have now.
@@ -40,60 +40,64 @@ func (w *Writer) availableLocked() int64 {
 	case w.verified:
 		return w.size
 	case w.size <= ChunkSize:
-		// Holding a small blob back costs nothing, and lets a bad source be replaced unseen.
+		// A small blob is withheld until it is verified. That adds little delay, and lets a bad source be replaced
+		// before a follower has read from it.
 		return 0
 	default:
 		return min(w.written, w.size-1)
 	}
 }
 
-func (f *follower) Size() int64   { return f.size }
-func (f *follower) Label() string { return f.label }
+func (f *follower) Size() int64   { return f.writer.size }
+func (f *follower) Label() string { return f.writer.label }
 
 func (f *follower) Next(ctx context.Context, offset int64) ([]byte, error) {
-	f.mu.Lock()
-	for f.failure == nil && !f.verified && offset >= f.availableLocked() {
-		wake := f.wake
-		f.mu.Unlock()
+	w := f.writer
+	w.mu.Lock()
+	for w.failure == nil && !w.verified && offset >= w.availableLocked() {
+		wake := w.wake
+		w.mu.Unlock()
 		select {
 		case <-wake:
 		case <-ctx.Done():
 			return nil, context.Cause(ctx)
 		}
-		f.mu.Lock()
+		w.mu.Lock()
 	}
-	if f.failure != nil || offset >= f.size {
-		defer f.mu.Unlock()
-		if f.failure != nil {
-			return nil, f.failure
+	if w.failure != nil || offset >= w.size {
+		defer w.mu.Unlock()
+		if w.failure != nil {
+			return nil, w.failure
 		}
 		return nil, io.EOF
 	}
 	if f.buffer == nil {
-		f.buffer = f.store.takeChunk()
+		f.buffer = w.store.takeChunk()
 	}
 	index := offset / ChunkSize
-	from, to := offset%ChunkSize, min(ChunkSize, f.availableLocked()-index*ChunkSize)
-	if index == int64(len(f.chunks)) {
-		defer f.mu.Unlock()
-		copy(f.buffer[from:], f.tail[from:to]) // in its place, so that Replay finds the chunk's start before it
+	from := offset % ChunkSize
+	to := min(ChunkSize, w.availableLocked()-index*ChunkSize)
+	if index == int64(len(w.chunks)) {
+		defer w.mu.Unlock()
+		copy(f.buffer[from:], w.tail[from:to]) // at the same position, so that Replay finds the start of the chunk before it
 		return f.buffer[from:to], nil
 	}
-	want := f.chunks[index]
-	f.mu.Unlock()
-	data, err := readCheckedChunk(f.file, f.buffer, index, f.size, want)
+	want := w.chunks[index]
+	w.mu.Unlock()
+	data, err := readCheckedChunk(w.file, f.buffer, index, w.size, want)
 	if err != nil {
-		// The copy is dropped when it is next read whole, by the same checksum.
-		return nil, fmt.Errorf("%s: %w: %w", f.digest, ErrDamaged, err)
+		// The same checksum fails again when the committed blob is next read, and that removes the blob.
+		return nil, fmt.Errorf("%s: %w: %w", w.digest, ErrDamaged, err)
 	}
 	return data[from:to], nil
 }
 
 func (f *follower) Close() {
+	w := f.writer
 	if f.buffer != nil {
-		f.store.chunks.Put(f.buffer)
+		w.store.chunks.Put(f.buffer)
 		f.buffer = nil
 	}
-	f.store.doneReading(f.digest)
-	f.release()
+	w.store.doneReading(w.digest)
+	w.release()
 }

@@ -18,7 +18,8 @@ func TestGoldenBlobs(t *testing.T) {
 	const releasedChunk = 128 << 10
 	large := bytes.Repeat([]byte("whole\n"), releasedChunk/5)
 	unfinished := bytes.Repeat([]byte("unfinished\n"), releasedChunk/5)
-	whole := map[digest.Digest][]byte{digest.FromBytes(large): large, digest.SHA512.FromString("small"): []byte("small"), digest.FromString(""): {}}
+	complete := map[digest.Digest][]byte{digest.FromBytes(large): large, digest.SHA512.FromString("small"): []byte("small"),
+		digest.FromString(""): {}}
 	openAt := func(dir string) *Store {
 		s, err := Open(dir, func(d digest.Digest) { t.Errorf("%s was taken for damaged", d) })
 		require.NoError(t, err)
@@ -27,7 +28,7 @@ func TestGoldenBlobs(t *testing.T) {
 	write := func(dir string) {
 		s := openAt(dir)
 		defer s.Close()
-		for d, data := range whole {
+		for d, data := range complete {
 			w, err := s.Create(scope, d, int64(len(data)), label, limit)
 			require.NoError(t, err)
 			require.NoError(t, w.Fill(bytes.NewReader(data)))
@@ -46,9 +47,9 @@ func TestGoldenBlobs(t *testing.T) {
 	require.EqualValues(t, releasedChunk, w.Offset())
 	require.NoError(t, w.Fill(bytes.NewReader(unfinished[releasedChunk:])))
 	require.NoError(t, w.Commit())
-	whole[digest.FromBytes(unfinished)] = unfinished
+	complete[digest.FromBytes(unfinished)] = unfinished
 
-	for d, want := range whole {
+	for d, want := range complete {
 		r, err := s.Open(d)
 		require.NoError(t, err)
 		got, err := readFrom(r, 0)

@@ -12,15 +12,16 @@ import (
 	"github.com/opencontainers/go-digest"
 )
 
-// partial is the accounting of an unfinished blob.
+// partial is the space accounting of an unfinished blob.
 type partial struct {
-	footprint int64
-	writing   bool
-	touched   time.Time
-	onDisk    atomic.Int64
+	footprint   int64
+	writing     bool
+	lastWritten time.Time
+	onDisk      atomic.Int64
 }
 
-// partialName keeps the bytes of different scopes apart, because none of them is verified yet.
+// partialName returns the file name of an unfinished blob. It includes the scope, so that one scope never resumes from
+// another's unverified bytes.
 func partialName(scope string, d digest.Digest) string {
 	sum := sha256.Sum256([]byte(scope))
 	return fmt.Sprintf("%s-%s-%s", hex.EncodeToString(sum[:12]), d.Algorithm(), d.Encoded())
@@ -29,8 +30,8 @@ func partialName(scope string, d digest.Digest) string {
 func (s *Store) partialPath(name string) string { return filepath.Join(s.dir, "partial", name) }
 
 func (s *Store) indexPartials() error {
-	return indexFolder(s.partialPath(""), func(info fs.FileInfo) bool {
-		s.partials[info.Name()] = &partial{footprint: Footprint(info.Size()), touched: info.ModTime()}
+	return indexDirectory(s.partialPath(""), func(info fs.FileInfo) bool {
+		s.partials[info.Name()] = &partial{footprint: Footprint(info.Size()), lastWritten: info.ModTime()}
 		s.used += Footprint(info.Size())
 		return true
 	})
@@ -71,7 +72,7 @@ func (s *Store) suspend(name string, kept int64) (unlink func()) {
 		s.used += written
 		return s.detachFilesLocked(s.partialPath(name), written)
 	}
-	s.partials[name] = &partial{footprint: Footprint(kept), touched: time.Now()}
+	s.partials[name] = &partial{footprint: Footprint(kept), lastWritten: time.Now()}
 	s.used += Footprint(kept)
 	return func() {}
 }
@@ -81,7 +82,7 @@ func (s *Store) DropPartials(idleSince time.Time) {
 	var unlinks []func()
 	s.mu.Lock()
 	for name, p := range s.partials {
-		if !p.writing && p.touched.Before(idleSince) {
+		if !p.writing && p.lastWritten.Before(idleSince) {
 			delete(s.partials, name)
 			unlinks = append(unlinks, s.detachFilesLocked(s.partialPath(name), p.footprint))
 		}
@@ -92,7 +93,7 @@ func (s *Store) DropPartials(idleSince time.Time) {
 	}
 }
 
-// Unwritten is the part of Used that is set aside for blobs being written, and is still free on the disk.
+// Unwritten returns the part of Used that is reserved for blobs being written, and is still free on the disk.
 func (s *Store) Unwritten() int64 {
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -12,11 +12,11 @@ import (
 	"github.com/opencontainers/go-digest"
 )
 
-// Reader hands out checked bytes of one blob. It is for one goroutine.
+// Reader returns checked bytes of one blob. It is not safe for concurrent use.
 type Reader interface {
-	// Size is the size of the whole blob.
+	// Size is the size of the complete blob.
 	Size() int64
-	// Label is the note given to Create, or "" if damage destroyed it.
+	// Label is the label given to Create, or "" if it was lost to damage.
 	Label() string
 	// Next returns the bytes from offset up to at most the end of their chunk,
 	// valid until the next call, or io.EOF at the end. On an unfinished blob it waits for them.
@@ -33,8 +33,8 @@ type blobReader struct {
 	buffer *chunk
 }
 
-// Open returns a reader of a whole blob, which cannot be removed until it is closed.
-// The error wraps ErrDamaged for a copy that is no good.
+// Open returns a reader of a complete blob, which cannot be removed until the reader is closed. The error wraps
+// ErrDamaged if the blob's files are damaged.
 func (s *Store) Open(d digest.Digest) (Reader, error) {
 	r, err := s.open(d)
 	if err != nil {
@@ -56,14 +56,15 @@ func (s *Store) open(d digest.Digest) (*blobReader, error) {
 	file, err := os.Open(s.path(d))
 	if err != nil {
 		s.doneReading(d)
-		// Running out of descriptors says nothing about the copy.
-		if gone(err) || errors.Is(err, fs.ErrPermission) || errors.Is(err, syscall.EIO) {
+		// Other errors, such as running out of file descriptors, do not show that the blob is damaged.
+		if isNotExist(err) || errors.Is(err, fs.ErrPermission) || errors.Is(err, syscall.EIO) {
 			return nil, s.drop(d, e, err)
 		}
 		return nil, err
 	}
 	r := &blobReader{store: s, digest: d, entry: e, file: file}
-	if r.sums, err = readSums(s.path(d), d, e.size); err != nil || !r.sums.whole {
+	r.sums, err = readSums(s.path(d), d, e.size)
+	if err != nil || !r.sums.complete {
 		if err := r.rebuildSums(); err != nil {
 			r.Close()
 			return nil, s.drop(d, e, err)
@@ -72,19 +73,22 @@ func (s *Store) open(d digest.Digest) (*blobReader, error) {
 	return r, nil
 }
 
-func gone(err error) bool { return errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENOTDIR) }
+func isNotExist(err error) bool {
+	return errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENOTDIR)
+}
 
 func (s *Store) doneReading(d digest.Digest) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.readers[d]--; s.readers[d] == 0 {
+	s.readers[d]--
+	if s.readers[d] == 0 {
 		delete(s.readers, d)
 	}
 }
 
-// rebuildSums saves a blob whose checksums were lost: the digest still vouches for it.
+// rebuildSums recomputes lost checksums, and verifies the content against its digest while it does so.
 func (r *blobReader) rebuildSums() error {
-	r.sums = sums{size: r.entry.size, label: r.sums.label, whole: true}
+	r.sums = sums{size: r.entry.size, label: r.sums.label, complete: true}
 	verifier := r.digest.Verifier()
 	for index := range chunkCount(r.entry.size) {
 		data, err := readChunk(r.file, r.chunk(), index, r.entry.size)
@@ -117,7 +121,7 @@ func (s *Store) takeChunk() *chunk {
 func readChunk(file *os.File, into *chunk, index, size int64) ([]byte, error) {
 	data := into[:min(ChunkSize, size-index*ChunkSize)]
 	if _, err := file.ReadAt(data, index*ChunkSize); err != nil {
-		// Flattened, so that a short file's io.EOF is not taken for the end of the blob.
+		// The error is not wrapped, so that a short file's io.EOF is not mistaken for the end of the blob.
 		return nil, fmt.Errorf("reading chunk %d: %s", index, err.Error())
 	}
 	return data, nil
@@ -155,8 +159,8 @@ func (r *blobReader) Close() {
 	r.store.doneReading(r.digest)
 }
 
-// Scrub reads a blob through, against its checksums and its digest, and drops it
-// if it is damaged. pace is called before each chunk. The blob stays removable.
+// Scrub verifies a blob against its checksums and its digest, and removes it if it is damaged. pace is called before
+// each chunk. The blob can still be removed during the scrub.
 func (s *Store) Scrub(ctx context.Context, d digest.Digest, pace func(context.Context, int) error) error {
 	r, err := s.open(d)
 	if err != nil {
@@ -164,7 +168,7 @@ func (s *Store) Scrub(ctx context.Context, d digest.Digest, pace func(context.Co
 	}
 	s.doneReading(d)
 	defer func() {
-		s.Hold(d) // Close gives it back
+		s.Hold(d) // Close releases one hold
 		r.Close()
 	}()
 	verifier := d.Verifier()

@@ -57,7 +57,7 @@ func (s *Store) detachFilesLocked(path string, footprint int64) (unlink func()) 
 		err := os.Rename(from, to)
 		if err == nil {
 			detached = append(detached, to)
-		} else if !gone(err) {
+		} else if !isNotExist(err) {
 			// A full disk may have no room for the new name, and deleting must still free space.
 			_ = s.removeAll(from)
 		}
@@ -83,6 +83,6 @@ func (s *Store) drop(d digest.Digest, damaged entry, cause error) error {
 	unlink := s.detachBlobLocked(d)
 	s.mu.Unlock()
 	unlink()
-	s.lost(d)
+	s.onDamaged(d)
 	return err
 }

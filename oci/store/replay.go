@@ -6,19 +6,21 @@ import (
 	"os"
 )
 
-// Replay writes again what a Reader has handed out, in order, from the first byte up to end. It works after the
-// Reader has failed, until it is closed. So whoever goes on from another copy can verify the whole, and need not hash before.
+// Replay writes the bytes that a Reader has already returned, from the first up to end. It works after the Reader has
+// failed, until it is closed. A caller that continues from another source can thus verify the complete blob, without
+// hashing every read in advance.
 func Replay(r Reader, to io.Writer, end int64) error {
 	switch r := r.(type) {
 	case *blobReader:
 		return r.store.replayChunks(r.file, r.entry.size, r.sums.chunks, to, end)
 	case *follower:
-		r.mu.Lock()
-		chunks := r.chunks
-		r.mu.Unlock()
+		w := r.writer
+		w.mu.Lock()
+		chunks := w.chunks
+		w.mu.Unlock()
 		// The last, unfinished chunk may never have reached the disk.
 		rest := end % ChunkSize
-		if err := r.store.replayChunks(r.file, r.size, chunks, to, end-rest); err != nil || rest == 0 {
+		if err := w.store.replayChunks(w.file, w.size, chunks, to, end-rest); err != nil || rest == 0 {
 			return err
 		}
 		_, err := to.Write(r.buffer[:rest])

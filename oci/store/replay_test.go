@@ -35,7 +35,7 @@ func TestAFollowerReplaysWhatNeverReachedTheDisk(t *testing.T) {
 	require.True(t, bytes.Equal(data[:second], again.Bytes()))
 }
 
-func TestADamagedCopyReplaysOnlyWhatIsIntact(t *testing.T) {
+func TestADamagedBlobReplaysOnlyWhatIsIntact(t *testing.T) {
 	s, _ := open(t, t.TempDir())
 	data, d := noise(1, 4*ChunkSize)
 	put(t, s, data)

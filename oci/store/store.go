@@ -1,10 +1,8 @@
 // Package store keeps content on disk under its digest.
 //
-// A blob becomes visible only after its digest is checked and it is synced and
-// renamed, so a kill at any moment leaves it either whole or absent. Beside it
-// lie the checksums of its chunks, and no byte is handed out before its chunk
-// has been checked. An unfinished blob can be followed while it is written, and
-// resumes where it stopped.
+// A blob becomes visible only after its digest is verified and its file is synced and renamed, so a crash at any moment
+// leaves it either complete or absent. A second file holds the checksums of its chunks, and no byte is returned before
+// its chunk has been checked. An unfinished blob can be read while it is written, and resumes where it stopped.
 package store
 
 import (
@@ -27,10 +25,10 @@ import (
 // The classes of error that callers act on.
 var (
 	errNotFound = errors.New("not in the store")
-	ErrDamaged  = errors.New("the stored copy was damaged and has been dropped")
+	ErrDamaged  = errors.New("the stored blob was damaged and has been removed")
 	ErrMismatch = errors.New("the content does not match its digest")
-	ErrNoRoom   = errors.New("no room in the data folder")
-	ErrDisk     = errors.New("the data folder cannot be written")
+	ErrNoRoom   = errors.New("no room in the data directory")
+	ErrDisk     = errors.New("the data directory cannot be written")
 	ErrBusy     = errors.New("already being written")
 	ErrAborted  = errors.New("the download stopped")
 )
@@ -49,11 +47,11 @@ type Info struct {
 
 type entry struct{ size, storedUnixNano int64 }
 
-// Store is safe for concurrent use, by one process.
+// Store is a directory of blobs. It is safe for concurrent use by one process.
 type Store struct {
-	dir    string
-	lost   func(digest.Digest)
-	chunks sync.Pool
+	dir       string
+	onDamaged func(digest.Digest)
+	chunks    sync.Pool
 	// removeAll is os.RemoveAll. Tests replace it to simulate a slow disk.
 	removeAll func(path string) error
 
@@ -67,17 +65,17 @@ type Store struct {
 	renamed uint64
 }
 
-// Open indexes the store in dir, creating it if need be and clearing out what
-// does not belong. lost is told of each blob that is dropped as damaged.
-func Open(dir string, lost func(digest.Digest)) (*Store, error) {
+// Open indexes the store in dir. It creates the directories if necessary, and deletes files that do not belong there.
+// onDamaged is called for each blob that is removed because it is damaged.
+func Open(dir string, onDamaged func(digest.Digest)) (*Store, error) {
 	s := &Store{
-		dir: dir, lost: lost, removeAll: os.RemoveAll,
+		dir: dir, onDamaged: onDamaged, removeAll: os.RemoveAll,
 		chunks:   sync.Pool{New: func() any { return new(chunk) }},
 		blobs:    map[digest.Digest]entry{},
 		partials: map[string]*partial{},
 		readers:  map[digest.Digest]int{},
 	}
-	if err := s.makeFolders(); err != nil {
+	if err := s.makeDirectories(); err != nil {
 		return nil, err
 	}
 	for _, algorithm := range algorithms() {
@@ -88,7 +86,7 @@ func Open(dir string, lost func(digest.Digest)) (*Store, error) {
 	return s, s.indexPartials()
 }
 
-// Close leaves the folder to another process: nothing is opened or removed after it. Open readers go on working.
+// Close releases the directory to another process: no blob is opened or removed after it. Open readers keep working.
 func (s *Store) Close() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -100,13 +98,13 @@ func algorithms() []digest.Algorithm {
 	return []digest.Algorithm{digest.SHA256, digest.SHA384, digest.SHA512}
 }
 
-func (s *Store) makeFolders() error {
-	folders := []string{"partial", "blobs"}
+func (s *Store) makeDirectories() error {
+	directories := []string{"partial", "blobs"}
 	for _, algorithm := range algorithms() {
-		folders = append(folders, filepath.Join("blobs", algorithm.String()))
+		directories = append(directories, filepath.Join("blobs", algorithm.String()))
 	}
-	for _, folder := range folders {
-		path := filepath.Join(s.dir, folder)
+	for _, directory := range directories {
+		path := filepath.Join(s.dir, directory)
 		if info, err := os.Stat(path); err == nil && !info.IsDir() {
 			_ = os.Remove(path) // MkdirAll reports it if this fails
 		}
@@ -118,8 +116,8 @@ func (s *Store) makeFolders() error {
 }
 
 func (s *Store) indexBlobs(algorithm digest.Algorithm) error {
-	folder := filepath.Join(s.dir, "blobs", algorithm.String())
-	return indexFolder(folder, func(info fs.FileInfo) bool {
+	directory := filepath.Join(s.dir, "blobs", algorithm.String())
+	return indexDirectory(directory, func(info fs.FileInfo) bool {
 		d := digest.NewDigestFromEncoded(algorithm, info.Name())
 		if d.Validate() != nil {
 			return false
@@ -130,9 +128,10 @@ func (s *Store) indexBlobs(algorithm digest.Algorithm) error {
 	})
 }
 
-// indexFolder offers each content file to keep, and removes the rest, and checksums without content.
-func indexFolder(folder string, keep func(fs.FileInfo) bool) error {
-	files, err := os.ReadDir(folder)
+// indexDirectory calls keep for each content file. It deletes those that are not kept, checksum files without content,
+// and everything else.
+func indexDirectory(directory string, keep func(fs.FileInfo) bool) error {
+	files, err := os.ReadDir(directory)
 	if err != nil {
 		return err
 	}
@@ -146,7 +145,7 @@ func indexFolder(folder string, keep func(fs.FileInfo) bool) error {
 			lastKept = file.Name()
 			continue
 		}
-		_ = os.RemoveAll(filepath.Join(folder, file.Name())) // only wastes space if it stays
+		_ = os.RemoveAll(filepath.Join(directory, file.Name())) // if this fails, the file only wastes space
 	}
 	return nil
 }
@@ -186,10 +185,7 @@ func (s *Store) List() []Info {
 	}
 	s.mu.Unlock()
 	slices.SortFunc(all, func(a, b Info) int {
-		if order := b.Stored.Compare(a.Stored); order != 0 {
-			return order
-		}
-		return cmp.Compare(a.Digest, b.Digest)
+		return cmp.Or(b.Stored.Compare(a.Stored), cmp.Compare(a.Digest, b.Digest))
 	})
 	return all
 }
@@ -201,7 +197,7 @@ func (s *Store) Reading(d digest.Digest) bool {
 	return s.readers[d] > 0
 }
 
-// Hold counts a blob as being read until release is called.
+// Hold counts a blob as being read, which prevents its removal, until release is called.
 func (s *Store) Hold(d digest.Digest) (release func()) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -209,7 +205,7 @@ func (s *Store) Hold(d digest.Digest) (release func()) {
 	return func() { s.doneReading(d) }
 }
 
-// Audit checks every blob.
+// Audit calls Check for every blob.
 func (s *Store) Audit() {
 	s.mu.Lock()
 	digests := slices.Collect(maps.Keys(s.blobs))
@@ -219,7 +215,7 @@ func (s *Store) Audit() {
 	}
 }
 
-// Check drops a blob whose file has vanished or changed size. It reads no content.
+// Check removes a blob whose file is missing or has changed size. It reads no content.
 func (s *Store) Check(d digest.Digest) {
 	s.mu.Lock()
 	e, stored := s.blobs[d]
@@ -227,7 +223,8 @@ func (s *Store) Check(d digest.Digest) {
 	if !stored {
 		return
 	}
-	if info, err := os.Lstat(s.path(d)); gone(err) || err == nil && (!info.Mode().IsRegular() || info.Size() != e.size) {
-		_ = s.drop(d, e, fs.ErrNotExist) // reported through lost
+	info, err := os.Lstat(s.path(d))
+	if isNotExist(err) || err == nil && (!info.Mode().IsRegular() || info.Size() != e.size) {
+		_ = s.drop(d, e, fs.ErrNotExist) // drop calls onDamaged
 	}
 }

@@ -106,7 +106,7 @@ func TestBlobsOfEverySizeSurviveAReopening(t *testing.T) {
 	assert.Zero(t, reopened.Used())
 }
 
-func TestWrongBytesAreNeverVisibleOrWhole(t *testing.T) {
+func TestWrongBytesAreNeverVisibleOrComplete(t *testing.T) {
 	s, _ := open(t, t.TempDir())
 	data, d := noise(1, 2*ChunkSize)
 	wrong, _ := noise(2, len(data))
@@ -203,7 +203,7 @@ func TestASuspendedBlobResumesOnlyWithinItsScope(t *testing.T) {
 	assert.Zero(t, s.Used())
 }
 
-func TestADamagedChunkIsWithheldAndTheCopyDropped(t *testing.T) {
+func TestADamagedChunkIsWithheldAndTheBlobRemoved(t *testing.T) {
 	s, lost := open(t, t.TempDir())
 	data, d := noise(1, 3*ChunkSize)
 	put(t, s, data)
@@ -267,7 +267,7 @@ func TestSpaceIsReservedBeforeItIsWritten(t *testing.T) {
 	assert.Zero(t, s.Used())
 }
 
-func TestFoldersRemovedFromUnderItComeBack(t *testing.T) {
+func TestDeletedDirectoriesAreRecreated(t *testing.T) {
 	dir := t.TempDir()
 	s, _ := open(t, dir)
 	require.NoError(t, errors.Join(os.RemoveAll(filepath.Join(dir, "blobs")), os.RemoveAll(filepath.Join(dir, "partial"))))
@@ -278,7 +278,7 @@ func TestFoldersRemovedFromUnderItComeBack(t *testing.T) {
 
 func FuzzSums(f *testing.F) {
 	_, d := noise(1, 1)
-	f.Add(sums{size: ChunkSize + 1, label: "public docker.io/library/nginx", chunks: []uint32{1, 2}, whole: true}.encode(d))
+	f.Add(sums{size: ChunkSize + 1, label: "public docker.io/library/nginx", chunks: []uint32{1, 2}, complete: true}.encode(d))
 	f.Add(sums{size: 1 << 30, chunks: []uint32{7}}.encode(d))
 	f.Add([]byte(sumsMagic))
 	f.Fuzz(func(t *testing.T, data []byte) {
@@ -288,7 +288,7 @@ func FuzzSums(f *testing.F) {
 		}
 		require.LessOrEqual(t, int64(len(s.chunks)), chunkCount(s.size))
 		require.True(t, bytes.HasPrefix(data, s.encode(d)))
-		require.True(t, !s.whole || int64(len(s.chunks)) == chunkCount(s.size))
+		require.True(t, !s.complete || int64(len(s.chunks)) == chunkCount(s.size))
 	})
 }
 

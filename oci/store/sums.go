@@ -14,7 +14,7 @@ import (
 // ChunkSize is the unit that is checksummed, and the most that a reader buffers.
 const ChunkSize = 128 << 10
 
-// maxLabelSize bounds the caller's note that is kept with a blob.
+// maxLabelSize bounds the caller's label that is stored with a blob.
 const maxLabelSize = 1024
 
 const sumsMagic = "kuiksum1"
@@ -25,16 +25,16 @@ func chunkCount(size int64) int64 { return (size + ChunkSize - 1) / ChunkSize }
 
 func checksum(data []byte) uint32 { return crc32.Checksum(data, crc32.MakeTable(crc32.Castagnoli)) }
 
-// sums is the file beside a blob, all numbers big-endian:
+// sums is the content of a blob's checksum file. All numbers are big-endian:
 //
 //	magic, size (8), label length (2), label, CRC of the digest and all that (4)
 //	the CRC-32C of each chunk (4 each)
-//	once the blob is whole, the CRC of those (4)
+//	once the blob is complete, the CRC of those (4)
 type sums struct {
-	size   int64
-	label  string
-	chunks []uint32
-	whole  bool
+	size     int64
+	label    string
+	chunks   []uint32
+	complete bool
 }
 
 func (s sums) header(d digest.Digest) []byte {
@@ -52,7 +52,7 @@ func appendChunks(out []byte, chunks []uint32) []byte {
 
 func (s sums) encode(d digest.Digest) []byte {
 	body := appendChunks(nil, s.chunks)
-	if s.whole {
+	if s.complete {
 		body = binary.BigEndian.AppendUint32(body, checksum(body))
 	}
 	return append(s.header(d), body...)
@@ -79,7 +79,7 @@ func decodeSums(d digest.Digest, data []byte) (sums, error) {
 		s.chunks[i] = binary.BigEndian.Uint32(body[4*i:])
 	}
 	trailer := body[4*count:]
-	s.whole = count == chunkCount(s.size) && len(trailer) == 4 && binary.BigEndian.Uint32(trailer) == checksum(body[:4*count])
+	s.complete = count == chunkCount(s.size) && len(trailer) == 4 && binary.BigEndian.Uint32(trailer) == checksum(body[:4*count])
 	return s, nil
 }
 

@@ -15,11 +15,12 @@ import (
 
 const (
 	maxBlobSize = 1 << 40
-	// Followers are woken for this many bytes, or after wakeDelay for fewer:
-	// waking them for each TLS record would cost more than the copying.
+	// Followers are woken after wakeBytes new bytes, or after wakeDelay if there are fewer. Waking them for each TLS
+	// record would cost more than the copying.
 	wakeBytes = 64 << 10
 	wakeDelay = 10 * time.Millisecond
-	// sumsBatch is how many chunks a kill may cost a resumed download.
+	// sumsBatch is how many checksums are saved at a time, and so how many chunks a resumed download may have to fetch
+	// again after a crash.
 	sumsBatch = 4
 )
 
@@ -34,11 +35,11 @@ type Writer struct {
 	file     *os.File
 	sumsFile *os.File
 	hash     hash.Hash
-	saved    int // checksums that are in sumsFile
+	saved    int // the number of checksums that are in sumsFile
 	wakeSoon *time.Timer
 
 	mu       sync.Mutex
-	chunks   []uint32 // of the chunks that are in file
+	chunks   []uint32 // the checksums of the chunks that are in file
 	tail     *chunk   // the bytes after those
 	written  int64
 	woken    int64 // written, when followers were last woken
@@ -48,8 +49,8 @@ type Writer struct {
 	users    int // the writer and its followers; the last closes file
 }
 
-// Create starts a blob, or resumes what an earlier Writer of the same scope left
-// of it. label is kept with it. The error wraps ErrNoRoom if Used would pass limit.
+// Create starts a blob, or resumes what an earlier Writer of the same scope has written of it. label is stored with the
+// blob. The error wraps ErrNoRoom if Used would exceed limit.
 func (s *Store) Create(scope string, d digest.Digest, size int64, label string, limit int64) (*Writer, error) {
 	if err := d.Validate(); err != nil {
 		return nil, fmt.Errorf("digest %q: %w", d, err)
@@ -78,10 +79,10 @@ func (s *Store) Create(scope string, d digest.Digest, size int64, label string, 
 func (w *Writer) resume() (err error) {
 	path := w.store.partialPath(w.name)
 	if w.file, err = os.OpenFile(path, os.O_RDWR|os.O_CREATE, 0o600); err != nil {
-		// Somebody may have removed a folder or put something in the way.
+		// A directory may have been deleted, or something else may be at the file's path.
 		_ = os.RemoveAll(path) // the second OpenFile reports what is still wrong
 		_ = os.RemoveAll(path + sumsSuffix)
-		if err := w.store.makeFolders(); err != nil {
+		if err := w.store.makeDirectories(); err != nil {
 			return err
 		}
 		if w.file, err = os.OpenFile(path, os.O_RDWR|os.O_CREATE, 0o600); err != nil {
@@ -98,7 +99,8 @@ func (w *Writer) resume() (err error) {
 		w.chunks = append(w.chunks, want)
 		w.written += ChunkSize
 	}
-	w.woken, w.saved = w.written, len(w.chunks)
+	w.woken = w.written
+	w.saved = len(w.chunks)
 	w.reserved.onDisk.Store(w.written)
 	if err := w.file.Truncate(w.written); err != nil {
 		return err
@@ -140,7 +142,7 @@ func (w *Writer) Fill(source io.Reader) error {
 	return nil
 }
 
-// received accounts for the tail having grown to length.
+// received records that the tail has grown to length, writes it to the file if it is full, and wakes followers.
 func (w *Writer) received(length int64) error {
 	start := int64(len(w.chunks)) * ChunkSize
 	full := length == ChunkSize || start+length == w.size
@@ -216,8 +218,8 @@ func (w *Writer) Commit() error {
 
 func (w *Writer) publish() error {
 	// The checksums are not synced, because Open can rebuild them.
-	whole := sums{size: w.size, label: w.label, chunks: w.chunks, whole: true}
-	if _, err := w.sumsFile.WriteAt(whole.encode(w.digest), 0); err != nil {
+	complete := sums{size: w.size, label: w.label, chunks: w.chunks, complete: true}
+	if _, err := w.sumsFile.WriteAt(complete.encode(w.digest), 0); err != nil {
 		return err
 	}
 	if err := w.file.Sync(); err != nil {
@@ -225,7 +227,7 @@ func (w *Writer) publish() error {
 	}
 	to := w.store.path(w.digest)
 	if _, err := os.Stat(filepath.Dir(to)); err != nil {
-		if err := w.store.makeFolders(); err != nil {
+		if err := w.store.makeDirectories(); err != nil {
 			return err
 		}
 	}
@@ -234,12 +236,12 @@ func (w *Writer) publish() error {
 	if err != nil {
 		return err
 	}
-	folder, err := os.Open(filepath.Dir(to))
+	directory, err := os.Open(filepath.Dir(to))
 	if err != nil {
 		return err
 	}
-	defer folder.Close()
-	return folder.Sync()
+	defer directory.Close()
+	return directory.Sync()
 }
 
 // moveIntoPlace renames the files to the blob's path and indexes the blob. If the
@@ -258,8 +260,7 @@ func (w *Writer) moveIntoPlace(to string) (unlinkReplaced func(), err error) {
 	return unlinkReplaced, nil
 }
 
-// Suspend ends the Writer and keeps the whole chunks for a later resume.
-// Followers fail with ErrAborted.
+// Suspend ends the Writer and keeps the complete chunks for a later resume. Followers fail with ErrAborted.
 func (w *Writer) Suspend() {
 	kept := int64(len(w.chunks)) * ChunkSize
 	if w.saveSums() != nil {

@@ -24,34 +24,37 @@ type errorEntry struct {
 	Message string `json:"message"`
 }
 
-// errChallenge is the 401 that begins every pull, and so is not worth a log line.
-var errChallenge = oci.Errorf(http.StatusUnauthorized, "UNAUTHORIZED", "ask the realm for a token; no login is needed for public images")
+// errChallenge is the 401 that begins every pull. It is not logged.
+var errChallenge = oci.Errorf(http.StatusUnauthorized, "UNAUTHORIZED",
+	"ask the realm for a token; no credential is needed for public images")
 
-// refuse also logs, because the answer to a HEAD has no body and runtimes then
-// show only the status.
-func (h *handler) refuse(w http.ResponseWriter, r *http.Request, err error) {
-	refusal := asRefusal(err)
+// writeError sends an error response. It also logs it, because the response to HEAD has no body and runtimes then show
+// only the status.
+func (h *handler) writeError(w http.ResponseWriter, r *http.Request, err error) {
+	response := asResponse(err)
 	if !errors.Is(err, errChallenge) && r.Context().Err() == nil {
 		level := slog.LevelWarn
-		if refusal.Status == http.StatusNotFound {
+		if response.Status == http.StatusNotFound {
 			level = slog.LevelInfo // clients probe for signatures that mostly do not exist
 		}
-		h.logRequest(r, level, "request refused", slog.Int("status", refusal.Status), slog.String("reason", refusal.Message))
+		h.logRequest(r, level, "request refused", slog.Int("status", response.Status), slog.String("reason", response.Message))
 	}
-	if refusal.RetryAfter > 0 {
-		w.Header().Set("Retry-After", strconv.FormatInt(int64((refusal.RetryAfter-1)/time.Second)+1, 10))
+	if response.RetryAfter > 0 {
+		w.Header().Set("Retry-After", strconv.FormatInt(int64((response.RetryAfter-1)/time.Second)+1, 10))
 	}
-	sendJSON(w, refusal.Status, "application/json", errorBody{[]errorEntry{{Code: refusal.Code, Message: refusal.Message}}})
+	sendJSON(w, response.Status, "application/json", errorBody{[]errorEntry{{Code: response.Code, Message: response.Message}}})
 }
 
-func asRefusal(err error) oci.Error {
-	refusal := oci.Error{Status: http.StatusBadGateway, Code: "UNAVAILABLE", Message: err.Error()}
+func asResponse(err error) oci.Error {
+	response := oci.Error{Status: http.StatusBadGateway, Code: "UNAVAILABLE", Message: err.Error()}
 	if known, ok := errors.AsType[*oci.Error](err); ok && known.Status >= 400 && known.Status <= 599 {
-		refusal.Status, refusal.Code, refusal.RetryAfter = known.Status, cmp.Or(known.Code, "UNKNOWN"), known.RetryAfter
+		response.Status = known.Status
+		response.Code = cmp.Or(known.Code, "UNKNOWN")
+		response.RetryAfter = known.RetryAfter
 	} else if errors.Is(err, context.Canceled) {
-		refusal.Status = http.StatusServiceUnavailable
+		response.Status = http.StatusServiceUnavailable
 	}
-	return refusal
+	return response
 }
 
 func (h *handler) logRequest(r *http.Request, level slog.Level, message string, details ...slog.Attr) {
@@ -65,7 +68,7 @@ func (h *handler) logRequest(r *http.Request, level slog.Level, message string, 
 func sendJSON[T errorBody | tokenBody | tagList | referrerIndex](w http.ResponseWriter, status int, mediaType string, value T) {
 	var body bytes.Buffer
 	encoder := json.NewEncoder(&body)
-	encoder.SetEscapeHTML(false) // which could swell a page of referrers past its limit
+	encoder.SetEscapeHTML(false) // escaping could grow a page of referrers past its limit
 	_ = encoder.Encode(value)    // these types hold nothing that can fail
 	send(w, status, mediaType, body.Bytes())
 }

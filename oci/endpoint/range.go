@@ -10,15 +10,15 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/oci"
 )
 
-// span is one byte range, before the blob's size is known.
-type span struct {
+// byteRange is one range of a Range header, before the blob's size is known.
+type byteRange struct {
 	first, last int64 // inclusive
-	suffix      bool  // then last counts bytes from the end
+	suffix      bool  // if set, last is a number of bytes at the end of the blob
 }
 
-// parseSpan returns nil where HTTP lets a server send the whole content
-// instead: for another unit, and for several ranges.
-func parseSpan(header string) (*span, error) {
+// parseRange parses a Range header. It returns nil where HTTP lets a server send the complete content instead: for
+// another unit, and for several ranges.
+func parseRange(header string) (*byteRange, error) {
 	if header == "" {
 		return nil, nil
 	}
@@ -31,11 +31,12 @@ func parseSpan(header string) (*span, error) {
 	if !strings.EqualFold(strings.TrimSpace(unit), "bytes") {
 		return nil, nil
 	}
-	var only span
+	var only byteRange
 	count := 0
 	for text := range strings.SplitSeq(list, ",") {
 		var valid bool
-		if only, valid = parseOneSpan(strings.TrimSpace(text)); !valid {
+		only, valid = parseOneRange(strings.TrimSpace(text))
+		if !valid {
 			return nil, malformed
 		}
 		count++
@@ -46,28 +47,29 @@ func parseSpan(header string) (*span, error) {
 	return &only, nil
 }
 
-func parseOneSpan(text string) (span, bool) {
+func parseOneRange(text string) (byteRange, bool) {
 	from, to, dashed := strings.Cut(text, "-")
 	first, hasFirst := parsePosition(from)
 	last, hasLast := parsePosition(to)
 	switch {
 	case from == "":
-		return span{last: last, suffix: true}, hasLast
+		return byteRange{last: last, suffix: true}, hasLast
 	case to == "":
-		return span{first: first, last: math.MaxInt64}, dashed && hasFirst
+		return byteRange{first: first, last: math.MaxInt64}, dashed && hasFirst
 	default:
-		return span{first: first, last: last}, hasFirst && hasLast && first <= last
+		return byteRange{first: first, last: last}, hasFirst && hasLast && first <= last
 	}
 }
 
-// parsePosition saturates, since a position past any blob is still well formed.
+// parsePosition returns the largest int64 on overflow, because a position past the end of any blob is still valid
+// syntax.
 func parsePosition(digits string) (int64, bool) {
 	n, err := strconv.ParseUint(digits, 10, 63)
 	return int64(n), err == nil || (errors.Is(err, strconv.ErrRange) && strings.Trim(digits, "0123456789") == "")
 }
 
-// within places the span in a blob, and reports whether it has any byte of it.
-func (s span) within(size int64) (offset, length int64, ok bool) {
+// within returns the range's position in a blob of this size, and reports whether it covers any byte of it.
+func (s byteRange) within(size int64) (offset, length int64, ok bool) {
 	if s.suffix {
 		length = min(s.last, size)
 		return size - length, length, length > 0
