@@ -1,5 +1,5 @@
-// Package bootstrap creates, at run time, what a chart cannot render the same way twice: the webhook's certificate
-// and the mesh secret.
+// Package bootstrap creates, at run time, what a chart cannot render the same way twice: the webhook's certificate,
+// the mesh secret, and the private key of a fleet's hub or member.
 //
 // Every controller pod runs it. They agree because the API server lets only one of them create or replace a Secret,
 // and the others then read that.

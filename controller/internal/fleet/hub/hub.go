@@ -1,4 +1,4 @@
-// Package hub is the hub's side of a fleet.
+// Package hub is the hub's side of a fleet. Package member is the other side, and controller/fleet/link their protocol.
 //
 // Every controller pod serves members, from a plan that it computes from the ImageSets and MemberClusters in its cache,
 // and writes what members report into the MemberClusters. The leader chooses clusters, combines the reports, and pushes

@@ -20,8 +20,8 @@ import (
 
 	"github.com/kuik-mesh/kuik-mesh/controller/api/v1alpha1"
 	"github.com/kuik-mesh/kuik-mesh/controller/fleet/link"
+	"github.com/kuik-mesh/kuik-mesh/controller/internal/bootstrap"
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/fixture"
-	"github.com/kuik-mesh/kuik-mesh/controller/internal/fleet"
 	"github.com/kuik-mesh/kuik-mesh/node/api"
 	"github.com/kuik-mesh/kuik-mesh/oci"
 	"github.com/kuik-mesh/kuik-mesh/oci/ref"
@@ -60,7 +60,7 @@ func newTestbed(t *testing.T) *testbed {
 	b.hub = New(Options{Release: release, Namespaces: []string{"shop"}, Heartbeat: 10 * time.Second, Log: log}, Dependencies{
 		Cache: b.cluster, Live: b.cluster, Settings: fixture.Settings(t), Mesh: b, Secrets: b, ImageSets: b, Events: &events.FakeRecorder{},
 	})
-	b.hubKey = fleet.AwaitIdentity(t.Context(), b.cluster, keySecret(release), "hub", log).Fingerprint()
+	b.hubKey = bootstrap.AwaitIdentity(t.Context(), b.cluster, keySecret(release), "hub", log).Fingerprint()
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	require.NoError(t, err)
 	b.address = listener.Addr().String()

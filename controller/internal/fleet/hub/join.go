@@ -18,7 +18,6 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/controller/api/v1alpha1"
 	"github.com/kuik-mesh/kuik-mesh/controller/fleet/link"
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/bootstrap"
-	"github.com/kuik-mesh/kuik-mesh/controller/internal/fleet"
 	"github.com/kuik-mesh/kuik-mesh/node/api"
 )
 
@@ -52,7 +51,7 @@ func tokenSecret(release client.ObjectKey, token link.Token) *corev1.Secret {
 
 // Issue makes a join token. The Secret that records its terms does not reveal it.
 func Issue(ctx context.Context, cluster client.Client, release client.ObjectKey, terms Terms) (link.Token, error) {
-	identity, err := fleet.ReadIdentity(ctx, cluster, keySecret(release), "hub")
+	identity, err := bootstrap.ReadIdentity(ctx, cluster, keySecret(release), "hub")
 	if apierrors.IsNotFound(err) {
 		return link.Token{}, fmt.Errorf("this is no hub, as it has no Secret %s; check the context, --namespace and --name, "+
 			"and that the controller runs with the chart's fleet.hub.enabled", keySecret(release))

@@ -18,7 +18,7 @@ import (
 
 	"github.com/kuik-mesh/kuik-mesh/controller/api/v1alpha1"
 	"github.com/kuik-mesh/kuik-mesh/controller/fleet/link"
-	"github.com/kuik-mesh/kuik-mesh/controller/internal/fleet"
+	"github.com/kuik-mesh/kuik-mesh/controller/internal/bootstrap"
 )
 
 const (
@@ -63,7 +63,7 @@ type memberHandler[Request any] func(context.Context, *call, Request, http.Respo
 // Serve answers members until ctx ends. Every controller pod runs it.
 func (h *Hub) Serve(ctx context.Context, listener net.Listener) error {
 	defer listener.Close()
-	identity := fleet.AwaitIdentity(ctx, h.deps.Live, keySecret(h.options.Release), "hub", h.options.Log)
+	identity := bootstrap.AwaitIdentity(ctx, h.deps.Live, keySecret(h.options.Release), "hub", h.options.Log)
 	if identity == nil || h.current(ctx) == nil {
 		return nil
 	}

@@ -20,7 +20,7 @@ import (
 
 	"github.com/kuik-mesh/kuik-mesh/controller/api/v1alpha1"
 	"github.com/kuik-mesh/kuik-mesh/controller/fleet/link"
-	"github.com/kuik-mesh/kuik-mesh/controller/internal/fleet"
+	"github.com/kuik-mesh/kuik-mesh/controller/internal/bootstrap"
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/fleet/copies"
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/loop"
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/peers"
@@ -101,7 +101,7 @@ func (m *Member) secret(suffix string) client.ObjectKey {
 
 // Run works until ctx ends.
 func (m *Member) Run(ctx context.Context) error {
-	identity := fleet.AwaitIdentity(ctx, m.deps.Live, m.secret("member"), m.options.Name, m.options.Log)
+	identity := bootstrap.AwaitIdentity(ctx, m.deps.Live, m.secret("member"), m.options.Name, m.options.Log)
 	if identity == nil {
 		return nil
 	}

@@ -18,8 +18,8 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/kuik-mesh/kuik-mesh/controller/fleet/link"
+	"github.com/kuik-mesh/kuik-mesh/controller/internal/bootstrap"
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/fixture"
-	"github.com/kuik-mesh/kuik-mesh/controller/internal/fleet"
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/settings"
 	"github.com/kuik-mesh/kuik-mesh/node/api"
 )
@@ -49,7 +49,7 @@ func TestARefusedTokenIsReportedAndNotSentAgainAtOnce(t *testing.T) {
 	recorder := events.NewFakeRecorder(10)
 	m := New(Options{Release: client.ObjectKey{Name: "kuik-mesh"}, Hub: address, Log: slog.New(slog.DiscardHandler)},
 		Dependencies{Live: cluster, Settings: &settings.Store{Cache: cluster}, Events: recorder})
-	identity := fleet.AwaitIdentity(t.Context(), cluster, m.secret("member"), "paris", m.options.Log)
+	identity := bootstrap.AwaitIdentity(t.Context(), cluster, m.secret("member"), "paris", m.options.Log)
 	s := &session{member: m, identity: identity, markConnectTried: func() {}}
 	_, err := s.run(t.Context())
 	require.ErrorContains(t, err, "there is no join token")

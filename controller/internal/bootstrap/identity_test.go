@@ -1,4 +1,4 @@
-package fleet
+package bootstrap
 
 import (
 	"log/slog"
@@ -8,7 +8,6 @@ import (
 	"github.com/stretchr/testify/require"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
-	"github.com/kuik-mesh/kuik-mesh/controller/internal/bootstrap"
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/fixture"
 )
 
@@ -19,9 +18,9 @@ func TestAKeyIsCreatedOnceAndNeverReplaced(t *testing.T) {
 	first := AwaitIdentity(t.Context(), cluster, key, "paris", log)
 	assert.Equal(t, first.Fingerprint(), AwaitIdentity(t.Context(), cluster, key, "paris", log).Fingerprint())
 
-	damaged := bootstrap.Generated(key.Namespace, key.Name)
+	damaged := Generated(key.Namespace, key.Name)
 	damaged.Data = map[string][]byte{keyEntry: []byte("not a key")}
 	require.NoError(t, cluster.Update(t.Context(), damaged))
-	_, err := readOrCreate(t.Context(), cluster, key, "paris")
+	_, err := readOrCreateIdentity(t.Context(), cluster, key, "paris")
 	require.ErrorContains(t, err, "is damaged")
 }

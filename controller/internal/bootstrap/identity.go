@@ -1,8 +1,4 @@
-// Package fleet has what both sides of a fleet need: the Secret in which a hub or a member keeps its private key.
-//
-// The rest is in the packages below it. hub and member are the two sides, placement decides which members get an
-// ImageSet, and copies writes it into a member's cluster. The protocol is in controller/fleet/link.
-package fleet
+package bootstrap
 
 import (
 	"context"
@@ -15,14 +11,11 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/kuik-mesh/kuik-mesh/controller/fleet/link"
-	"github.com/kuik-mesh/kuik-mesh/controller/internal/bootstrap"
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/loop"
 )
 
-const (
-	keyEntry = "key.pem"
-	timeout  = 10 * time.Second
-)
+// keyEntry is where a Secret has the private key of a fleet's hub or member.
+const keyEntry = "key.pem"
 
 // ReadIdentity returns the identity that has the key in a Secret and the given name.
 func ReadIdentity(ctx context.Context, cluster client.Reader, secret client.ObjectKey, name string) (*link.Identity, error) {
@@ -41,7 +34,7 @@ func ReadIdentity(ctx context.Context, cluster client.Reader, secret client.Obje
 func AwaitIdentity(ctx context.Context, cluster client.Client, secret client.ObjectKey, name string, log *slog.Logger) *link.Identity {
 	backoff := loop.Backoff{Initial: time.Second, Max: 30 * time.Second}
 	for retries := 0; ; retries++ {
-		identity, err := readOrCreate(ctx, cluster, secret, name)
+		identity, err := readOrCreateIdentity(ctx, cluster, secret, name)
 		if err == nil || ctx.Err() != nil {
 			return identity
 		}
@@ -50,14 +43,14 @@ func AwaitIdentity(ctx context.Context, cluster client.Client, secret client.Obj
 	}
 }
 
-func readOrCreate(ctx context.Context, cluster client.Client, secret client.ObjectKey, name string) (*link.Identity, error) {
-	ctx, cancel := context.WithTimeout(ctx, timeout)
+func readOrCreateIdentity(ctx context.Context, cluster client.Client, secret client.ObjectKey, name string) (*link.Identity, error) {
+	ctx, cancel := context.WithTimeout(ctx, checkTimeout)
 	defer cancel()
 	identity, err := ReadIdentity(ctx, cluster, secret, name)
 	if !apierrors.IsNotFound(err) {
 		return identity, err
 	}
-	created := bootstrap.Generated(secret.Namespace, secret.Name)
+	created := Generated(secret.Namespace, secret.Name)
 	created.Data = map[string][]byte{keyEntry: link.NewKey()}
 	if err := cluster.Create(ctx, created); client.IgnoreAlreadyExists(err) != nil { // another controller pod may have been first
 		return nil, err
