@@ -22,41 +22,21 @@ import (
 )
 
 const (
-	// surveyEvery is how soon a file that k3s or a configuration tool has written anew has the peer in it again.
-	surveyEvery = 3 * time.Second
-	faultsShown = 3
+	// refreshEvery is how soon the peer is added back to a hosts.toml that k3s or a configuration tool has rewritten.
+	refreshEvery = 3 * time.Second
+	faultsShown  = 3
 )
 
-// Mirroring says who, if anybody, makes the peer the runtime's mirror.
-type Mirroring string
-
-// The kinds of Mirroring.
-const (
-	NoMirror      Mirroring = "off"
-	ByThePeer     Mirroring = "containerd"
-	ByTheOperator Mirroring = "manual"
-)
-
-// Config says where the runtime's files are. The paths are the node's own, and any may be empty.
-type Config struct {
-	// Root is where this process sees the node's files.
-	Root string
-	// Hosts is containerd's host configuration, ConfigFile its main settings, and Content its content store.
-	Hosts, ConfigFile, Content string
-	Mirror                     Mirroring
-	// Images, if set, lists the runtime's images, which shows the pulls that pass a mirror by.
-	Images func(context.Context) ([]Image, error)
-}
-
-// Node is a peer's dealings with the runtime beside it.
+// Node connects a peer to the container runtime on its node.
 type Node struct {
-	Config
-	files    fs.FS
-	endpoint string
-	log      *slog.Logger
-	witness  *witness
+	config         Config
+	files          fs.FS
+	endpoint       string
+	log            *slog.Logger
+	bypassDetector *bypassDetector
 
-	mu        sync.Mutex
+	mu sync.Mutex
+	// held is the shared lock on the hosts directory, while the peer is registered.
 	held      *os.File
 	withdrawn bool
 
@@ -66,48 +46,51 @@ type Node struct {
 
 // New checks the configuration. endpoint is empty if the peer has no fixed one.
 func New(config Config, endpoint string, log *slog.Logger) (*Node, error) {
-	config.Root, config.Mirror = path.Clean(cmp.Or(config.Root, "/")), cmp.Or(config.Mirror, NoMirror)
-	n := &Node{Config: config, files: os.DirFS(config.Root), endpoint: endpoint, log: log, witness: newWitness()}
+	config.Root = path.Clean(cmp.Or(config.Root, "/"))
+	config.Mirror = cmp.Or(config.Mirror, NoMirror)
+	n := &Node{config: config, files: os.DirFS(config.Root), endpoint: endpoint, log: log, bypassDetector: newBypassDetector()}
 	if config.Mirror == ByThePeer && (config.Hosts == "" || endpoint == "") {
 		return nil, errors.New("--mirror=containerd needs a fixed port in --listen, and --containerd-hosts, such as " + defaultHostsDir)
 	}
 	for flag, dir := range map[string]string{"--containerd-hosts": config.Hosts, "--containerd-content": config.Content} {
 		if info, err := fs.Stat(n.files, relative(dir)); dir != "" && (err != nil || !info.IsDir() || !path.IsAbs(dir)) {
-			return nil, fmt.Errorf("%s %q is not the absolute path of a folder under %s; correct it, or make the folder", flag, dir, config.Root)
+			return nil, fmt.Errorf("%s %q is not the absolute path of a directory under %s; correct it, or make the directory",
+				flag, dir, config.Root)
 		}
 	}
 	return n, nil
 }
 
-// Mirrors reports whether the runtime has other sources than this peer.
-func (n *Node) Mirrors() bool { return n.Mirror != NoMirror }
+// Mirrors reports whether the peer is the runtime's mirror, so that the runtime has other sources to fall back on.
+func (n *Node) Mirrors() bool { return n.config.Mirror != NoMirror }
 
-// HostsOf returns the node's own way to a registry, or nothing if that is the ordinary one.
+// HostsOf returns the mirrors and TLS settings that the node has for a registry, or nil if it has only the defaults.
 func (n *Node) HostsOf(registry string) []upstream.Host {
-	if n.Hosts == "" {
+	if n.config.Hosts == "" {
 		return nil
 	}
-	name, found := hostsFileFor(n.files, []string{n.Hosts}, registry)
+	name, found := hostsFileFor(n.files, []string{n.config.Hosts}, registry)
 	if !found {
 		return nil
 	}
-	hosts, _ := hostsIn(n.files, path.Dir(name), n.endpoint) // Problems tells
+	hosts, _ := hostsIn(n.files, path.Dir(name), n.endpoint) // Problems reports the error
 	if reflect.DeepEqual(hosts, []upstream.Host{{}}) {
 		return nil
 	}
 	return hosts
 }
 
-// ContentStore returns what opens a manifest or a blob that containerd has stored, or nil. The caller must verify it.
+// ContentStore returns a function that opens a manifest or a blob in containerd's content store, or nil if
+// no store is configured. The caller must verify the content against its digest.
 func (n *Node) ContentStore() func(digest.Digest) (fs.File, error) {
-	if n.Content == "" {
+	if n.config.Content == "" {
 		return nil
 	}
 	return func(d digest.Digest) (fs.File, error) {
 		if err := d.Validate(); err != nil {
 			return nil, err
 		}
-		return n.files.Open(path.Join(relative(n.Content), "blobs", d.Algorithm().String(), d.Encoded()))
+		return n.files.Open(path.Join(relative(n.config.Content), "blobs", d.Algorithm().String(), d.Encoded()))
 	}
 }
 
@@ -115,36 +98,36 @@ func (n *Node) ContentStore() func(digest.Digest) (fs.File, error) {
 func (n *Node) Run(ctx context.Context) {
 	var watching sync.WaitGroup
 	defer watching.Wait()
-	if n.Mirrors() && n.Images != nil {
-		watching.Go(func() { n.witness.follow(ctx, n.Images) })
+	if n.Mirrors() && n.config.Images != nil {
+		watching.Go(func() { n.bypassDetector.follow(ctx, n.config.Images) })
 	}
-	for n.Hosts != "" {
+	for n.config.Hosts != "" {
 		select {
 		case <-ctx.Done():
 			return
-		case <-time.After(surveyEvery):
+		case <-time.After(refreshEvery):
 			n.Survey()
 		}
 	}
 }
 
-// Survey registers the peer, if that is its task, and notes what is wrong with the settings.
+// Survey registers the peer as a mirror if it is configured to, and records what is wrong with the host settings.
 func (n *Node) Survey() {
-	if n.Hosts == "" {
+	if n.config.Hosts == "" {
 		return
 	}
 	var unregistered, unreadable []string
 	n.mu.Lock()
-	if n.Mirror == ByThePeer && !n.withdrawn {
+	if n.config.Mirror == ByThePeer && !n.withdrawn {
 		unregistered = n.register()
 	}
 	n.mu.Unlock()
-	all, err := folders(n.files, n.Hosts)
+	all, err := registryDirs(n.files, n.config.Hosts)
 	if err != nil {
 		unreadable = append(unreadable, err.Error())
 	}
-	for _, folder := range all {
-		if _, err := hostsIn(n.files, folder, n.endpoint); err != nil {
+	for _, dir := range all {
+		if _, err := hostsIn(n.files, dir, n.endpoint); err != nil {
 			unreadable = append(unreadable, strings.Split(err.Error(), "\n")...)
 		}
 	}
@@ -158,10 +141,10 @@ func (n *Node) Survey() {
 	n.unregistered, n.unreadable = unregistered, unreadable
 }
 
-// Asked notes that the runtime has come to the peer for an image of this registry.
-func (n *Node) Asked(registry string) { n.witness.asked(registry) }
+// Asked records that the runtime has requested an image of this registry from the peer.
+func (n *Node) Asked(registry string) { n.bypassDetector.asked(registry) }
 
-// Problems does no I/O.
+// Problems returns what the last Survey and the mirror-bypass detector have found. It does no I/O.
 func (n *Node) Problems() (found []api.Problem) {
 	n.faultsMu.Lock()
 	defer n.faultsMu.Unlock()
@@ -173,12 +156,12 @@ func (n *Node) Problems() (found []api.Problem) {
 			found = append(found, code.Problem(strings.Join(faults, "; ")))
 		}
 	}
-	add(api.CodeMirrorIgnored, slices.Concat(n.unregistered, n.witness.bypasses()))
+	add(api.CodeMirrorIgnored, slices.Concat(n.unregistered, n.bypassDetector.bypasses()))
 	add(api.CodeHostsUnreadable, slices.Compact(slices.Clone(n.unreadable)))
 	return found
 }
 
-// Checks is what a diagnosis can say of the runtime, given the files that this peer sees.
+// Checks returns the doctor's checks of the runtime, as far as this peer can see its files.
 func (n *Node) Checks() (checks []api.Check) {
 	n.Survey()
 	for _, problem := range n.Problems() {
@@ -189,10 +172,10 @@ func (n *Node) Checks() (checks []api.Check) {
 		checks = append(checks, finding(result, problem.Cure, "%s", problem.Message))
 	}
 	switch {
-	case n.Mirror == ByThePeer && checks == nil:
-		checks = append(checks, finding(api.ResultOK, "", "%s has this peer as the first mirror of every registry", n.Hosts))
-	case !n.Mirrors() && n.Hosts != "" && n.endpoint != "":
-		checks = append(checks, checkHosts(n.files, []string{n.Hosts}, n.endpoint))
+	case n.config.Mirror == ByThePeer && checks == nil:
+		checks = append(checks, finding(api.ResultOK, "", "%s has this peer as the first mirror of every registry", n.config.Hosts))
+	case !n.Mirrors() && n.config.Hosts != "" && n.endpoint != "":
+		checks = append(checks, checkHosts(n.files, []string{n.config.Hosts}, n.endpoint))
 	}
 	return checks
 }

@@ -1,101 +1,43 @@
-// Package runtimes deals with the files of a node's container runtime. It says whether
-// they let the runtime pull from a peer, and gives the peer the runtime's CAs, mirrors and content.
+// Package runtimes works with the files of a node's container runtime. It has three jobs:
 //
-// Only as containerd's mirror does a peer change anything: it adds one marked section
-// to each hosts.toml, and removing that gives back the file as it was.
+//   - hosts_*.go read containerd's hosts.toml files, so that the peer uses the same CAs and mirrors, and
+//     register the peer as a mirror in them.
+//   - check*.go check whether the settings of containerd and CRI-O let them pull from the peer.
+//   - bypass.go detects pulls that bypass the peer although it is a mirror.
+//
+// Node runs these for one peer, and also opens containerd's content store.
+//
+// A peer changes files only as containerd's mirror. It adds one marked section to each
+// hosts.toml, and removing that section restores the file exactly.
 package runtimes
 
 import (
-	"bytes"
-	"cmp"
-	"errors"
-	"fmt"
-	"io"
-	"io/fs"
-	"path"
-	"slices"
-	"strings"
-
-	"github.com/pelletier/go-toml/v2"
-
-	"github.com/kuik-mesh/kuik-mesh/node/api"
+	"context"
 )
 
+// Mirroring says who, if anybody, makes the peer the runtime's mirror.
+type Mirroring string
+
+// The kinds of Mirroring.
 const (
-	maxFileSize   = 1 << 20
-	byteOrderMark = "\ufeff"
+	NoMirror      Mirroring = "off"
+	ByThePeer     Mirroring = "containerd"
+	ByTheOperator Mirroring = "manual"
 )
 
-// Check looks at each runtime that runs on the node whose files are under root.
-func Check(root fs.FS, endpoint string) []api.Check {
-	var checks []api.Check
-	// k3s and RKE2 share a socket, so there the settings tell which it is.
-	for _, c := range []containerd{
-		{"run/containerd/containerd.sock", "etc/containerd/config.toml", false},
-		{"run/k3s/containerd/containerd.sock", "var/lib/rancher/k3s/agent/etc/containerd/config.toml", true},
-		{"run/k3s/containerd/containerd.sock", "var/lib/rancher/rke2/agent/etc/containerd/config.toml", true},
-	} {
-		if exists(root, c.socket) && (!c.generated || exists(root, c.config)) {
-			checks = append(checks, c.check(root, endpoint))
-		}
-	}
-	if slices.ContainsFunc([]string{"run/crio/crio.sock", "var/run/crio/crio.sock"}, func(socket string) bool { return exists(root, socket) }) {
-		checks = append(checks, checkCRIO(root, endpoint))
-	}
-	return checks
+// Config says where the runtime's files are. The paths are the node's own, and any may be empty.
+type Config struct {
+	// Root is where this process sees the node's files.
+	Root string
+	// Hosts is containerd's host configuration, ConfigFile its main settings, and Content its content store.
+	Hosts, ConfigFile, Content string
+	Mirror                     Mirroring
+	// Images, if set, lists the runtime's images, from which the peer detects pulls that bypass it as a mirror.
+	Images func(context.Context) ([]Image, error)
 }
 
-// exists counts a file that only root may look at.
-func exists(root fs.FS, name string) bool {
-	_, err := fs.Stat(root, name)
-	return err == nil || errors.Is(err, fs.ErrPermission)
-}
-
-// read leaves into as it is if there is no such file.
-func read[T any](root fs.FS, name string, into *T) error {
-	text, err := readFile(root, name)
-	if err != nil {
-		return err
-	}
-	return decode(text, into)
-}
-
-// readFile takes a missing file for an empty one.
-func readFile(root fs.FS, name string) ([]byte, error) {
-	file, err := root.Open(name)
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil, nil
-	} else if err != nil {
-		return nil, err
-	}
-	defer file.Close()
-	text, err := io.ReadAll(io.LimitReader(file, maxFileSize+1))
-	if len(text) > maxFileSize {
-		return nil, fmt.Errorf("it has more than %d bytes", maxFileSize)
-	}
-	return text, err
-}
-
-// relative spells a path of the node as an fs.FS wants it.
-func relative(name string) string { return cmp.Or(strings.TrimPrefix(path.Join("/", name), "/"), ".") }
-
-func decode[T any](text []byte, into *T) error {
-	err := toml.Unmarshal(bytes.TrimPrefix(text, []byte(byteOrderMark)), into)
-	if syntax, ok := errors.AsType[*toml.DecodeError](err); ok {
-		line, _ := syntax.Position()
-		return fmt.Errorf("line %d: %w", line, err)
-	}
-	return err
-}
-
-func finding(result api.Result, cure, format string, args ...any) api.Check {
-	return api.Check{Step: api.StepRuntime, Result: result, Message: fmt.Sprintf(format, args...), Cure: cure}
-}
-
-func unreadable(name string, err error) api.Check {
-	cure := "Mend that file."
-	if errors.Is(err, fs.ErrPermission) {
-		cure = "Run this as root."
-	}
-	return finding(api.ResultWarning, cure, "/%s cannot be read: %v", name, err)
+// Image is an image that the runtime has.
+type Image struct {
+	Names []string
+	Size  int64
 }

@@ -21,14 +21,15 @@ type registryEntry struct {
 	Blocked  bool   `toml:"blocked"`
 }
 
-// checkCRIO looks for the entry without which CRI-O insists on TLS, on localhost too. A later file replaces an earlier one's.
+// checkCRIO looks for the registries.conf entry that allows plain HTTP to the endpoint. Without it CRI-O
+// requires TLS, even on localhost. An entry in a later file replaces one in an earlier file.
 func checkCRIO(root fs.FS, endpoint string) api.Check {
 	dropIns, _ := fs.Glob(root, registriesConf+".d/*.conf") // the pattern is valid
 	var entry registryEntry
 	var source string
 	for _, name := range append([]string{registriesConf}, dropIns...) {
 		var file registriesFile
-		if err := read(root, name, &file); err != nil {
+		if err := readTOML(root, name, &file); err != nil {
 			return unreadable(name, err)
 		}
 		for _, candidate := range file.Registries {
@@ -37,7 +38,8 @@ func checkCRIO(root fs.FS, endpoint string) api.Check {
 			}
 		}
 	}
-	cure := fmt.Sprintf(`Put these three lines in /%s, and reload CRI-O: [[registry]], location = %q, insecure = true`, cmp.Or(source, registriesConf+".d/kuik-mesh.conf"), endpoint)
+	cure := fmt.Sprintf(`Put these three lines in /%s, and reload CRI-O: [[registry]], location = %q, insecure = true`,
+		cmp.Or(source, registriesConf+".d/kuik-mesh.conf"), endpoint)
 	switch {
 	case entry.Blocked:
 		return finding(api.ResultFailed, cure, "CRI-O is told to block %s, by /%s", endpoint, source)

@@ -13,8 +13,8 @@ import (
 	"strings"
 )
 
-// The peer adds one marked section to a hosts.toml. All that undoing it needs is in the
-// section itself, so there is no backup to go stale while the operator edits the rest.
+// The peer adds one marked section to a hosts.toml. The section itself records all that is needed to
+// remove it, so there is no backup that could go stale while the operator edits the rest of the file.
 const (
 	sectionBegin = "# kuik-mesh: begin. The peer keeps these lines, and removes them when it stops."
 	sectionEnd   = "# kuik-mesh: end."
@@ -22,23 +22,26 @@ const (
 
 var sectionPattern = regexp.MustCompile(`(?s)(?:\r?\n)?# kuik-mesh: begin\.([^\n]*)\n.*?# kuik-mesh: end\.(?:\r?\n)?`)
 
-// creation is what was not there before the section, as its first line says it.
+// creation is what the peer had to create to add the section, as written on the section's first line.
+// Every release must recognise these exact words to clean up after another.
 type creation string
 
 const (
 	madeNothing creation = ""
 	madeFile    creation = " It made this file."
-	madeFolder  creation = " It made this folder."
+	madeDir     creation = " It made this folder."
 )
 
-// withoutSection returns the operator's part of a file.
+// withoutSection returns the operator's part of a file, and what the peer created for its section.
 func withoutSection(text []byte) ([]byte, creation) {
 	at := sectionPattern.FindSubmatchIndex(text)
 	if at == nil {
 		return text, madeNothing
 	}
-	before, after, made := text[:at[0]], text[at[1]:], madeNothing
-	for _, c := range []creation{madeFile, madeFolder} {
+	before := text[:at[0]]
+	after := text[at[1]:]
+	made := madeNothing
+	for _, c := range []creation{madeFile, madeDir} {
 		if bytes.Contains(text[at[2]:at[3]], []byte(c)) {
 			made = c
 		}
@@ -49,8 +52,8 @@ func withoutSection(text []byte) ([]byte, creation) {
 	return slices.Concat(before, after), made
 }
 
-// withSection makes the endpoint the first host. certificates are those of the folder, which
-// containerd finds by itself only for as long as there is no hosts.toml.
+// withSection adds a section that makes the endpoint the first host. If the file is new, the section also lists
+// the directory's certificates, because containerd finds those by itself only while there is no hosts.toml.
 func withSection(own []byte, made creation, certificates hostEntry, endpoint string) ([]byte, error) {
 	file, err := parseHosts(own)
 	if err != nil {
@@ -78,31 +81,33 @@ func withSection(own []byte, made creation, certificates hostEntry, endpoint str
 	}
 	fmt.Fprintf(&section, "[host.%q]\n  capabilities = [\"pull\", \"resolve\"]\n%s\n", "http://"+endpoint, sectionEnd)
 	text := slices.Concat(own[:file.firstTable], []byte(section.String()), own[file.firstTable:])
-	// containerd would only log a broken file, and go on without the operator's settings.
+	// Never write a broken file: containerd would only log that, and go on without the operator's settings.
 	if _, err := parseHosts(text); err != nil {
 		return nil, fmt.Errorf("no host can be added to it as it is written: %w", err)
 	}
 	return text, nil
 }
 
-// addSection registers the endpoint in one folder, which it makes if need be.
-func addSection(root, folder, endpoint string) error {
-	name, files := filepath.Join(root, folder, hostsName), os.DirFS(root)
-	old, err := readFile(files, path.Join(folder, hostsName))
+// addSection registers the endpoint in one registry's directory, and creates the directory if it is missing.
+func addSection(root, dir, endpoint string) error {
+	name := filepath.Join(root, dir, hostsName)
+	files := os.DirFS(root)
+	old, err := readFile(files, path.Join(dir, hostsName))
 	if err != nil {
 		return err
 	}
 	own, made := withoutSection(old)
 	info, err := os.Lstat(name)
 	if errors.Is(err, fs.ErrNotExist) {
-		if made = madeFile; os.Mkdir(filepath.Dir(name), 0o755) == nil {
-			made = madeFolder
+		made = madeFile
+		if os.Mkdir(filepath.Dir(name), 0o755) == nil {
+			made = madeDir
 		}
 	}
-	text, err := withSection(own, made, certificatesIn(files, folder), endpoint)
+	text, err := withSection(own, made, certificatesIn(files, dir), endpoint)
 	switch {
 	case info != nil && !info.Mode().IsRegular() && (len(old) == 0 || !bytes.Equal(text, old)):
-		return errors.New("it is a link, and so is something else's to change")
+		return errors.New("it is a link, so something else manages it")
 	case err != nil:
 		return err
 	case bytes.Equal(text, old):
@@ -111,10 +116,10 @@ func addSection(root, folder, endpoint string) error {
 	return replace(name, old, text)
 }
 
-// removeSection reports whether there was one.
-func removeSection(root, folder string) (bool, error) {
-	name := filepath.Join(root, folder, hostsName)
-	old, err := readFile(os.DirFS(root), path.Join(folder, hostsName))
+// removeSection removes the peer's section, and any file or directory created for it. It reports whether there was a section.
+func removeSection(root, dir string) (bool, error) {
+	name := filepath.Join(root, dir, hostsName)
+	old, err := readFile(os.DirFS(root), path.Join(dir, hostsName))
 	own, made := withoutSection(old)
 	switch {
 	case err != nil || len(own) == len(old):
@@ -122,13 +127,15 @@ func removeSection(root, folder string) (bool, error) {
 	case made == madeNothing || len(own) > 0:
 		return true, replace(name, old, own)
 	}
-	if err = os.Remove(name); made == madeFolder {
+	err = os.Remove(name)
+	if made == madeDir {
 		_ = os.Remove(filepath.Dir(name)) // it stays if somebody has put something in it
 	}
 	return true, err
 }
 
-// replace changes a file in one step, since containerd may read it at any moment. It gives way to an edit made meanwhile.
+// replace changes a file atomically, since containerd may read it at any moment.
+// It fails if the file no longer has the content old, so that a concurrent edit is not lost.
 func replace(name string, old, text []byte) error {
 	mode := fs.FileMode(0o644)
 	if info, err := os.Stat(name); err == nil {
