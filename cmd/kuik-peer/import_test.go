@@ -58,7 +58,7 @@ func TestAClassicArchiveIsImportedFromZstdOnlyIfItIsWhole(t *testing.T) {
 	for cause, content := range map[string][]byte{
 		"zstd compression is damaged": badTrailer,
 		"cut short":                   plain.Bytes()[:plain.Len()/2],
-		"not a whole tar file":        []byte("<html>Not Found</html>"),
+		"not a complete tar file":     []byte("<html>Not Found</html>"),
 		"no archive of images":        nil,
 	} {
 		_, err := importFile(t, content)

@@ -39,14 +39,16 @@ func (h *handler) parseRequest(r *http.Request) (request, error) {
 	query := r.URL.Query()
 	req := request{namespace: query.Get("ns")}
 	var err error
-	if req.mirrored, err = mirroredRegistry(r, req.namespace); err != nil {
+	req.mirrored, err = mirroredRegistry(r, req.namespace)
+	if err != nil {
 		return request{}, err
 	}
 	if r.URL.Path == "/v2/" || r.URL.Path == "/v2" {
 		return req, nil
 	}
 	var last string
-	if req.name, req.resource, last, err = splitRoute(r.URL.Path); err != nil {
+	req.name, req.resource, last, err = splitRoute(r.URL.Path)
+	if err != nil {
 		return request{}, err
 	}
 	if req.mirrored != "" {
@@ -66,7 +68,8 @@ func (h *handler) parseRequest(r *http.Request) (request, error) {
 		}
 		req.image.Tag = last
 	default:
-		if req.image.Digest, err = ref.ParseDigest(last); err != nil {
+		req.image.Digest, err = ref.ParseDigest(last)
+		if err != nil {
 			return request{}, oci.Errorf(http.StatusBadRequest, "DIGEST_INVALID", "%v", err)
 		}
 	}
@@ -123,11 +126,13 @@ func mirroredRegistry(r *http.Request, namespace string) (string, error) {
 func loopbackPort(address string) (port uint64, local bool) {
 	host, digits, err := net.SplitHostPort(address)
 	if err != nil {
-		if host, digits, err = net.SplitHostPort(address + ":80"); err != nil {
+		host, digits, err = net.SplitHostPort(address + ":80")
+		if err != nil {
 			return 0, false
 		}
 	}
-	if port, err = strconv.ParseUint(digits, 10, 16); err != nil {
+	port, err = strconv.ParseUint(digits, 10, 16)
+	if err != nil {
 		return 0, false
 	}
 	if addr, err := netip.ParseAddr(host); err == nil {

@@ -19,12 +19,13 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/oci/manifest"
 )
 
-// Archive is an archive from any tool, checked from end to end.
+// Archive is an image archive, written by any tool, whose content has been verified.
 type Archive struct {
 	Images []Image
 	// Unnamed are the images that are left out, because the archive does not say which repository they belong to.
 	Unnamed []digest.Digest
-	// Converted is set for a classic 'docker save' archive. Its manifests are made here, so their digests are not the registry's.
+	// Converted is set for a classic 'docker save' archive. Its manifests are generated here, so their digests differ
+	// from the registry's.
 	Converted bool
 
 	// blobs are verified. They include the manifests.
@@ -39,9 +40,9 @@ func Decompress(from io.Reader) (content io.ReadCloser, compressed bool, err err
 	return content, format != compression.None, err
 }
 
-// Check reads a whole uncompressed archive: an OCI layout, or what 'docker save' writes. It fails unless
-// every blob matches its digest, and every image has all its layers for at least one platform.
-// rename, if given, is the name of the archive's only image.
+// Check reads a complete uncompressed archive: an OCI layout, or what 'docker save' writes. It fails unless every blob
+// matches its digest, and every image has all its layers for at least one platform. rename, if given, is the name of the
+// archive's only image.
 func Check(file io.ReaderAt, size int64, rename string) (*Archive, error) {
 	content, compressed, err := Decompress(io.NewSectionReader(file, 0, size))
 	if err == nil {
@@ -71,19 +72,19 @@ func Check(file io.ReaderAt, size int64, rename string) (*Archive, error) {
 		switch {
 		case err != nil:
 			return nil, fmt.Errorf("%s: %w", image.Name, err)
-		case !files.Terminated && (root.unusable != nil || len(root.lacking) > 0):
+		case !files.Terminated && (root.unusable != nil || len(root.missing) > 0):
 			return nil, fmt.Errorf("it is cut short, and lacks part of %s; copy the archive again", image.Name)
 		case root.unusable != nil:
-			return nil, fmt.Errorf("%s: %w; pull the image whole, and save it again", image.Name, root.unusable)
+			return nil, fmt.Errorf("%s: %w; pull the complete image, and save it again", image.Name, root.unusable)
 		}
-		// No digest covers index.json, so the manifest's own word is the safer one.
+		// No digest protects index.json, so prefer the media type that the manifest itself states.
 		a.Images[i].MediaType = cmp.Or(root.mediaType, image.MediaType)
 	}
 	return a, nil
 }
 
-// load verifies the archive's blobs and returns its entries. Where it has both formats, as from
-// Docker 25 on, the OCI layout counts, since it may have the registry's own manifests.
+// load verifies the archive's blobs and returns its entries. If it has both formats, as from Docker 25 on, the OCI
+// layout is preferred, because it may have the registry's original manifests.
 func (a *Archive) load(files *tarindex.Index, renamed bool) ([]v1.Descriptor, error) {
 	index, isLayout := files.Find(v1.ImageIndexFile)
 	_, isClassic := files.Find(dockersave.ListFile)
@@ -119,7 +120,8 @@ func checkLayoutVersion(files *tarindex.Index) error {
 	var layout v1.ImageLayout
 	err := json.NewDecoder(io.LimitReader(files.Open(file), manifest.MaxSize)).Decode(&layout)
 	if err != nil || layout.Version != v1.ImageLayoutVersion {
-		return fmt.Errorf("its %s file is damaged, or not of version %s; copy or save the archive again", v1.ImageLayoutFile, v1.ImageLayoutVersion)
+		return fmt.Errorf("its %s file is damaged, or not of version %s; copy or save the archive again", v1.ImageLayoutFile,
+			v1.ImageLayoutVersion)
 	}
 	return nil
 }
@@ -171,17 +173,17 @@ func (a *Archive) open(d digest.Digest) *io.SectionReader {
 	return io.NewSectionReader(a.blobs[d], 0, a.blobs[d].Size())
 }
 
-// Platforms returns, sorted, the platforms of one of the archive's images that it has whole, and those that
-// the image's index lists besides. Both are empty for an image without an index.
-func (a *Archive) Platforms(image Image) (whole, lacking []string) {
+// Platforms returns, sorted, the platforms of an image that are complete in the archive, and the others that the image's
+// index lists. Both are empty for an image without an index.
+func (a *Archive) Platforms(image Image) (complete, missing []string) {
 	root := a.manifests[image.Name.Digest]
 	if root == nil {
 		return nil, nil
 	}
-	return platformNames(root.whole), platformNames(root.lacking)
+	return platformNames(root.complete), platformNames(root.missing)
 }
 
-// Rewrite writes what the images need, in the order that Stream takes. It leaves out the platforms that are not whole.
+// Rewrite writes the content of the images, in the order that Stream requires. It leaves out incomplete platforms.
 func (a *Archive) Rewrite(to io.Writer) error {
 	w, err := Write(to, a.Images)
 	if err != nil {

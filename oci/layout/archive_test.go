@@ -27,7 +27,8 @@ func classic(tb testing.TB, tagLists ...string) []file {
 		config := fmt.Appendf(nil, `{"rootfs":{"diff_ids":[%q,%q]}}`, digest.FromString("base"), digest.FromString(layer))
 		configName := digest.FromBytes(config).Encoded() + ".json"
 		files = append(files, file{"./" + configName, config}, file{"./" + layer + "/layer.tar", []byte(layer)})
-		entries = append(entries, fmt.Sprintf(`{"Config":%q,"RepoTags":%s,"Layers":["base/layer.tar","./%s/layer.tar"]}`, configName, tags, layer))
+		entries = append(entries,
+			fmt.Sprintf(`{"Config":%q,"RepoTags":%s,"Layers":["base/layer.tar","./%s/layer.tar"]}`, configName, tags, layer))
 	}
 	return append(files, file{"./manifest.json", []byte("[" + strings.Join(entries, ",") + "]")})
 }
@@ -117,7 +118,7 @@ func TestNamesAreReadAsEachToolWritesThem(t *testing.T) {
 	}
 }
 
-func TestOfBothFormatsTheLayoutCountsIfItHasNames(t *testing.T) {
+func TestTheLayoutIsPreferredToTheClassicFormatIfItHasNames(t *testing.T) {
 	image := small()
 	archive, err := check(pack(t, append(classic(t, `["classic:1"]`), foreign(image, "layout:1")...)), "")
 	require.NoError(t, err)
@@ -138,7 +139,7 @@ func TestADamagedLayoutIsNotTakenForAClassicArchive(t *testing.T) {
 	require.ErrorContains(t, err, "not of version 1.0.0")
 }
 
-func TestOnlyTheWholePlatformsAreTaken(t *testing.T) {
+func TestOnlyCompletePlatformsAreImported(t *testing.T) {
 	for _, nested := range []bool{false, true} {
 		image := testregistry.NewImage(testregistry.Spec{
 			Layers: []int64{100}, Platforms: []string{"linux/amd64", "linux/arm64", "linux/s390x"}, Attestation: true, Nested: nested,
@@ -147,9 +148,9 @@ func TestOnlyTheWholePlatformsAreTaken(t *testing.T) {
 		files := without(foreign(image, "reg.example/app:v1"), arm64Layer, s390xManifest)
 		archive, err := check(pack(t, files), "")
 		require.NoError(t, err)
-		whole, lacking := archive.Platforms(archive.Images[0])
-		assert.Equal(t, []string{"linux/amd64"}, whole)
-		assert.Equal(t, []string{"linux/arm64", "linux/s390x"}, lacking)
+		complete, missing := archive.Platforms(archive.Images[0])
+		assert.Equal(t, []string{"linux/amd64"}, complete)
+		assert.Equal(t, []string{"linux/arm64", "linux/s390x"}, missing)
 		assert.Contains(t, sent(t, archive), amd64Layer.Digest)
 		assert.NotContains(t, sent(t, archive), image.Manifests[1].Digest)
 
@@ -167,7 +168,7 @@ func TestAnIndexMayListBlobs(t *testing.T) {
 	assert.Equal(t, []digest.Digest{index.Digest, layer.Digest}, sent(t, archive))
 }
 
-func TestACutIsNeverTakenForAMissingPlatform(t *testing.T) {
+func TestTruncationIsNeverMistakenForAMissingPlatform(t *testing.T) {
 	image := testregistry.NewImage(testregistry.Spec{Layers: []int64{100}, Platforms: []string{"linux/amd64", "linux/arm64"}})
 	archive, err := check(pack(t, foreign(image, "reg.example/app:v1")), "")
 	require.NoError(t, err)

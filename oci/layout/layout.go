@@ -1,8 +1,7 @@
 // Package layout reads and writes OCI image layout archives, and reads those of 'docker save'.
 //
-// Nothing is ever unpacked, so no name in an archive can reach the disk. Write
-// puts an archive in the order in which Stream can take it in one pass: the
-// index, then each manifest before what it lists.
+// Nothing is ever unpacked, so no name in an archive is used as a path on disk. Write orders an archive so that Stream
+// can read it in one pass: the index, then each manifest before what it lists.
 package layout
 
 import (
@@ -33,7 +32,7 @@ type Writer struct {
 	written map[digest.Digest]bool
 }
 
-// Write begins an archive of the images. Their content follows through Add.
+// Write begins an archive of the images. The caller then adds their content with Add.
 func Write(to io.Writer, images []Image) (*Writer, error) {
 	index := v1.Index{Versioned: specs.Versioned{SchemaVersion: 2}, MediaType: v1.MediaTypeImageIndex, Manifests: []v1.Descriptor{}}
 	for _, image := range images {
@@ -58,7 +57,7 @@ func Write(to io.Writer, images []Image) (*Writer, error) {
 	return w, w.file(v1.ImageIndexFile, int64(len(text)), strings.NewReader(string(text)))
 }
 
-// Add writes a manifest or a blob, unless it has been written. Only then is open called.
+// Add writes a manifest or a blob. If it has already been written, Add does nothing and does not call open.
 func (w *Writer) Add(d digest.Digest, size int64, open func() (io.ReadCloser, error)) error {
 	if w.written[d] {
 		return nil
@@ -83,23 +82,24 @@ func (w *Writer) file(name string, size int64, content io.Reader) error {
 // Close ends the archive.
 func (w *Writer) Close() error { return w.tar.Close() }
 
-// digestOf reads a blob's path in an archive.
+// digestOf returns the digest of a blob from its path in an archive.
 func digestOf(name string) (digest.Digest, bool) {
 	rest, inBlobs := strings.CutPrefix(path.Clean(name), v1.ImageBlobsDir+"/")
 	d, err := ref.ParseDigest(strings.Replace(rest, "/", ":", 1))
 	return d, inBlobs && err == nil
 }
 
-// Stream reads an archive that Write made. It calls begin with the images, then add with each
-// manifest and blob, whose content is the caller's to verify.
+// Stream reads an archive that Write made. It calls begin with the images, then add with each manifest and blob. The
+// caller must verify their content.
 func Stream(from io.Reader, begin func([]Image) error, add func(d digest.Digest, size int64, content io.Reader) error) error {
 	files := tar.NewReader(from)
 	for begun := false; ; {
 		header, err := files.Next()
 		if err == io.EOF { //nolint:errorlint // archive/tar returns it bare
-			_, err = io.Copy(io.Discard, from) // to learn whether it was cut short
+			_, err = io.Copy(io.Discard, from) // this fails if the stream was truncated
 			return err
-		} else if err != nil {
+		}
+		if err != nil {
 			return err
 		}
 		if d, isBlob := digestOf(header.Name); isBlob && begun {

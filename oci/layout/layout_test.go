@@ -54,7 +54,8 @@ func small() *testregistry.Image {
 
 func TestAnotherToolsArchiveIsPutInOrderWithoutWhatDoesNotBelong(t *testing.T) {
 	image := small()
-	archive, err := check(pack(t, append(foreign(image, "v1"), file{"../../etc/passwd", []byte("x")}, file{"blobs/../../x/y", nil})), "nginx:1")
+	archive, err := check(pack(t, append(foreign(image, "v1"), file{"../../etc/passwd", []byte("x")}, file{"blobs/../../x/y", nil})),
+		"nginx:1")
 	require.NoError(t, err)
 	var ordered bytes.Buffer
 	require.NoError(t, archive.Rewrite(&ordered))
@@ -82,7 +83,7 @@ func TestABadArchiveIsRefusedWithItsCause(t *testing.T) {
 		"no index.json":         pack(t, good()[:4]),
 		"--name":                pack(t, foreign(small(), "v1")),
 		"cut short":             pack(t, good())[:550],
-		"not a whole tar":       bytes.Repeat([]byte("text"), 500),
+		"not a complete tar":    bytes.Repeat([]byte("text"), 500),
 		"compressed":            {0x1f, 0x8b, 8},
 	} {
 		_, err := check(data, "")

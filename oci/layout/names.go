@@ -34,7 +34,7 @@ func readIndex(from io.Reader) ([]v1.Descriptor, error) {
 // nameOf returns an entry's name, or "" if it has none that includes a repository.
 func nameOf(entry v1.Descriptor) string {
 	name := entry.Annotations[containerdName]
-	// Many tools write only a tag there, which would otherwise read as a Docker Hub name.
+	// Many tools write only a tag in this annotation, which must not be parsed as a name on Docker Hub.
 	if refName := entry.Annotations[v1.AnnotationRefName]; name == "" && strings.ContainsAny(refName, "/:@") {
 		name = refName
 	}
@@ -71,7 +71,8 @@ func nameImages(entries []v1.Descriptor, rename string) (images []Image, unnamed
 		images = append(images, Image{Name: name, MediaType: cmp.Or(entry.MediaType, v1.MediaTypeImageManifest), Size: entry.Size})
 	}
 	if len(images) == 0 {
-		return nil, nil, fmt.Errorf("the image %s has no name with a repository; give it one with --name, or save it by its name", entries[0].Digest)
+		return nil, nil, fmt.Errorf("the image %s has no name with a repository; give it one with --name, or save it by its name",
+			entries[0].Digest)
 	}
 	for _, entry := range entries {
 		if !listed[entry.Digest] {
@@ -79,11 +80,11 @@ func nameImages(entries []v1.Descriptor, rename string) (images []Image, unnamed
 			unnamed = append(unnamed, entry.Digest)
 		}
 	}
-	return withoutRepeats(images), unnamed, nil
+	return deduplicate(images), unnamed, nil
 }
 
-// withoutRepeats lists each name once. A tag that several images have goes to the last, as in containerd.
-func withoutRepeats(images []Image) []Image {
+// deduplicate lists each name once. If several images have the same tag, the last one keeps it, as in containerd.
+func deduplicate(images []Image) []Image {
 	tagged := map[ref.Image]digest.Digest{}
 	for _, image := range images {
 		tagged[ref.Image{Repository: image.Name.Repository, Tag: image.Name.Tag}] = image.Name.Digest

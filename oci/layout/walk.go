@@ -15,33 +15,36 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/oci/manifest"
 )
 
-// attestationPlatform is the platform of an index's entries that never run.
+// attestationPlatform is the platform of index entries that are metadata and cannot be run.
 const attestationPlatform = "unknown/unknown"
 
-// contents is what an archive has of a manifest or an index.
+// contents records which parts of a manifest or an index are in the archive.
 type contents struct {
 	// mediaType is the one that the manifest states, if it does.
 	mediaType string
-	// unusable says what is missing, if the manifest is whole for no platform.
+	// unusable says what is missing, if the manifest is complete for no platform.
 	unusable error
 	blobs    []digest.Digest
-	// children are the entries that are not unusable.
+	// children are the index's usable entries.
 	children []digest.Digest
-	// whole and lacking are the platforms of an index's entries, and of those of the indexes within it.
-	whole, lacking map[string]bool
+	// complete and missing are the platforms of an index's entries, including those of nested indexes.
+	complete, missing map[string]bool
 }
 
 func platformNames(platforms map[string]bool) []string {
-	return slices.DeleteFunc(slices.Sorted(maps.Keys(platforms)), func(name string) bool { return name == "" || name == attestationPlatform })
+	return slices.DeleteFunc(slices.Sorted(maps.Keys(platforms)), func(name string) bool {
+		return name == "" || name == attestationPlatform
+	})
 }
 
-// walk finds what the archive has of a manifest. Missing content is no error here, since another platform may be whole.
+// walk returns the contents of a manifest. Missing content is not an error here, because another platform may be
+// complete.
 func (a *Archive) walk(item manifest.Descriptor, depth int) (*contents, error) {
 	if item.Size > manifest.MaxSize || depth > manifest.MaxDepth {
 		return nil, fmt.Errorf("manifest %s is past the limit of %d bytes or %d nested indexes", item.Digest, manifest.MaxSize, manifest.MaxDepth)
 	}
 	if a.blobs[item.Digest] == nil {
-		return &contents{unusable: lacks(item)}, nil
+		return &contents{unusable: missingError(item)}, nil
 	}
 	if err := a.checkSize(item); err != nil {
 		return nil, err
@@ -76,22 +79,22 @@ func (a *Archive) walk(item manifest.Descriptor, depth int) (*contents, error) {
 }
 
 func (a *Archive) walkIndex(index digest.Digest, entries []manifest.Descriptor, depth int) (*contents, error) {
-	found := &contents{whole: map[string]bool{}, lacking: map[string]bool{}}
-	var firstLack error
+	found := &contents{complete: map[string]bool{}, missing: map[string]bool{}}
+	var firstMissing error
 	runnable := false
 	for _, entry := range entries {
 		child, err := a.walkEntry(entry, depth+1)
 		if err != nil {
 			return nil, err
 		}
-		maps.Copy(found.whole, child.whole)
-		maps.Copy(found.lacking, child.lacking)
+		maps.Copy(found.complete, child.complete)
+		maps.Copy(found.missing, child.missing)
 		if child.unusable != nil {
-			found.lacking[entry.Platform] = true
-			firstLack = cmp.Or(firstLack, child.unusable)
+			found.missing[entry.Platform] = true
+			firstMissing = cmp.Or(firstMissing, child.unusable)
 			continue
 		}
-		found.whole[entry.Platform] = true
+		found.complete[entry.Platform] = true
 		if isManifest(entry) {
 			found.children = append(found.children, entry.Digest)
 		} else {
@@ -99,14 +102,14 @@ func (a *Archive) walkIndex(index digest.Digest, entries []manifest.Descriptor, 
 		}
 		runnable = runnable || entry.Platform != attestationPlatform
 	}
-	if firstLack != nil && !runnable {
-		found.unusable = fmt.Errorf("none of the manifests that %s lists is whole: %w", index, firstLack)
-		found.whole = nil
+	if firstMissing != nil && !runnable {
+		found.unusable = fmt.Errorf("none of the manifests that %s lists is complete: %w", index, firstMissing)
+		found.complete = nil
 	}
 	return found, nil
 }
 
-// isManifest tells an index's manifests from the blobs that it may list too, as BuildKit's cache does.
+// isManifest reports whether an index's entry is a manifest. An index may also list blobs, as BuildKit's cache does.
 func isManifest(entry manifest.Descriptor) bool {
 	return entry.MediaType == "" || strings.Contains(entry.MediaType, ".manifest.") || strings.Contains(entry.MediaType, ".index.")
 }
@@ -123,7 +126,7 @@ func (a *Archive) findBlobs(blobs []manifest.Descriptor) (*contents, error) {
 	for _, blob := range blobs {
 		if a.blobs[blob.Digest] == nil {
 			if !blob.Foreign && found.unusable == nil {
-				found.unusable = lacks(blob)
+				found.unusable = missingError(blob)
 			}
 			continue
 		}
@@ -137,7 +140,7 @@ func (a *Archive) findBlobs(blobs []manifest.Descriptor) (*contents, error) {
 	return found, nil
 }
 
-func lacks(item manifest.Descriptor) error {
+func missingError(item manifest.Descriptor) error {
 	return fmt.Errorf("the archive lacks %s, of %d bytes", item.Digest, item.Size)
 }
 

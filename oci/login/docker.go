@@ -58,7 +58,8 @@ func ParseDockerConfig(text []byte) (DockerConfig, error) {
 	credentials := map[string]oci.Credential{}
 	for key, auth := range wire.Auths {
 		var err error
-		if credentials[key], err = decodeAuth(auth); err != nil {
+		credentials[key], err = decodeAuth(auth)
+		if err != nil {
 			return DockerConfig{}, fmt.Errorf("the entry for %.100q: %w", cleanKey(key), err)
 		}
 	}

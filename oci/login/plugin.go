@@ -121,7 +121,8 @@ func (p *provider) parseResponse(output []byte, repo ref.Repository) (result, er
 	}
 	if response.CacheDuration != nil {
 		var err error
-		if got.ttl, err = time.ParseDuration(*response.CacheDuration); err != nil {
+		got.ttl, err = time.ParseDuration(*response.CacheDuration)
+		if err != nil {
 			return result{}, fmt.Errorf("its cacheDuration is %.40q; want one such as 6h", *response.CacheDuration)
 		}
 	}

@@ -139,10 +139,12 @@ func parse(mediaType string, body []byte) (Manifest, error) {
 	}
 	var parsed Manifest
 	var err error
-	if parsed.Children, err = describe(doc.Manifests); err != nil {
+	parsed.Children, err = describe(doc.Manifests)
+	if err != nil {
 		return Manifest{}, err
 	}
-	if parsed.Blobs, err = describe(blobs); err != nil {
+	parsed.Blobs, err = describe(blobs)
+	if err != nil {
 		return Manifest{}, err
 	}
 	return parsed, nil

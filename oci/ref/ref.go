@@ -88,7 +88,8 @@ func parseImage(s string, parseName func(string) (Repository, error)) (Image, er
 	var err error
 	name, encodedDigest, hasDigest := strings.Cut(s, "@")
 	if hasDigest {
-		if image.Digest, err = ParseDigest(encodedDigest); err != nil {
+		image.Digest, err = ParseDigest(encodedDigest)
+		if err != nil {
 			return Image{}, err
 		}
 	}
@@ -99,7 +100,8 @@ func parseImage(s string, parseName func(string) (Repository, error)) (Image, er
 			return Image{}, err
 		}
 	}
-	if image.Repository, err = parseName(name); err != nil {
+	image.Repository, err = parseName(name)
+	if err != nil {
 		return Image{}, err
 	}
 	return image, nil

@@ -63,7 +63,8 @@ func (s *Store) Create(scope string, d digest.Digest, size int64, label string, 
 		hash: d.Algorithm().Hash(), wake: make(chan struct{}), users: 1,
 	}
 	var err error
-	if w.reserved, err = s.reserve(w.name, size, limit); err != nil {
+	w.reserved, err = s.reserve(w.name, size, limit)
+	if err != nil {
 		return nil, err
 	}
 	w.tail = s.takeChunk()
@@ -78,14 +79,16 @@ func (s *Store) Create(scope string, d digest.Digest, size int64, label string, 
 // resume keeps the leading chunks that still match their checksums.
 func (w *Writer) resume() (err error) {
 	path := w.store.partialPath(w.name)
-	if w.file, err = os.OpenFile(path, os.O_RDWR|os.O_CREATE, 0o600); err != nil {
+	w.file, err = os.OpenFile(path, os.O_RDWR|os.O_CREATE, 0o600)
+	if err != nil {
 		// A directory may have been deleted, or something else may be at the file's path.
 		_ = os.RemoveAll(path) // the second OpenFile reports what is still wrong
 		_ = os.RemoveAll(path + sumsSuffix)
 		if err := w.store.makeDirectories(); err != nil {
 			return err
 		}
-		if w.file, err = os.OpenFile(path, os.O_RDWR|os.O_CREATE, 0o600); err != nil {
+		w.file, err = os.OpenFile(path, os.O_RDWR|os.O_CREATE, 0o600)
+		if err != nil {
 			return err
 		}
 	}
@@ -105,7 +108,8 @@ func (w *Writer) resume() (err error) {
 	if err := w.file.Truncate(w.written); err != nil {
 		return err
 	}
-	if w.sumsFile, err = os.OpenFile(path+sumsSuffix, os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600); err != nil {
+	w.sumsFile, err = os.OpenFile(path+sumsSuffix, os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
+	if err != nil {
 		return err
 	}
 	_, err = w.sumsFile.Write(sums{size: w.size, label: w.label, chunks: w.chunks}.encode(w.digest))

@@ -58,7 +58,8 @@ func (rc repoClient) do(ctx context.Context, req apiRequest) (apiResponse, error
 	}
 	first.discard()
 	rc.dropToken(authorization)
-	if authorization, err = rc.authorizationFor(ctx, *required); err != nil {
+	authorization, err = rc.authorizationFor(ctx, *required)
+	if err != nil {
 		return apiResponse{}, err
 	}
 	second, err := rc.send(ctx, req, authorization)

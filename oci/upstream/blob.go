@@ -73,7 +73,8 @@ func (rc repoClient) measureBlob(ctx context.Context, d digest.Digest, listed in
 	}
 	if got.partial {
 		got.close()
-		if got, err = rc.getBlob(ctx, want, 0, ""); err != nil {
+		got, err = rc.getBlob(ctx, want, 0, "")
+		if err != nil {
 			return 0, err
 		}
 	}

@@ -152,7 +152,8 @@ func (rc repoClient) inspectBody(ctx context.Context, r apiResponse, want expect
 	asStored := !complete && want.size >= 0 && r.ContentLength == want.size
 	sizesKnown := want.size >= 0 && r.ContentLength >= 0
 	if !complete && !sizesKnown && !startsCompressed(decoded) {
-		if asStored, err = rc.sentAsStored(ctx, want, got); err != nil {
+		asStored, err = rc.sentAsStored(ctx, want, got)
+		if err != nil {
 			return err
 		}
 	}

@@ -122,14 +122,14 @@ func TestAHostsRefusalCountsWhenTheServerHasNoAnswer(t *testing.T) {
 			outage := []int{0, 502, 503}
 			assert.Equal(t, 401, statusFor(client, bob, "v1"))
 			assert.Equal(t, 404, statusFor(client, ann, "typo"))
-			assert.Contains(t, outage, statusFor(client, anonymous, "v1"), "a host that wants a login says nothing of the image")
+			assert.Contains(t, outage, statusFor(client, anonymous, "v1"), "a host that wants a credential says nothing of the image")
 
 			operators := newClient(t, Config{
 				Mirrors: []string{"registry.example=http://" + host.Address()}, Hosts: func(string) []Host { return []Host{{URL: at("http", server)}} },
 			})
-			assert.Contains(t, outage, statusFor(operators, bob, "v1"), "it was not sent the login")
+			assert.Contains(t, outage, statusFor(operators, bob, "v1"), "it was not sent the credential")
 			neverAsks := withHosts(t, Host{URL: at("http", script(t, page(403, "text/plain", "")))}, Host{URL: at("http", server)})
-			assert.Contains(t, outage, statusFor(neverAsks, bob, "v1"), "it did not ask for the login")
+			assert.Contains(t, outage, statusFor(neverAsks, bob, "v1"), "it did not ask for the credential")
 
 			host.Fail(http.StatusTooManyRequests)
 			_, err := client.Resolve(t.Context(), repo, ann, "v1")

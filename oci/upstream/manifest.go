@@ -204,7 +204,8 @@ func (rc repoClient) readDocument(r apiResponse, limit int64) (body []byte, fits
 	if r.ContentLength > limit {
 		return nil, false, nil
 	}
-	if body, err = readDecoded(r.Response, limit); err != nil {
+	body, err = readDecoded(r.Response, limit)
+	if err != nil {
 		return nil, false, rc.unreachable(err)
 	}
 	return body, int64(len(body)) <= limit, nil

@@ -42,7 +42,7 @@ type Image struct {
 
 type converter struct {
 	files *tarindex.Index
-	// layers keeps a layer that many images share from being read again for each.
+	// layers caches the result for each layer, so that one that many images share is read only once.
 	layers map[tarindex.File]layer
 }
 
@@ -75,7 +75,7 @@ func Convert(files *tarindex.Index) ([]Image, error) {
 func (c converter) readJSON(name string) (tarindex.File, []byte, error) {
 	file, found := c.files.Find(name)
 	if !found {
-		return file, nil, lacks(name)
+		return file, nil, missingError(name)
 	}
 	if file.Size > maxJSONSize {
 		return file, nil, fmt.Errorf("%.200q has %d bytes, and the limit is %d", name, file.Size, maxJSONSize)
@@ -84,11 +84,11 @@ func (c converter) readJSON(name string) (tarindex.File, []byte, error) {
 	return file, text, err
 }
 
-func lacks(name string) error {
+func missingError(name string) error {
 	return fmt.Errorf("the archive lacks %.200q; copy or save it again", name)
 }
 
-func damaged(name string) error {
+func damagedError(name string) error {
 	return fmt.Errorf("%.200q is damaged: it does not match the digest in its name; copy the archive again", name)
 }
 
@@ -99,7 +99,7 @@ func (c converter) convert(saved tarball.Descriptor) (Image, error) {
 	}
 	config := v1.Descriptor{Digest: digest.FromBytes(configText), Size: configFile.Size}
 	if named, ok := digestInName(saved.Config, ".json"); ok && named != config.Digest {
-		return Image{}, damaged(saved.Config)
+		return Image{}, damagedError(saved.Config)
 	}
 	parsed, err := registry.ParseConfigFile(bytes.NewReader(configText))
 	if err != nil {
@@ -107,7 +107,8 @@ func (c converter) convert(saved tarball.Descriptor) (Image, error) {
 	}
 	diffIDs := parsed.RootFS.DiffIDs
 	if len(diffIDs) != len(saved.Layers) {
-		return Image{}, fmt.Errorf("%s lists %d layers and the config %d; copy or save the archive again", ListFile, len(saved.Layers), len(diffIDs))
+		return Image{}, fmt.Errorf("%s lists %d layers and the config %d; copy or save the archive again", ListFile, len(saved.Layers),
+			len(diffIDs))
 	}
 
 	blobs := map[digest.Digest]tarindex.File{config.Digest: configFile}
@@ -117,7 +118,8 @@ func (c converter) convert(saved tarball.Descriptor) (Image, error) {
 		source := saved.LayerSources[diffIDs[i]]
 		switch {
 		case found:
-			// Even a foreign layer becomes an ordinary one, so that it pulls where its URLs are out of reach.
+			// A foreign layer that is in the archive becomes an ordinary one, so that it can be pulled where its URLs
+			// are unreachable.
 			layers[i], err = c.checkLayer(name, file, digest.Digest(diffIDs[i].String()))
 			if err != nil {
 				return Image{}, err
@@ -128,7 +130,7 @@ func (c converter) convert(saved tarball.Descriptor) (Image, error) {
 				MediaType: string(source.MediaType), Digest: digest.Digest(source.Digest.String()), Size: source.Size, URLs: source.URLs,
 			}
 		default:
-			return Image{}, lacks(name)
+			return Image{}, missingError(name)
 		}
 	}
 	mediaType, body, err := encodeManifest(config, layers)
@@ -153,10 +155,11 @@ func (c converter) checkLayer(name string, file tarindex.File, diffID digest.Dig
 		c.layers[file] = found
 	}
 	if found.diffID != diffID {
-		return v1.Descriptor{}, fmt.Errorf("layer %.200q is damaged: it does not match its diff ID %s; copy or save the archive again", name, diffID)
+		return v1.Descriptor{}, fmt.Errorf("layer %.200q is damaged: it does not match its diff ID %s; copy or save the archive again",
+			name, diffID)
 	}
 	if named, ok := digestInName(name, ".tar.gz"); ok && named != found.digest && named != diffID {
-		return v1.Descriptor{}, damaged(name)
+		return v1.Descriptor{}, damagedError(name)
 	}
 	mediaType := types.DockerUncompressedLayer
 	switch found.compression {

@@ -62,7 +62,8 @@ func configOf(layers ...string) string {
 
 func twoLayers() archive {
 	return archive{
-		ListFile: `[{"Config":"config.json","RepoTags":["app:v1"],"Layers":["a","b"]}]`, "config.json": configOf("one", "two"), "a": "one", "b": "two",
+		ListFile:      `[{"Config":"config.json","RepoTags":["app:v1"],"Layers":["a","b"]}]`,
+		"config.json": configOf("one", "two"), "a": "one", "b": "two",
 	}
 }
 

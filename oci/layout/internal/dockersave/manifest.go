@@ -16,7 +16,8 @@ func encodeManifest(config v1.Descriptor, layers []v1.Descriptor) (mediaType str
 	manifest := v1.Manifest{
 		Versioned: specs.Versioned{SchemaVersion: 2}, MediaType: string(types.DockerManifestSchema2), Config: config, Layers: layers,
 	}
-	// Docker's manifest has no media type for zstd. containerd calls such a layer gzip, which other clients believe.
+	// Docker's manifest has no media type for zstd. containerd labels such a layer as gzip, which misleads other
+	// clients.
 	if slices.ContainsFunc(layers, func(layer v1.Descriptor) bool { return layer.MediaType == v1.MediaTypeImageLayerZstd }) {
 		manifest = withOCITypes(manifest)
 	}

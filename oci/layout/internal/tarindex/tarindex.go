@@ -21,9 +21,10 @@ const (
 	blockSize = 512
 )
 
-// Index knows where each file of an archive is. Of two files with one name, the later counts.
+// Index records where each file of an archive is. If two files have the same name, the later one is used.
 type Index struct {
-	// Terminated is whether the archive has tar's end marker. One without it may have been cut between two files.
+	// Terminated reports whether the archive has tar's end marker. One without it may have been truncated between two
+	// files.
 	Terminated bool
 
 	archive io.ReaderAt
@@ -54,10 +55,11 @@ func Read(archive io.ReaderAt, size int64) (*Index, error) {
 			index.Terminated = offset-contentEnd >= blockSize
 			return index, nil
 		case err != nil && contentEnd == 0:
-			return nil, errors.New("it is not a whole tar file, plain or compressed with gzip or zstd; " +
+			return nil, errors.New("it is not a complete tar file, plain or compressed with gzip or zstd; " +
 				"give an archive of images, and undo any other compression first")
 		case err != nil:
-			return nil, fmt.Errorf("it is not a whole tar file: it is damaged or cut short near byte %d (%w); copy the archive again", offset, err)
+			return nil, fmt.Errorf("it is not a complete tar file: it is damaged or cut short near byte %d (%w); copy the archive again",
+				offset, err)
 		}
 		nameBytes += len(header.Name) + len(header.Linkname)
 		if nameBytes > maxNameBytes {
@@ -100,7 +102,8 @@ func (x *Index) Find(name string) (File, bool) {
 	return File{}, false
 }
 
-// Open returns the bytes that the archive holds of a file. It does not expand a sparse file, which could pose as a huge one.
+// Open returns the bytes that the archive stores for a file. It does not expand a sparse file, whose declared size may
+// be huge.
 func (x *Index) Open(file File) *io.SectionReader {
 	return io.NewSectionReader(x.archive, file.Offset, file.Size)
 }
