@@ -20,6 +20,7 @@ import (
 	lru "github.com/hashicorp/golang-lru/v2"
 	"golang.org/x/sync/singleflight"
 
+	hostnet "github.com/kuik-mesh/kuik-mesh/internal/network"
 	"github.com/kuik-mesh/kuik-mesh/oci"
 	"github.com/kuik-mesh/kuik-mesh/oci/ref"
 )
@@ -51,6 +52,8 @@ type Config struct {
 	// Retry is how long an unreachable registry is retried. It is meant for unreliable links.
 	Retry     time.Duration
 	UserAgent string
+	// Network replaces the operating system's network, in this module's tests. Leave it nil otherwise.
+	Network hostnet.Network
 }
 
 // timeouts are fields so that tests on real sockets need not wait for them.

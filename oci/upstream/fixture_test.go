@@ -15,6 +15,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"
 
+	hostnet "github.com/kuik-mesh/kuik-mesh/internal/network"
 	"github.com/kuik-mesh/kuik-mesh/internal/testregistry"
 	"github.com/kuik-mesh/kuik-mesh/oci"
 	"github.com/kuik-mesh/kuik-mesh/oci/manifest"
@@ -47,7 +48,7 @@ func newClient(t *testing.T, config Config) *Client {
 		if host, _, _ := net.SplitHostPort(address); host != "127.0.0.1" {
 			return nil, fmt.Errorf("the test has no route to %s", address)
 		}
-		return dialTCP(ctx, address, permit)
+		return hostnet.System{}.Dial(ctx, address, permit)
 	}
 	return client
 }

@@ -7,7 +7,6 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
-	"syscall"
 	"time"
 )
 
@@ -50,18 +49,9 @@ type guard struct {
 }
 
 func (g *guard) dialContext(ctx context.Context, _, address string) (net.Conn, error) {
+	ctx, cancel := context.WithTimeout(ctx, dialTimeout)
+	defer cancel()
 	return g.dial(ctx, address, func(resolved netip.AddrPort) error { return g.check(address, resolved) })
-}
-
-func dialTCP(ctx context.Context, address string, permit func(netip.AddrPort) error) (net.Conn, error) {
-	dialer := net.Dialer{Timeout: dialTimeout, Control: func(_, resolved string, _ syscall.RawConn) error {
-		target, err := netip.ParseAddrPort(resolved)
-		if err != nil {
-			return err
-		}
-		return permit(target)
-	}}
-	return dialer.DialContext(ctx, "tcp", address)
 }
 
 func (g *guard) check(address string, resolved netip.AddrPort) error {

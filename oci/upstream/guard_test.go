@@ -11,6 +11,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	hostnet "github.com/kuik-mesh/kuik-mesh/internal/network"
 	"github.com/kuik-mesh/kuik-mesh/internal/testregistry"
 	"github.com/kuik-mesh/kuik-mesh/oci"
 )
@@ -104,7 +105,7 @@ func TestARedirectCannotReachALoopbackPortThatWasNotNamed(t *testing.T) {
 func TestTheRealDialerAsksBeforeItConnects(t *testing.T) {
 	up := startRegistry(t, testregistry.Options{})
 	refused := errors.New("refused")
-	_, err := dialTCP(t.Context(), up.Address(), func(target netip.AddrPort) error {
+	_, err := hostnet.System{}.Dial(t.Context(), up.Address(), func(target netip.AddrPort) error {
 		assert.Equal(t, up.Address(), target.String())
 		return refused
 	})

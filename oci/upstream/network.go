@@ -15,6 +15,7 @@ import (
 
 	"golang.org/x/net/http/httpproxy"
 
+	hostnet "github.com/kuik-mesh/kuik-mesh/internal/network"
 	"github.com/kuik-mesh/kuik-mesh/oci/internal/textfile"
 	"github.com/kuik-mesh/kuik-mesh/oci/ref"
 )
@@ -30,7 +31,7 @@ type network struct {
 
 func newNetwork(config Config) (*network, error) {
 	n := &network{
-		guard:     &guard{configured: addresses{}, dial: dialTCP},
+		guard:     &guard{configured: addresses{}, dial: cmp.Or[hostnet.Network](config.Network, hostnet.System{}).Dial},
 		insecure:  addresses{},
 		userAgent: cmp.Or(config.UserAgent, "kuik-mesh"),
 		perHost:   map[string]*http.Transport{},
