@@ -72,11 +72,11 @@ func (m *Mesh) call(ctx context.Context, to, method string, timeout time.Duratio
 	}
 	target := rpc.Target{ID: member.id, Address: member.callAddress, Self: to == m.cfg.Name}
 	reply, err := m.calls.Call(ctx, target, method, timeout, request)
-	unanswered := errors.Is(err, rpc.ErrNoResponse)
+	noResponse := errors.Is(err, rpc.ErrNoResponse)
 	// A call that was too large to send, or that its caller cancelled, says nothing about the peer.
-	if unanswered && ctx.Err() == nil {
+	if noResponse && ctx.Err() == nil {
 		m.members.SetSuspect(to, true)
-	} else if !unanswered && !errors.Is(err, rpc.ErrTooLarge) {
+	} else if !noResponse && !errors.Is(err, rpc.ErrTooLarge) {
 		m.members.SetSuspect(to, false)
 	}
 	return reply, err

@@ -98,7 +98,9 @@ func TestAPartitionHeals(t *testing.T) {
 		c.AwaitMesh(time.Minute, peers...)
 		require.NoError(t, call(t, left[1], right[1]))
 		right[1].Announce("key")
-		c.Await(time.Minute, "the DHT spans both sides", func() bool { return slices.Contains(providers(t, left[1], "key"), right[1].Name()) })
+		c.Await(time.Minute, "the DHT spans both sides", func() bool {
+			return slices.Contains(providers(t, left[1], "key"), right[1].Name())
+		})
 	})
 }
 

@@ -153,7 +153,8 @@ func (m *Mesh) listen(bind netip.AddrPort, advertise netip.Addr) (err error) {
 		return err
 	}
 	m.calls, err = rpc.Listen(rpc.Config{
-		Network: cfg.Network, Bind: nextPort(bind, 1), Advertise: advertise, Identity: m.identity, OnOtherSecret: m.gossip.ReportOtherSecret,
+		Network: cfg.Network, Bind: nextPort(bind, 1), Advertise: advertise,
+		Identity: m.identity, OnOtherSecret: m.gossip.ReportOtherSecret,
 	})
 	if err != nil {
 		return err

@@ -122,8 +122,8 @@ func TestEachChunkIsSentAsSoonAsTheParentHasIt(t *testing.T) {
 		start := time.Now()
 		body := p.open(t)
 		defer body.Close()
-		for chunk := range time.Duration(blobSize / chunkSize) {
-			assert.WithinDuration(t, start.Add(chunk*2*time.Minute), time.Now(), 10*time.Millisecond)
+		for chunk := range blobSize / chunkSize {
+			assert.WithinDuration(t, start.Add(time.Duration(chunk)*2*time.Minute), time.Now(), 10*time.Millisecond)
 			_, err := io.CopyN(io.Discard, body, chunkSize)
 			require.NoError(t, err)
 		}

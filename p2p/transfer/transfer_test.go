@@ -9,7 +9,10 @@ import (
 )
 
 func FuzzRequest(f *testing.F) {
-	request := Request{Scope: "[::1]:5000", Digest: "sha256:ab", Offset: 7, Ticket: wave.Ticket{Zone: 2, Start: -5, Peer: "ip-1.eu.internal"}, Background: true}
+	request := Request{
+		Scope: "[::1]:5000", Digest: "sha256:ab", Offset: 7, Background: true,
+		Ticket: wave.Ticket{Zone: 2, Start: -5, Peer: "ip-1.eu.internal"},
+	}
 	parsed, err := parseRequest(request.query(), request.byteRange())
 	require.NoError(f, err)
 	require.Equal(f, request, parsed)

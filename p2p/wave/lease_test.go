@@ -28,14 +28,22 @@ func TestALeaseHolderDoesNotFollowOneThatIsSlowOrOutOfItsReach(t *testing.T) {
 		avoid     []string
 		follows   bool
 	}{
-		"as fast": {otherRate: link, follows: true}, "slow": {otherRate: link / 10}, "out of reach": {otherRate: link, avoid: []string{"first"}},
+		"as fast":      {otherRate: link, follows: true},
+		"slow":         {otherRate: link / 10},
+		"out of reach": {otherRate: link, avoid: []string{"first"}},
 	} {
 		var w wave.Wave
 		var advice wave.Advice
 		for i := range int64(3) {
 			now := time.Unix(1, 0).Add(time.Duration(i) * 250 * time.Millisecond)
-			w.Advise(now, wave.Report{Peer: "first", State: wave.Leading, Ticket: wave.Ticket{Zone: 1, Start: 1}, Offset: size/2 + i*c.otherRate/4, Size: size})
-			advice = w.Advise(now, wave.Report{Peer: "second", State: wave.Leading, Ticket: wave.Ticket{Zone: 1, Start: 2}, Offset: i * link / 4, Size: size, Avoid: c.avoid})
+			w.Advise(now, wave.Report{
+				Peer: "first", State: wave.Leading, Ticket: wave.Ticket{Zone: 1, Start: 1},
+				Offset: size/2 + i*c.otherRate/4, Size: size,
+			})
+			advice = w.Advise(now, wave.Report{
+				Peer: "second", State: wave.Leading, Ticket: wave.Ticket{Zone: 1, Start: 2},
+				Offset: i * link / 4, Size: size, Avoid: c.avoid,
+			})
 		}
 		assert.Equal(t, c.follows, advice.Parent == "first", name)
 		assert.Equal(t, !c.follows, advice.Lease, name)
@@ -53,7 +61,8 @@ func TestADemotedPeersSequenceNumberNeverMovesForward(t *testing.T) {
 	require.Equal(t, "slow", child.Parent)
 	var advice wave.Advice
 	for i := range 2 {
-		advice = w.Advise(now.Add(time.Duration(i)*time.Second), wave.Report{Peer: "slow", State: wave.Following, Parent: "first", Ticket: old, Offset: int64(i) << 20, Size: size})
+		report := wave.Report{Peer: "slow", State: wave.Following, Parent: "first", Ticket: old, Offset: int64(i) << 20, Size: size}
+		advice = w.Advise(now.Add(time.Duration(i)*time.Second), report)
 	}
 	assert.Positive(t, advice.Ticket.Compare(old))
 }

@@ -48,8 +48,9 @@ func (w *world) join(zone string) *download {
 }
 
 func (w *world) holder(zone string) {
-	w.peers = append(w.peers, &download{Report: wave.Report{Peer: fmt.Sprint("n", len(w.peers)), Zone: zone, State: wave.Complete, Offset: size}, link: link})
-	w.report(w.peers[len(w.peers)-1])
+	d := &download{Report: wave.Report{Peer: fmt.Sprint("n", len(w.peers)), Zone: zone, State: wave.Complete, Offset: size}, link: link}
+	w.peers = append(w.peers, d)
+	w.report(d)
 }
 
 func (w *world) named(name string) *download {
@@ -58,13 +59,16 @@ func (w *world) named(name string) *download {
 
 func (w *world) report(d *download) {
 	advice := w.wave.Advise(w.now, d.Report)
-	d.Ticket, d.reportAt = advice.Ticket, w.now.Add(advice.Next)
+	d.Ticket = advice.Ticket
+	d.reportAt = w.now.Add(advice.Next)
 	switch {
 	case d.State == wave.Complete || advice.Wait:
 	case advice.Lease:
-		d.State, d.Parent = wave.Leading, ""
+		d.State = wave.Leading
+		d.Parent = ""
 	default:
-		d.State, d.Parent = wave.Following, advice.Parent
+		d.State = wave.Following
+		d.Parent = advice.Parent
 	}
 }
 
@@ -82,7 +86,9 @@ func (w *world) run(t *testing.T, limit time.Duration) {
 		children := map[string][]int64{}
 		for _, d := range w.active() {
 			if d.State == wave.Following && !w.serves(w.named(d.Parent), d) {
-				if d.State, d.reportAt = wave.Seeking, w.now; w.named(d.Parent).dead {
+				d.State = wave.Seeking
+				d.reportAt = w.now
+				if w.named(d.Parent).dead {
 					d.Avoid = append(d.Avoid, d.Parent)
 				}
 			}
@@ -102,7 +108,8 @@ func (w *world) run(t *testing.T, limit time.Duration) {
 func fairShare(link int64, children []int64) int64 {
 	slices.Sort(children)
 	for len(children) > 1 && children[0] < link/int64(len(children)) {
-		link, children = link-children[0], children[1:]
+		link -= children[0]
+		children = children[1:]
 	}
 	return link / int64(len(children))
 }
@@ -111,16 +118,19 @@ func (w *world) transfer(d *download, children map[string][]int64) {
 	perStep := func(rate int64) int64 { return rate / int64(time.Second/step) }
 	if d.State == wave.Leading {
 		n := min(perStep(d.link), size-d.Offset)
-		d.Offset, w.upstream = d.Offset+n, w.upstream+n
+		d.Offset += n
+		w.upstream += n
 	} else if d.State == wave.Following && w.serves(w.named(d.Parent), d) {
 		parent := w.named(d.Parent)
 		n := max(0, min(perStep(min(d.link, fairShare(cmp.Or(parent.uplink, parent.link), children[d.Parent]))), parent.Offset-d.Offset))
-		if d.Offset += n; parent.Zone != d.Zone {
+		d.Offset += n
+		if parent.Zone != d.Zone {
 			w.crossed += n
 		}
 	}
 	if d.Offset == size {
-		d.State, d.finished = wave.Complete, w.now.Sub(time.Unix(0, 0))
+		d.State = wave.Complete
+		d.finished = w.now.Sub(time.Unix(0, 0))
 		w.report(d)
 	}
 }
@@ -129,7 +139,8 @@ func (w *world) requireNoCycle(t *testing.T) {
 	t.Helper()
 	for _, d := range w.active() {
 		for hops := 0; d.State == wave.Following && w.serves(w.named(d.Parent), d); hops++ {
-			if d = w.named(d.Parent); hops > len(w.peers) {
+			d = w.named(d.Parent)
+			if hops > len(w.peers) {
 				require.FailNow(t, "the chain has a cycle")
 			}
 		}
@@ -195,7 +206,8 @@ func TestASlowLeaseHolderIsReplacedThoughItsChildJoinedLate(t *testing.T) {
 func TestALeaseHolderThatCannotUploadIsReplaced(t *testing.T) {
 	w := newWorld()
 	choked := w.join("a")
-	choked.link, choked.uplink = link/4, link/40
+	choked.link = link / 4
+	choked.uplink = link / 40
 	w.run(t, 4*time.Second)
 	for range 7 {
 		w.join("a")
@@ -208,7 +220,9 @@ func TestAParentThatHasJustSentTheBlobIsNotPreferred(t *testing.T) {
 		var w wave.Wave
 		now := time.Unix(1, 0)
 		a := wave.Report{Peer: "a", Size: size, Hints: []wave.Holder{{Peer: "holder"}}}
-		a.Ticket, a.State, a.Parent = w.Advise(now, a).Ticket, wave.Complete, "holder"
+		a.Ticket = w.Advise(now, a).Ticket
+		a.State = wave.Complete
+		a.Parent = "holder"
 		w.Advise(now, a)
 		now = now.Add(pause)
 		require.Equal(t, "a", w.Advise(now, wave.Report{Peer: "b", Size: size}).Parent)
@@ -219,7 +233,8 @@ func TestAParentThatHasJustSentTheBlobIsNotPreferred(t *testing.T) {
 func TestOnlyTheFirstToFinishNeedAnnounceIt(t *testing.T) {
 	var w wave.Wave
 	for i := range 2 * wave.EnoughHolders {
-		assert.Equal(t, i >= wave.EnoughHolders, w.Advise(time.Unix(1, 0), wave.Report{Peer: fmt.Sprint("n", i), State: wave.Complete}).Common)
+		advice := w.Advise(time.Unix(1, 0), wave.Report{Peer: fmt.Sprint("n", i), State: wave.Complete})
+		assert.Equal(t, i >= wave.EnoughHolders, advice.Common)
 	}
 }
 
@@ -329,15 +344,18 @@ func FuzzReports(f *testing.F) {
 	f.Add([]byte{0, 0, 0, 0, 0, 0, 1, 0, 0, 0, 0, 0, 1, 1, 0, 2, 9, 40, 0, 4, 0, 0, 0, 0})
 	f.Fuzz(func(t *testing.T, data []byte) {
 		var w wave.Wave
-		now, name := time.Unix(1, 0), func(b byte) string { return fmt.Sprint("n", b%6) }
+		now := time.Unix(1, 0)
+		name := func(b byte) string { return fmt.Sprint("n", b%6) }
 		for ; len(data) >= 6; data = data[6:] {
 			now = now.Add(time.Duration(data[5]) * 10 * time.Millisecond)
 			report := wave.Report{
-				Peer: name(data[0]), Zone: fmt.Sprint(data[0] >> 6), State: wave.State(data[1] % 6), Passing: data[1] > 240, Parent: name(data[2]),
-				Ticket: wave.Ticket{Zone: uint32(data[3] % 3), Start: int64(data[3]), Peer: name(data[0])}, Offset: int64(data[4]) << 20, Size: size,
-				Avoid: []string{name(data[2] >> 4)}, Hints: []wave.Holder{{Peer: name(data[4])}}[:data[4]>>7],
+				Peer: name(data[0]), Zone: fmt.Sprint(data[0] >> 6), State: wave.State(data[1] % 6), Passing: data[1] > 240,
+				Parent: name(data[2]), Offset: int64(data[4]) << 20, Size: size,
+				Ticket: wave.Ticket{Zone: uint32(data[3] % 3), Start: int64(data[3]), Peer: name(data[0])},
+				Avoid:  []string{name(data[2] >> 4)}, Hints: []wave.Holder{{Peer: name(data[4])}}[:data[4]>>7],
 			}
-			if advice := w.Advise(now, report); report.State == wave.Seeking {
+			advice := w.Advise(now, report)
+			if report.State == wave.Seeking {
 				require.NotEqual(t, report.Peer, advice.Parent)
 				require.NotContains(t, report.Avoid, advice.Parent)
 				require.False(t, advice.Lease && (report.Passing || advice.Parent != ""))

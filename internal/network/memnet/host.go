@@ -70,7 +70,7 @@ func (h *Host) resolve(ctx context.Context, address string) (netip.AddrPort, err
 }
 
 // bind registers the socket that create returns in one of the host's tables of ports.
-func bind[Socket any](ctx context.Context, h *Host, table map[uint16]*Socket, address string, create func(endpoint) *Socket) (*Socket, error) {
+func bind[S any](ctx context.Context, h *Host, table map[uint16]*S, address string, create func(endpoint) *S) (*S, error) {
 	local, err := h.resolve(ctx, address)
 	if err != nil {
 		return nil, err

@@ -138,8 +138,10 @@ func TestAWriteWaitsForTheReaderAndFailsOnceItHasClosed(t *testing.T) {
 		assert.Equal(t, 256<<10, n)
 
 		require.NoError(t, dialed.SetWriteDeadline(time.Time{}))
+		_, err = dialed.Write(make([]byte, 24))
+		require.NoError(t, err, "a TLS alert does not wait")
 		require.NoError(t, accepted.Close())
-		assert.Equal(t, 2*time.Millisecond, timed(func() { _, err = dialed.Write([]byte("more")) }))
+		assert.Equal(t, 2*time.Millisecond, timed(func() { _, err = dialed.Write(make([]byte, 100)) }))
 		require.ErrorIs(t, err, syscall.EPIPE)
 	})
 }

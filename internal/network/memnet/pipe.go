@@ -17,6 +17,9 @@ const (
 	maxSegment = 32 << 10
 	// smallMessage is the most that an otherwise idle stream may send ahead of the link's queue.
 	smallMessage = 4 << 10
+	// A write of up to alertSize bytes may use a second window, so that the alert which closes a TLS connection
+	// does not wait. yamux holds a mutex while it closes, and a wait for that mutex would stop the fake clock.
+	alertSize = 24
 )
 
 // segment is some bytes of a stream or, without data, its end.
@@ -79,6 +82,10 @@ func (p *pipe) write(data []byte) (written int, err error) {
 		p.writing = false
 		p.mu.broadcast()
 	}()
+	limit := window
+	if len(data) <= alertSize {
+		limit += window
+	}
 	for {
 		firewall := p.firewall()
 		var resetAt time.Time
@@ -90,7 +97,7 @@ func (p *pipe) write(data []byte) (written int, err error) {
 			return written, syscall.EPIPE
 		case reached(p.writeDeadline):
 			return written, os.ErrDeadlineExceeded
-		case p.buffered >= window:
+		case p.buffered >= limit:
 			p.mu.wait(firewall.replaced, p.writeDeadline, resetAt)
 			continue
 		}

@@ -113,7 +113,8 @@ func (c *Cluster) AwaitMesh(limit time.Duration, peers ...*Peer) time.Duration {
 	return c.Await(limit, "the peers see exactly each other", func() bool {
 		return !slices.ContainsFunc(peers, func(p *Peer) bool {
 			view := p.View()
-			return len(view.Live) != len(peers) || slices.ContainsFunc(peers, func(other *Peer) bool { return !view.Member(other.Name()).Responsive() })
+			missing := func(other *Peer) bool { return !view.Member(other.Name()).Responsive() }
+			return len(view.Live) != len(peers) || slices.ContainsFunc(peers, missing)
 		})
 	})
 }
