@@ -31,7 +31,7 @@ func TestImagesCrossAnAirGapWithTheirDigests(t *testing.T) {
 	var archive bytes.Buffer
 	request := api.ExportRequest{Images: []string{c.fullName("team/secret:v1"), c.fullName("v1"), c.up.Address() + "/team/copy@" + open.Digest.String()}}
 	c.await("the export", func() bool { archive.Reset(); return c.peers[1].api.Export(t.Context(), request, &archive) == nil })
-	require.ErrorContains(t, c.peers[1].api.Export(t.Context(), api.ExportRequest{Images: []string{c.fullName("v2")}}, &archive), "no complete copy")
+	require.ErrorContains(t, c.peers[1].api.Export(t.Context(), api.ExportRequest{Images: []string{c.fullName("v2")}}, &archive), "no complete replica")
 	checked, err := layout.Check(bytes.NewReader(archive.Bytes()), int64(archive.Len()), "")
 	require.NoError(t, err)
 	c.stopAll()

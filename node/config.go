@@ -25,7 +25,7 @@ const (
 	minBackgroundRate = 16 << 10
 )
 
-// Size is a number of bytes, or a share of the data folder's disk.
+// Size is a number of bytes, or a share of the data directory's disk.
 type Size struct {
 	Bytes   int64
 	Percent float64
@@ -50,13 +50,13 @@ type Config struct {
 	BackgroundRate, ScrubRate int64
 	// UpstreamBackgroundRate, unless it is 0, caps the part of that traffic that comes from registries.
 	UpstreamBackgroundRate int64
-	// Patience is how long another peer may be silent before it is passed over.
+	// Patience is the peer timeout: how long another peer may take to respond before it is passed over.
 	Patience time.Duration
 
 	Upstream upstream.Config
 	Logins   login.Config
 	Runtime  runtimes.Config
-	// MirrorTimeout is how long a peer that is a mirror waits for a silent registry.
+	// MirrorTimeout is how long a peer that is a mirror waits for a registry that does not respond.
 	MirrorTimeout time.Duration
 
 	// KuikV1Names also serves the image names that kube-image-keeper v1 wrote.
@@ -69,13 +69,13 @@ type Config struct {
 	AwaitRemoval func(ctx context.Context, peer string) bool
 	// Seeds returns more addresses to join. It is called often, so it must be quick.
 	Seeds func(context.Context) []string
-	// Problems returns those that only the surroundings know of, given the roster.
+	// Problems returns those that only the orchestrator knows of, given the member list.
 	Problems func(peers []api.Peer) []api.Problem
 
 	Version string
 	Log     *slog.Logger
 
-	// endpoint is Listen, for a peer that is served there.
+	// endpoint is Listen if Serve listens there on a fixed port, and otherwise empty.
 	endpoint string
 	runtime  *runtimes.Node
 }
@@ -93,19 +93,19 @@ func DefaultConfig() Config {
 	}
 }
 
-func unfitName(name string) bool {
+func invalidName(name string) bool {
 	return len(name) > maxNameLength || strings.ContainsFunc(name, func(r rune) bool { return unicode.IsSpace(r) || !unicode.IsPrint(r) })
 }
 
 // check also puts the platforms in their canonical form.
 func (c *Config) check() error {
 	switch {
-	case c.Name == "" || unfitName(c.Name) || strings.Contains(c.Name, "/"):
+	case c.Name == "" || invalidName(c.Name) || strings.Contains(c.Name, "/"):
 		return fmt.Errorf("--name %q must be 1 to %d characters without spaces or slashes; use the node's name", c.Name, maxNameLength)
-	case unfitName(c.Zone):
+	case invalidName(c.Zone):
 		return fmt.Errorf("--zone %q must be at most %d characters without spaces", c.Zone, maxNameLength)
 	case c.DataDir == "":
-		return errors.New("there is no folder for the peer's data; give --data-dir")
+		return errors.New("there is no directory for the peer's data; give --data-dir")
 	case len(c.Join) > 0 && c.SecretFile == "":
 		return errors.New("--join needs --secret-file, with the same secret on every peer; make one with: openssl rand -hex 32")
 	case c.Replicas < 1:
@@ -135,7 +135,8 @@ func (c *Config) check() error {
 	platforms := make([]string, len(c.Platforms))
 	for i, platform := range c.Platforms {
 		var err error
-		if platforms[i], err = manifest.ParsePlatform(platform); err != nil {
+		platforms[i], err = manifest.ParsePlatform(platform)
+		if err != nil {
 			return fmt.Errorf("--platform: %w", err)
 		}
 	}
@@ -149,7 +150,7 @@ func checkJoin(address string) error {
 		host, port = address, "7440"
 	}
 	number, err := strconv.ParseUint(port, 10, 16)
-	isName := host != "" && !unfitName(host) && !strings.ContainsAny(host, "/:@")
+	isName := host != "" && !invalidName(host) && !strings.ContainsAny(host, "/:@")
 	if err != nil || number == 0 || !isName && net.ParseIP(host) == nil {
 		return fmt.Errorf("--join %q is not HOST or HOST:PORT; give another peer's --mesh-listen, such as 10.0.0.5:7440", address)
 	}

@@ -84,7 +84,7 @@ func TestDoctorNamesTheStepAtWhichARegistryFails(t *testing.T) {
 	p.examine(api.FetchRequest{Image: c.fullName("arm")}).failOnlyAt(t, api.StepManifest, "this node's platform")
 	p.examine(api.FetchRequest{Image: c.fullName("private:v1")}).failOnlyAt(t, api.StepLogin, "docker login")
 	found := p.examine(api.FetchRequest{Image: c.fullName("private:v1"), Username: "me", Password: "wrong-password"})
-	found.failOnlyAt(t, api.StepLogin, "the caller's login is refused")
+	found.failOnlyAt(t, api.StepLogin, "the caller's credential is refused")
 	text, err := json.Marshal(found)
 	require.NoError(t, err)
 	assert.NotContains(t, string(text)+p.log.String(), "wrong-password")

@@ -13,11 +13,12 @@ const (
 	enoughPeers         = 16
 )
 
-// followFiles applies a changed secret file, and saves the other peers' addresses as they change.
-func (p *Peer) followFiles(ctx context.Context) {
+// watchFiles applies a changed secret file, and saves the other peers' addresses as they change.
+func (p *Peer) watchFiles(ctx context.Context) {
 	ticker := time.NewTicker(secretCheckInterval)
 	defer ticker.Stop()
-	saved, complaint := p.dir.Peers(), ""
+	saved := p.dir.Peers()
+	lastError := "" // each error is logged once
 	for {
 		outdated := p.mesh.View().Outdated
 		if known := p.mesh.KnownAddresses(); !slices.Equal(known, saved) {
@@ -33,9 +34,9 @@ func (p *Peer) followFiles(ctx context.Context) {
 		case <-outdated:
 		case <-ticker.C:
 			if err := p.reloadSecret(); err == nil {
-				complaint = ""
-			} else if err.Error() != complaint {
-				complaint = err.Error()
+				lastError = ""
+			} else if err.Error() != lastError {
+				lastError = err.Error()
 				p.cfg.Log.Error("keeping the secret in use", "error", err)
 			}
 		}

@@ -25,8 +25,8 @@ func CheckRuntimes(root fs.FS, endpoint string) []api.Check { return runtimes.Ch
 // Unregister removes what peers have added to containerd's host configuration, and returns the files that had any.
 func Unregister(root, hostsDir string) ([]string, error) { return runtimes.Unregister(root, hostsDir) }
 
-// meetRuntime gives the peers that one process opens in turn the same dealings with the runtime.
-func (c *Config) meetRuntime() (err error) {
+// openRuntime reads the runtime's settings once, so that the peers that one process opens in turn share that state.
+func (c *Config) openRuntime() (err error) {
 	if c.runtime == nil {
 		c.runtime, err = runtimes.New(c.Runtime, c.endpoint, c.Log)
 	}

@@ -15,17 +15,17 @@ import (
 )
 
 const (
-	headerTimeout  = 10 * time.Second
-	idleTimeout    = 90 * time.Second
-	maxHeaderBytes = 64 << 10
-	rivalPatience  = 500 * time.Millisecond
+	headerTimeout     = 10 * time.Second
+	idleTimeout       = 90 * time.Second
+	maxHeaderBytes    = 64 << 10
+	forwardingTimeout = 500 * time.Millisecond
 	// finishTimeout is how long responses under way may take after the signal to stop.
 	finishTimeout = 5 * time.Minute
 )
 
 // Surroundings is what a peer under an orchestrator needs besides its Config.
 type Surroundings struct {
-	// Handover takes over from a peer that runs on the same data folder, and lets a later one do the same.
+	// Handover takes over from a peer that runs on the same data directory, and lets a later one do the same.
 	Handover bool
 	// Serving, if set, is called once, when pulls are served.
 	Serving func()
@@ -35,27 +35,28 @@ type Surroundings struct {
 
 // Serve runs a peer with its pull endpoint and status port. When ctx ends, it
 // finishes the responses under way and leaves the mesh.
-func Serve(ctx context.Context, cfg Config, around Surroundings) error {
-	if around.Serving == nil {
-		around.Serving = func() {}
+func Serve(ctx context.Context, cfg Config, surroundings Surroundings) error {
+	if surroundings.Serving == nil {
+		surroundings.Serving = func() {}
 	}
 	if !strings.HasSuffix(cfg.Listen, ":0") {
 		cfg.endpoint = cfg.Listen
 	}
-	if err := cfg.meetRuntime(); err != nil {
+	if err := cfg.openRuntime(); err != nil {
 		return err
 	}
-	// At the signal, so that the runtime stops asking before the peer stops answering.
+	// The peer stops being the runtime's mirror as soon as ctx ends, so that the runtime stops asking before the peer stops answering.
 	defer context.AfterFunc(ctx, cfg.runtime.Withdraw)()
 	defer cfg.runtime.Withdraw()
-	if around.Handover {
-		return serveWithHandover(ctx, cfg, around)
+	if surroundings.Handover {
+		return serveWithHandover(ctx, cfg, surroundings)
 	}
-	peer, err := openAccompanied(cfg, around)
+	running, err := openWithSidecar(cfg, surroundings)
 	if err != nil {
 		return err
 	}
-	defer peer.Close()
+	defer running.Close()
+	peer := running.peer
 	pulls, err := listenLoopback(ctx, cfg.Listen)
 	if err != nil {
 		return err
@@ -67,7 +68,8 @@ func Serve(ctx context.Context, cfg Config, around Surroundings) error {
 	}
 	defer status.Close()
 
-	pullServer, statusServer := newServer(peer.Registry(), cfg.Log), newServer(peer.Status(), cfg.Log)
+	pullServer := newServer(peer.Registry(), cfg.Log)
+	statusServer := newServer(peer.Status(), cfg.Log)
 	failed := make(chan error, len(pulls)+1)
 	var serving sync.WaitGroup
 	defer serving.Wait()
@@ -77,7 +79,7 @@ func Serve(ctx context.Context, cfg Config, around Surroundings) error {
 	serving.Go(func() { failed <- statusServer.Serve(status) })
 	cfg.Log.Info("serving", "name", cfg.Name, "version", cfg.Version, "pulls", pulls[0].Addr().String(),
 		"status", status.Addr().String(), "mesh", peer.MeshAddress(), "data", cfg.DataDir)
-	around.Serving()
+	surroundings.Serving()
 
 	select {
 	case <-ctx.Done():
@@ -126,10 +128,11 @@ func listenLoopback(ctx context.Context, address string) ([]net.Listener, error)
 	}
 	var listeners []net.Listener
 	for i, host := range hosts {
-		listener, err := listenUncontested(ctx, net.JoinHostPort(host, port))
+		listener, err := listenUnlessForwarded(ctx, net.JoinHostPort(host, port))
 		if err != nil && i > 0 && !errors.Is(err, syscall.EADDRINUSE) {
 			break // this host has no IPv6
-		} else if err != nil {
+		}
+		if err != nil {
 			closeAll(listeners)
 			return nil, fmt.Errorf("cannot listen on %s: %w; stop what uses it, such as the proxy of kube-image-keeper v1, or give another port with --listen", address, err)
 		}
@@ -139,15 +142,15 @@ func listenLoopback(ctx context.Context, address string) ([]net.Listener, error)
 	return listeners, nil
 }
 
-// listenUncontested also fails for a port that is forwarded elsewhere, as a pod's hostPort is.
+// listenUnlessForwarded also fails for a port that is forwarded elsewhere, as a pod's hostPort is.
 // Such a port can be bound, and would never see a pull.
-func listenUncontested(ctx context.Context, address string) (net.Listener, error) {
-	rival, unanswered := (&net.Dialer{Timeout: rivalPatience}).DialContext(ctx, "tcp", address)
-	if unanswered == nil {
-		defer rival.Close()
+func listenUnlessForwarded(ctx context.Context, address string) (net.Listener, error) {
+	forwarded, dialErr := (&net.Dialer{Timeout: forwardingTimeout}).DialContext(ctx, "tcp", address)
+	if dialErr == nil {
+		defer forwarded.Close()
 	}
 	listener, err := (&net.ListenConfig{}).Listen(ctx, "tcp", address)
-	if err == nil && unanswered == nil {
+	if err == nil && dialErr == nil {
 		_ = listener.Close()
 		return nil, fmt.Errorf("%w: connections to it are forwarded elsewhere, as to a pod with this hostPort", syscall.EADDRINUSE)
 	}

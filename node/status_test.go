@@ -15,7 +15,7 @@ import (
 
 	"github.com/kuik-mesh/kuik-mesh/node"
 	"github.com/kuik-mesh/kuik-mesh/node/api"
-	"github.com/kuik-mesh/kuik-mesh/node/internal/seal"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/requestauth"
 	"github.com/kuik-mesh/kuik-mesh/p2p/secret"
 )
 
@@ -52,14 +52,14 @@ func TestChangesNeedTheSecretAndCannotBeReplayed(t *testing.T) {
 	other, err := secret.Parse(secret.Generate())
 	require.NoError(t, err)
 	nonce := func() string {
-		var issued seal.Nonce
-		_, body := get(t, p.status.URL+seal.NoncePath, http.Header{})
+		var issued requestauth.Nonce
+		_, body := get(t, p.status.URL+requestauth.NoncePath, http.Header{})
 		require.NoError(t, json.Unmarshal([]byte(body), &issued))
 		return issued.Nonce
 	}
 	post := func(nonce string, body []byte) int {
 		request, recorder := httptest.NewRequestWithContext(t.Context(), http.MethodPost, "/v1/pins", bytes.NewReader(body)), httptest.NewRecorder()
-		request.Header.Set(seal.NonceHeader, nonce)
+		request.Header.Set(requestauth.NonceHeader, nonce)
 		request.Header.Set("Authorization", "Bearer "+api.Token(ring))
 		p.Status().ServeHTTP(recorder, request)
 		return recorder.Code
@@ -67,11 +67,11 @@ func TestChangesNeedTheSecretAndCannotBeReplayed(t *testing.T) {
 	set := []byte(`{"owner":"cli","pins":[{"image":"nginx"}]}`)
 	assert.Equal(t, http.StatusForbidden, post(nonce(), set))
 	n := nonce()
-	assert.Equal(t, http.StatusForbidden, post(n, seal.Close(other, "/v1/pins", n, set)))
+	assert.Equal(t, http.StatusForbidden, post(n, requestauth.Encrypt(other, "/v1/pins", n, set)))
 	n = nonce()
-	assert.Equal(t, http.StatusForbidden, post(n, seal.Close(ring, "/v1/drain", n, set)))
+	assert.Equal(t, http.StatusForbidden, post(n, requestauth.Encrypt(ring, "/v1/drain", n, set)))
 	n = nonce()
-	sealed := seal.Close(ring, "/v1/pins", n, set)
+	sealed := requestauth.Encrypt(ring, "/v1/pins", n, set)
 	assert.Equal(t, http.StatusOK, post(n, sealed))
 	assert.Equal(t, http.StatusForbidden, post(n, sealed))
 	assert.Equal(t, http.StatusForbidden, post(nonce(), sealed))
@@ -79,7 +79,7 @@ func TestChangesNeedTheSecretAndCannotBeReplayed(t *testing.T) {
 	for cause, bad := range map[string]api.PinSet{
 		"needs an owner": {Pins: []api.Pin{{Image: "nginx"}}},
 		"Not An Image":   {Owner: "cli", Pins: []api.Pin{{Image: "Not An Image"}}},
-		"-2 copies":      {Owner: "cli", Pins: []api.Pin{{Image: "nginx", Copies: -2}}},
+		"-2 replicas":      {Owner: "cli", Pins: []api.Pin{{Image: "nginx", Copies: -2}}},
 		"past the limit": {Owner: "cli", Pins: make([]api.Pin, 20_001)},
 	} {
 		_, err := p.api.SetPins(t.Context(), bad)

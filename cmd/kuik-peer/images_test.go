@@ -84,7 +84,7 @@ func TestPullingPinningDrainingAndEvicting(t *testing.T) {
 
 	archive := filepath.Join(t.TempDir(), "images.tar")
 	succeeds("export", name("shop"), "-f", archive)
-	fails("no complete copy", "export", name("typo"), "-f", archive)
+	fails("no complete replica", "export", name("typo"), "-f", archive)
 	fails("pinned by cli", "evict", name("shop"))
 	fails("either the images", "evict")
 	assert.Regexp(t, `^(evicted sha256:\w+\n){2}$`, succeeds("evict", "*/team/*"))

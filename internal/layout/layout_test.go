@@ -22,7 +22,7 @@ var (
 	// rulePackages decide from their arguments alone, so that a simulator can run them.
 	rulePackages = []string{
 		"p2p/rank", "p2p/wave", "node/rules/breaker", "node/rules/eviction", "node/rules/pacing", "node/rules/placement",
-		"node/rules/tags", "node/internal/access", "node/internal/record",
+		"node/rules/tags", "node/internal/record",
 	}
 
 	// testSupport may be imported only by tests and by each other.

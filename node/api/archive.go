@@ -9,7 +9,7 @@ import (
 	"net/http"
 	"sync"
 
-	"github.com/kuik-mesh/kuik-mesh/node/internal/seal"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/requestauth"
 	"github.com/kuik-mesh/kuik-mesh/oci/layout"
 )
 
@@ -37,12 +37,12 @@ func (c *Client) Export(ctx context.Context, request ExportRequest, to io.Writer
 	if err != nil {
 		return err
 	}
-	response, err := c.send(ctx, http.MethodPost, path, nonce, bytes.NewReader(seal.Close(c.ring, path, nonce, body)))
+	response, err := c.send(ctx, http.MethodPost, path, nonce, bytes.NewReader(requestauth.Encrypt(c.ring, path, nonce, body)))
 	if err != nil {
 		return err
 	}
 	defer response.Body.Close()
-	if _, err := io.Copy(to, seal.NewReader(response.Body, c.ring, path, nonce)); err != nil {
+	if _, err := io.Copy(to, requestauth.NewReader(response.Body, c.ring, path, nonce)); err != nil {
 		return fmt.Errorf("the export from %s broke off (%w); that peer's log may say why", c.addr, err)
 	}
 	return nil
@@ -61,7 +61,7 @@ func (c *Client) Import(ctx context.Context, archive *layout.Archive) (ImportRes
 	defer writing.Wait()
 	defer body.Close()
 	writing.Go(func() {
-		sealed := seal.NewWriter(pipe, c.ring, path, nonce)
+		sealed := requestauth.NewWriter(pipe, c.ring, path, nonce)
 		err := archive.Rewrite(sealed)
 		if err == nil {
 			err = sealed.Close()

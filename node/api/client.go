@@ -11,7 +11,7 @@ import (
 	"net/http"
 	"time"
 
-	"github.com/kuik-mesh/kuik-mesh/node/internal/seal"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/requestauth"
 	"github.com/kuik-mesh/kuik-mesh/p2p/secret"
 )
 
@@ -43,7 +43,7 @@ func NewClient(addr string, ring secret.Ring) *Client {
 }
 
 // Token is the bearer token that reads the status from another host. It does not reveal the secret.
-func Token(ring secret.Ring) string { return seal.Token(ring) }
+func Token(ring secret.Ring) string { return requestauth.Token(ring) }
 
 // Status returns the peer's view.
 func (c *Client) Status(ctx context.Context) (Status, error) {
@@ -93,7 +93,7 @@ func (c *Client) nonce(ctx context.Context) (string, error) {
 	if c.ring.Empty() {
 		return "", ErrNoSecret
 	}
-	issued, err := read[seal.Nonce](ctx, c, seal.NoncePath)
+	issued, err := read[requestauth.Nonce](ctx, c, requestauth.NoncePath)
 	return issued.Nonce, err
 }
 
@@ -107,7 +107,7 @@ func change[Reply, Request any](ctx context.Context, c *Client, path string, req
 	if err != nil {
 		return none, err
 	}
-	return exchange[Reply](ctx, c, http.MethodPost, path, nonce, seal.Close(c.ring, path, nonce, body))
+	return exchange[Reply](ctx, c, http.MethodPost, path, nonce, requestauth.Encrypt(c.ring, path, nonce, body))
 }
 
 func exchange[Reply any](ctx context.Context, c *Client, method, path, nonce string, body []byte) (Reply, error) {
@@ -139,10 +139,10 @@ func (c *Client) send(ctx context.Context, method, path, nonce string, body io.R
 		return nil, fmt.Errorf("%q is not a peer's address; give HOST:PORT of its status port", c.addr)
 	}
 	if !c.ring.Empty() {
-		request.Header.Set("Authorization", "Bearer "+seal.Token(c.ring))
+		request.Header.Set("Authorization", "Bearer "+requestauth.Token(c.ring))
 	}
 	if nonce != "" {
-		request.Header.Set(seal.NonceHeader, nonce)
+		request.Header.Set(requestauth.NonceHeader, nonce)
 	}
 	response, err := c.http.Do(request)
 	if err != nil {

@@ -11,7 +11,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/kuik-mesh/kuik-mesh/node/internal/seal"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/requestauth"
 )
 
 // The routes of a fleet transfer. A caller that has both meshes' secrets exports an image from one and imports it into the other.
@@ -83,7 +83,7 @@ func (c *Client) OpenPart(ctx context.Context, request PartRequest) (io.ReadClos
 	if err != nil {
 		return nil, err
 	}
-	body = seal.Close(c.ring, PartPath, nonce, body)
+	body = requestauth.Encrypt(c.ring, PartPath, nonce, body)
 	response, err := c.send(ctx, http.MethodPost, PartPath, nonce, bytes.NewReader(body)) //nolint:bodyclose // the caller closes it
 	if err != nil {
 		return nil, err
@@ -91,7 +91,7 @@ func (c *Client) OpenPart(ctx context.Context, request PartRequest) (io.ReadClos
 	return struct {
 		io.Reader
 		io.Closer
-	}{seal.NewReader(response.Body, c.ring, PartPath, nonce), response.Body}, nil
+	}{requestauth.NewReader(response.Body, c.ring, PartPath, nonce), response.Body}, nil
 }
 
 // Adopt imports an image from another mesh, and returns once the peer has a complete replica. It calls supply
@@ -107,7 +107,7 @@ func (c *Client) Adopt(ctx context.Context, adoption Adoption, supply func(Part,
 		return err
 	}
 	body, pipe := io.Pipe()
-	content := seal.NewWriter(pipe, c.ring, AdoptPath, nonce)
+	content := requestauth.NewWriter(pipe, c.ring, AdoptPath, nonce)
 	var opened sync.WaitGroup
 	defer opened.Wait()
 	defer body.Close()
@@ -121,7 +121,7 @@ func (c *Client) Adopt(ctx context.Context, adoption Adoption, supply func(Part,
 		return err
 	}
 	defer response.Body.Close()
-	steps := json.NewDecoder(seal.NewReader(response.Body, c.ring, AdoptReplyPath, nonce))
+	steps := json.NewDecoder(requestauth.NewReader(response.Body, c.ring, AdoptReplyPath, nonce))
 	for supplyErr := error(nil); ; {
 		var step AdoptionStep
 		switch err := steps.Decode(&step); {

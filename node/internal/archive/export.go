@@ -1,80 +1,65 @@
-// Package archive carries images out of the mesh and into it, with their digests unchanged.
-//
-// It acts for whoever has the mesh secret, so it checks no grants.
 package archive
 
 import (
 	"context"
 	"fmt"
 	"io"
-	"slices"
 
-	"github.com/kuik-mesh/kuik-mesh/node/internal/fetch"
-	"github.com/kuik-mesh/kuik-mesh/node/internal/inventory"
-	"github.com/kuik-mesh/kuik-mesh/node/internal/ledger"
-	"github.com/kuik-mesh/kuik-mesh/node/internal/metrics"
-	"github.com/kuik-mesh/kuik-mesh/node/internal/origin"
-	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/metadata"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/registries"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/replica"
 	"github.com/kuik-mesh/kuik-mesh/oci/layout"
 	"github.com/kuik-mesh/kuik-mesh/oci/ref"
 )
 
-// Archiver is safe for concurrent use.
-type Archiver struct {
-	Inventory *inventory.Inventory
-	Fetcher   *fetch.Fetcher
-}
-
 // Selection is the images that are to be exported.
 type Selection struct {
-	Archiver
 	entries []layout.Image
-	images  []*record.Image
+	states  []replica.State
 }
 
 // Select finds the newest complete image of each name.
-func (a Archiver) Select(ctx context.Context, names []ref.Image) (*Selection, error) {
-	s, inv := &Selection{Archiver: a}, a.Inventory
+func (a *Archiver) Select(ctx context.Context, names []ref.Image) (Selection, error) {
+	var selection Selection
 	for _, name := range names {
-		repo := name.Repository.String()
-		inv.Ledger.Search(ctx, ledger.Query{Repo: repo, Tag: name.Tag, Digest: name.Digest})
-		moves := []record.Move{{Digest: name.Digest}}
-		if tag := inv.Ledger.Tag(repo, name.Tag); name.Digest == "" && tag != nil {
-			moves = tag.History
+		a.Records.Search(ctx, metadata.QueryFor(name))
+		state, found := a.newestComplete(name)
+		if !found {
+			return Selection{}, fmt.Errorf("the mesh has no complete replica of %s; bring it in with: kuik-peer pull", name)
 		}
-		at := slices.IndexFunc(moves, func(move record.Move) bool {
-			image := inv.Ledger.Image(repo, move.Digest)
-			return image != nil && !inv.Unwanted(repo, image) && inv.Assess(repo, image).Whole
-		})
-		var image *record.Image
-		if at >= 0 {
-			image = inv.Ledger.Image(repo, moves[at].Digest)
-		}
-		if image == nil {
-			return nil, fmt.Errorf("the mesh has no complete copy of %s; bring it in with: kuik-peer pull", name)
-		}
-		name.Digest = image.Root.Digest
-		s.entries, s.images = append(s.entries, layout.Image{Name: name, MediaType: image.Root.MediaType, Size: image.Root.Size}), append(s.images, image)
+		root := state.Image.Root
+		name.Digest = root.Digest
+		selection.entries = append(selection.entries, layout.Image{Name: name, MediaType: root.MediaType, Size: root.Size})
+		selection.states = append(selection.states, state)
 	}
-	return s, nil
+	return selection, nil
 }
 
-// Export writes the images, with the platforms that the mesh keeps.
-func (s *Selection) Export(ctx context.Context, to io.Writer) error {
-	out, err := layout.Write(to, s.entries)
+func (a *Archiver) newestComplete(name ref.Image) (_ replica.State, found bool) {
+	for _, id := range a.Records.History(name) {
+		if image := a.Records.Image(id); image != nil {
+			if state := a.Assessor.Assess(id.Repo, image); !state.Unwanted && state.AllPlatforms {
+				return state, true
+			}
+		}
+	}
+	return replica.State{}, false
+}
+
+// Export writes the images with what their replicas have: the kept platforms, and whatever else has been pulled.
+func (a *Archiver) Export(ctx context.Context, selection Selection, to io.Writer) error {
+	out, err := layout.Write(to, selection.entries)
 	if err != nil {
 		return err
 	}
-	for i, image := range s.images {
-		items, _ := image.Needs(s.Inventory.KeptPlatforms()...)
+	for i, state := range selection.states {
+		items := state.Contents.Required
+		if state.Complete {
+			items = state.Contents.Items()
+		}
 		for _, item := range items {
-			want := fetch.Want{
-				Repo: s.entries[i].Name.Repository, Image: image.Root.Digest, Item: item,
-				Public: image.Visibility == record.Public, Hints: s.Inventory.Hints(image), Logins: []origin.Login{{}},
-			}
-			open := func() (io.ReadCloser, error) {
-				return s.Fetcher.Open(ctx, want, 0, item.Size, func(metrics.Source, int) {})
-			}
+			request := a.Fetcher.NewRequest(selection.entries[i].Name.Repository, state.Image, item, registries.AnonymousOnly())
+			open := func() (io.ReadCloser, error) { return a.Fetcher.Open(ctx, request, 0, item.Size, nil) }
 			if err := out.Add(item.Digest, item.Size, open); err != nil {
 				return err
 			}

@@ -9,29 +9,18 @@ import (
 	"strings"
 	"time"
 
+	"github.com/cenkalti/backoff/v5"
 	"github.com/opencontainers/go-digest"
 
 	"github.com/kuik-mesh/kuik-mesh/node/internal/fetch"
-	"github.com/kuik-mesh/kuik-mesh/node/internal/inventory"
-	"github.com/kuik-mesh/kuik-mesh/node/internal/ledger"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/ingest"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/metadata"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
-	"github.com/kuik-mesh/kuik-mesh/node/rules/tags"
 	"github.com/kuik-mesh/kuik-mesh/oci/layout"
 	"github.com/kuik-mesh/kuik-mesh/oci/manifest"
+	"github.com/kuik-mesh/kuik-mesh/oci/ref"
 	"github.com/kuik-mesh/kuik-mesh/oci/store"
 )
-
-// importing builds the records aside, and publishes them only once every image is whole for a kept platform.
-type importing struct {
-	Archiver
-	entries []layout.Image
-	images  []*record.Image
-	// manifests are kept until the end, as a later image may list one that has gone by.
-	manifests map[digest.Digest][]byte
-	budget    int64 // bytes of manifests still allowed
-	// received has the function that lets each item be evicted again.
-	received map[digest.Digest]func()
-}
 
 const (
 	maxManifestBytes = 32 << 20
@@ -40,9 +29,22 @@ const (
 	busyInterval = 100 * time.Millisecond
 )
 
+// importer receives one archive. Its content arrives in the archive's order, each manifest before what it lists.
+type importer struct {
+	fetcher Fetcher
+	entries []layout.Image
+	drafts  []*ingest.Draft // one for each entry
+	// manifests are kept until the end, since a later image may list one that came earlier.
+	manifests     map[digest.Digest][]byte
+	manifestBytes int64
+	// received has, for each stored item, the function that lets it be evicted again.
+	received map[digest.Digest]func()
+}
+
 // Import takes an archive in the order of layout.Write. Its images become public.
-func (a Archiver) Import(ctx context.Context, from io.Reader) ([]layout.Image, error) {
-	im := &importing{Archiver: a, manifests: map[digest.Digest][]byte{}, budget: maxManifestBytes, received: map[digest.Digest]func(){}}
+// Nothing is published unless every image is complete for a kept platform.
+func (a *Archiver) Import(ctx context.Context, from io.Reader) ([]layout.Image, error) {
+	im := &importer{fetcher: a.Fetcher, manifests: map[digest.Digest][]byte{}, received: map[digest.Digest]func(){}}
 	defer func() {
 		for _, release := range im.received {
 			release()
@@ -54,126 +56,109 @@ func (a Archiver) Import(ctx context.Context, from io.Reader) ([]layout.Image, e
 	if err != nil {
 		return nil, err
 	}
-	kept := a.Inventory.KeptPlatforms()
-	received := func(d digest.Digest) bool { return im.received[d] != nil }
-	for i, image := range im.images {
-		if !worthKeeping(image, kept, received) {
-			return nil, fmt.Errorf("the archive has %s whole for none of this mesh's platforms (%s); save or export it for one of them",
+	kept := a.Assessor.KeptPlatforms()
+	for i, draft := range im.drafts {
+		if !worthKeeping(draft.Image(), kept, im.has) {
+			return nil, fmt.Errorf("the archive has %s complete for none of this mesh's platforms (%s); save or export it for one of them",
 				im.entries[i].Name, strings.Join(kept, ", "))
 		}
 	}
-	for i, image := range im.images {
-		im.publish(ctx, im.entries[i], image)
+	for i, draft := range im.drafts {
+		a.publish(ctx, im.entries[i].Name, draft.Image(), im.has)
 	}
-	a.Inventory.Ledger.Save()
 	return im.entries, nil
 }
 
-func (im *importing) begin(entries []layout.Image) error {
+func (a *Archiver) publish(ctx context.Context, name ref.Image, image *record.Image, received func(digest.Digest) bool) {
+	// Only what came in the archive is verified, whatever else the store has of what its manifests list.
+	for item := range image.Items() {
+		if received(item.Digest) {
+			image = image.Merge(image.VerifiedUpdate(item.Digest))
+		}
+	}
+	a.Records.RefreshOrSearch(ctx, metadata.QueryFor(name))
+	image = image.Merge(a.Records.Image(record.ImageID{Repo: name.Repository.String(), Digest: name.Digest}))
+	if a.Assessor.ExactReplicas() {
+		image = image.Merge(absences(image))
+	}
+	a.Ingester.Publish(ctx, name, image, true)
+}
+
+func (im *importer) has(d digest.Digest) bool { return im.received[d] != nil }
+
+func (im *importer) begin(entries []layout.Image) error {
 	im.entries = entries
 	for _, entry := range entries {
-		im.images = append(im.images, &record.Image{Root: record.Item{Digest: entry.Name.Digest, Size: entry.Size, MediaType: entry.MediaType}})
+		root := record.Item{Digest: entry.Name.Digest, Size: entry.Size, MediaType: entry.MediaType}
+		im.drafts = append(im.drafts, ingest.NewDraft(&record.Image{Root: root, Visibility: record.Public}))
 	}
 	return nil
 }
 
-func merged(image, update *record.Image) *record.Image {
-	return record.Merge(record.Entry{Image: image}, record.Entry{Image: update}).Image
-}
-
-func (im *importing) add(ctx context.Context, d digest.Digest, size int64, content io.Reader) error {
-	for i, image := range im.images {
-		item, listed := image.Find(d, true)
-		if !listed {
-			item, listed = image.Find(d, false)
-		}
-		if !listed || item.Size != size || im.received[d] != nil {
-			continue
-		}
-		if item.IsManifest() {
-			if im.budget -= size; size > manifest.MaxSize || im.budget < 0 {
-				return errors.New("the archive's manifests are past the limit; import fewer images at a time")
-			}
-			body, err := io.ReadAll(content)
-			if err != nil {
-				return err
-			}
-			im.manifests[d], content = body, bytes.NewReader(body)
-		}
-		release, err := im.receive(ctx, fetch.Want{Repo: im.entries[i].Name.Repository, Image: image.Root.Digest, Item: item, Public: true}, content)
-		if err != nil {
-			return fmt.Errorf("%s: %w", d, err)
-		}
-		if im.received[d] = release; item.IsManifest() {
-			return im.learn()
-		}
+// add stores a file of the archive, if one of the images lists it.
+func (im *importer) add(ctx context.Context, d digest.Digest, size int64, content io.Reader) error {
+	request, listed := im.requestFor(d, size)
+	if !listed || im.has(d) {
 		return nil
 	}
+	if request.Item.IsManifest() {
+		im.manifestBytes += size
+		if size > manifest.MaxSize || im.manifestBytes > maxManifestBytes {
+			return errors.New("the archive's manifests are past the limit; import fewer images at a time")
+		}
+		body, err := io.ReadAll(content)
+		if err != nil {
+			return err
+		}
+		im.manifests[d] = body
+		content = bytes.NewReader(body)
+	}
+	release, err := im.receive(ctx, request, content)
+	if err != nil {
+		return fmt.Errorf("%s: %w", d, err)
+	}
+	im.received[d] = release
+	if request.Item.IsManifest() {
+		return im.addListings()
+	}
 	return nil
+}
+
+func (im *importer) requestFor(d digest.Digest, size int64) (_ fetch.Request, listed bool) {
+	for i, draft := range im.drafts {
+		item, listed := draft.Image().Find(d, true)
+		if !listed {
+			item, listed = draft.Image().Find(d, false)
+		}
+		if listed && item.Size == size {
+			name := im.entries[i].Name
+			return fetch.Request{Repo: name.Repository, Image: name.Digest, Item: item, Public: true}, true
+		}
+	}
+	return fetch.Request{}, false
 }
 
 // receive stores an item. If the peer is downloading it, for a pull or a replica, it first waits for that to end.
-func (im *importing) receive(ctx context.Context, want fetch.Want, content io.Reader) (release func(), err error) {
-	deadline := time.Now().Add(busyTimeout)
-	for {
-		release, err = im.Fetcher.Receive(ctx, want, content)
-		if !errors.Is(err, store.ErrBusy) {
-			return release, err
+func (im *importer) receive(ctx context.Context, request fetch.Request, content io.Reader) (release func(), err error) {
+	release, err = backoff.Retry(ctx, func() (func(), error) {
+		release, err := im.fetcher.Receive(ctx, request, content)
+		if err != nil && !errors.Is(err, store.ErrBusy) {
+			err = backoff.Permanent(err)
 		}
-		if time.Now().After(deadline) {
-			return nil, errors.New("the peer is still downloading it; import again when that has ended, or on another peer")
-		}
-		select {
-		case <-time.After(busyInterval):
-		case <-ctx.Done():
-			return nil, context.Cause(ctx)
-		}
+		return release, err
+	}, backoff.WithBackOff(backoff.NewConstantBackOff(busyInterval)), backoff.WithMaxElapsedTime(busyTimeout))
+	if errors.Is(err, store.ErrBusy) {
+		err = errors.New("the peer is still downloading it; import again when that has ended, or on another peer")
 	}
+	return release, err
 }
 
-// learn adds the manifests received so far to every image that lists them.
-func (im *importing) learn() error {
-	for i := 0; i < len(im.images); i++ {
-		for item := range im.images[i].Items() {
-			if _, read := im.images[i].Listing(item.Digest); item.IsManifest() && !read && im.manifests[item.Digest] != nil {
-				update, err := inventory.Learn(im.images[i], item, im.manifests[item.Digest])
-				if err != nil {
-					return err
-				}
-				im.images[i] = merged(im.images[i], update)
-				i-- // it may list more that we have
-				break
-			}
+// addListings adds the manifests received so far to every image that lists them.
+func (im *importer) addListings() error {
+	for _, draft := range im.drafts {
+		if err := draft.AddListings(im.manifests); err != nil {
+			return err
 		}
 	}
 	return nil
-}
-
-func (im *importing) publish(ctx context.Context, entry layout.Image, image *record.Image) {
-	inv, now := im.Inventory, time.Now()
-	id := inventory.ID{Repo: entry.Name.Repository.String(), Digest: image.Root.Digest}
-	defer inv.Use(id)()
-	// Only what came in the archive is proven, whatever else the store has of what its manifests list.
-	for item := range image.Items() {
-		if update := image.Proving(item.Digest); update != nil && im.received[item.Digest] != nil {
-			image = merged(image, update)
-		}
-	}
-	inv.Ledger.Thorough(ctx, ledger.Query{Repo: id.Repo, Tag: entry.Name.Tag, Digest: id.Digest})
-	if old := inv.Ledger.Image(id.Repo, id.Digest); old != nil {
-		image = merged(old, image)
-	}
-	if inv.ExactReplicas() {
-		image = merged(image, absences(image))
-	}
-	image = merged(image, image.Used(now))
-	image.Visibility = record.Public
-	updates := []record.Entry{{Repo: id.Repo, Image: image}}
-	if entry.Name.Tag != "" {
-		before := inv.Ledger.Tag(id.Repo, entry.Name.Tag).Head()
-		head, _ := tags.Observe(before, before, id.Digest, now, inv.Mesh.Name())
-		updates = append(updates, record.Entry{Repo: id.Repo, Tag: &record.Tag{Name: entry.Name.Tag, History: []record.Move{head}}})
-	}
-	inv.Ledger.Publish(ctx, updates...)
-	inv.Claim(id)
 }

@@ -15,14 +15,14 @@ import (
 func worthKeeping(image *record.Image, kept []string, received func(digest.Digest) bool) bool {
 	lacking := false
 	for _, platform := range kept {
-		items, known := image.Needs(platform)
-		whole := known && !slices.ContainsFunc(items, func(item record.Item) bool { return !received(item.Digest) })
+		items, known := image.Required(platform)
+		complete := known && !slices.ContainsFunc(items, func(item record.Item) bool { return !received(item.Digest) })
 		// A platform that the image is not built for needs only the index, and is no reason to keep it.
 		hasBlobs := slices.ContainsFunc(items, func(item record.Item) bool { return !item.IsManifest() })
-		if whole && hasBlobs {
+		if complete && hasBlobs {
 			return true
 		}
-		lacking = lacking || !whole
+		lacking = lacking || !complete
 	}
 	return !lacking
 }
@@ -45,19 +45,9 @@ func absences(image *record.Image) *record.Image {
 
 // CanComplete reports whether the live peers together have all that a replica of an imported image needs. They do not
 // if the archive lacked a kept platform that the mesh has lost, or that peers of the first release wait for.
-func (a Archiver) CanComplete(entry layout.Image) bool {
-	image := a.Inventory.Ledger.Image(entry.Name.Repository.String(), entry.Name.Digest)
-	if image == nil {
-		return false
-	}
-	view := a.Inventory.Mesh.View()
-	for _, platform := range a.Inventory.KeptPlatforms() {
-		held := func(claim record.Claim) bool {
-			return claim.Covers([]string{platform}) && view.Member(claim.Peer).Live()
-		}
-		if !slices.ContainsFunc(image.Claims, held) {
-			return false
-		}
-	}
-	return true
+func (a *Archiver) CanComplete(entry layout.Image) bool {
+	image := a.Records.Image(record.ImageID{Repo: entry.Name.Repository.String(), Digest: entry.Name.Digest})
+	return image != nil && !slices.ContainsFunc(a.Assessor.KeptPlatforms(), func(platform string) bool {
+		return !a.Assessor.HasLiveReplica(image, platform)
+	})
 }

@@ -14,7 +14,7 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/oci/ref"
 )
 
-func TestAnImageIsKeptIfItIsWholeForAKeptPlatform(t *testing.T) {
+func TestAnImageIsKeptIfItIsCompleteForAKeptPlatform(t *testing.T) {
 	const amd64, arm64, notBuilt = "linux/amd64", "linux/arm64", "linux/s390x"
 	image := testregistry.NewImage(testregistry.Spec{Layers: []int64{10}, Platforms: []string{amd64, arm64}, Nested: true})
 	arm64Manifest, arm64Layer := image.Manifests[1].Digest, image.Blobs[2].Digest
@@ -23,7 +23,7 @@ func TestAnImageIsKeptIfItIsWholeForAKeptPlatform(t *testing.T) {
 		absent []digest.Digest
 		want   bool
 	}{
-		"all are whole":                      {[]string{amd64, arm64}, nil, true},
+		"all are complete":                   {[]string{amd64, arm64}, nil, true},
 		"one lacks its manifest":             {[]string{arm64, amd64}, []digest.Digest{arm64Manifest}, true},
 		"one lacks a layer":                  {[]string{amd64, arm64}, []digest.Digest{arm64Layer}, true},
 		"the only one lacks its manifest":    {[]string{arm64}, []digest.Digest{arm64Manifest}, false},
@@ -39,13 +39,13 @@ func TestAnImageIsKeptIfItIsWholeForAKeptPlatform(t *testing.T) {
 // recordOf builds the record that an import has once those manifests have arrived.
 func recordOf(t *testing.T, image *testregistry.Image, received func(digest.Digest) bool) *record.Image {
 	t.Helper()
-	im := &importing{manifests: map[digest.Digest][]byte{}}
+	im := &importer{manifests: map[digest.Digest][]byte{}}
 	require.NoError(t, im.begin([]layout.Image{{Name: ref.Image{Digest: image.Digest}, MediaType: image.Top().MediaType, Size: image.Top().Size}}))
 	for _, manifest := range image.Manifests {
 		if received(manifest.Digest) {
 			im.manifests[manifest.Digest] = manifest.Bytes()
 		}
 	}
-	require.NoError(t, im.learn())
-	return im.images[0]
+	require.NoError(t, im.addListings())
+	return im.drafts[0].Image()
 }

@@ -15,6 +15,13 @@ const (
 	// repairing, so it applies only while the whole mesh shares it.
 	ExactReplicas mesh.Capabilities = 1 << 1
 
+	// PinWriter means that the peer applies other peers' changes to pin sets, one at a time.
+	PinWriter mesh.Capabilities = 1 << 2
+
+	// PinSetExpiry means that the peer removes pin sets that have long been empty.
+	// It applies only while the whole mesh shares it.
+	PinSetExpiry mesh.Capabilities = 1 << 3
+
 	// All are the capabilities of this release.
-	All = AbsenceRecords | ExactReplicas
+	All = AbsenceRecords | ExactReplicas | PinWriter | PinSetExpiry
 )

@@ -7,7 +7,9 @@ import (
 )
 
 func TestBitsKeepTheirPositions(t *testing.T) {
-	assert.EqualValues(t, 0b01, AbsenceRecords)
-	assert.EqualValues(t, 0b10, ExactReplicas)
-	assert.EqualValues(t, 0b11, All)
+	assert.EqualValues(t, 0b0001, AbsenceRecords)
+	assert.EqualValues(t, 0b0010, ExactReplicas)
+	assert.EqualValues(t, 0b0100, PinWriter)
+	assert.EqualValues(t, 0b1000, PinSetExpiry)
+	assert.EqualValues(t, 0b1111, All)
 }

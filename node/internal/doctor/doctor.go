@@ -8,47 +8,69 @@ import (
 	"slices"
 	"strings"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/kuik-mesh/kuik-mesh/node/api"
-	"github.com/kuik-mesh/kuik-mesh/node/internal/inventory"
-	"github.com/kuik-mesh/kuik-mesh/node/internal/origin"
-	"github.com/kuik-mesh/kuik-mesh/node/internal/space"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/metadata"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/pull"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/registries"
 	"github.com/kuik-mesh/kuik-mesh/oci"
 	"github.com/kuik-mesh/kuik-mesh/oci/ref"
+	"github.com/kuik-mesh/kuik-mesh/oci/upstream"
+	"github.com/kuik-mesh/kuik-mesh/p2p/mesh"
 )
 
 const (
 	timeLimit = time.Minute
-	// stepPatience is how long one request may take.
-	stepPatience = 8 * time.Second
-	maxExamples  = 5
+	// stepTimeout is how long one request may take.
+	stepTimeout = 8 * time.Second
+	maxExamples = 5
 )
+
+// Records is what a Doctor needs of the metadata store.
+type Records interface {
+	Image(record.ImageID) *record.Image
+	All(record.Kind) []record.Entry
+	Refresh(context.Context, metadata.Query) (authoritative bool)
+}
+
+// Quota reports on the space for blobs.
+type Quota interface {
+	Limit() int64
+	Room() int64
+	DiskLow() bool
+}
 
 // Config is what a Doctor examines.
 type Config struct {
-	Inventory *inventory.Inventory
-	Space     *space.Space
-	Origin    *origin.Origin
+	Mesh       *mesh.Mesh
+	Records    Records
+	Registries *registries.Client
+	Upstream   *upstream.Client
+	Quota      Quota
+	// Dir is the data directory, Used what its blobs take, and MinFree what must stay free on its disk.
+	Dir     string
+	Used    func() int64
+	MinFree int64
 	// Endpoint is where the peer listens for pulls, or empty if that is not known.
 	Endpoint string
+	LastPull func() *pull.Request
 	// Runtime checks those of the runtime's settings that the peer sees. It may be nil.
 	Runtime func() []api.Check
 }
 
 // Doctor is safe for concurrent use.
 type Doctor struct {
-	Config
-	lastPull atomic.Pointer[visit]
-	writing  chan struct{}
+	cfg     Config
+	writing chan struct{}
 }
 
 // New returns a Doctor.
-func New(cfg Config) *Doctor { return &Doctor{Config: cfg, writing: make(chan struct{}, 1)} }
+func New(cfg Config) *Doctor { return &Doctor{cfg: cfg, writing: make(chan struct{}, 1)} }
 
-// Examine checks the peer and, unless image is the zero value, the way to that image with an optional lent login.
-func (d *Doctor) Examine(ctx context.Context, image ref.Image, lent oci.Credential) api.Diagnosis {
+// Examine checks the peer and, unless image is the zero value, each step of pulling that image. The caller's credential may be empty.
+func (d *Doctor) Examine(ctx context.Context, image ref.Image, caller oci.Credential) api.Diagnosis {
 	ctx, cancel := context.WithTimeout(ctx, timeLimit)
 	defer cancel()
 	parts := []func() checks{
@@ -60,7 +82,7 @@ func (d *Doctor) Examine(ctx context.Context, image ref.Image, lent oci.Credenti
 			if image == (ref.Image{}) {
 				return d.knownRegistries(ctx)
 			}
-			return d.image(ctx, image, lent)
+			return d.image(ctx, image, caller)
 		},
 	}
 	found := make([]checks, len(parts))
@@ -69,7 +91,7 @@ func (d *Doctor) Examine(ctx context.Context, image ref.Image, lent oci.Credenti
 		examining.Go(func() { found[i] = part() })
 	}
 	examining.Wait()
-	return api.Diagnosis{Peer: d.Inventory.Mesh.Name(), Endpoint: d.Endpoint, Checks: slices.Concat(found...)}
+	return api.Diagnosis{Peer: d.cfg.Mesh.Name(), Endpoint: d.cfg.Endpoint, Checks: slices.Concat(found...)}
 }
 
 type checks []api.Check
@@ -86,8 +108,8 @@ func (c *checks) skip(step api.Step, format string, args ...any) {
 	c.add(step, api.ResultSkipped, "", format, args...)
 }
 
-// some names the first few of many.
-func some(names []string) string {
+// firstFew names the first few of many.
+func firstFew(names []string) string {
 	if len(names) <= maxExamples {
 		return strings.Join(names, ", ")
 	}

@@ -11,9 +11,9 @@ import (
 	"github.com/opencontainers/go-digest"
 
 	"github.com/kuik-mesh/kuik-mesh/node/api"
-	"github.com/kuik-mesh/kuik-mesh/node/internal/ledger"
-	"github.com/kuik-mesh/kuik-mesh/node/internal/origin"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/metadata"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/registries"
 	"github.com/kuik-mesh/kuik-mesh/oci"
 	"github.com/kuik-mesh/kuik-mesh/oci/manifest"
 	"github.com/kuik-mesh/kuik-mesh/oci/ref"
@@ -21,9 +21,9 @@ import (
 )
 
 // image stops at the first step that fails, as a pull would.
-func (d *Doctor) image(ctx context.Context, image ref.Image, lent oci.Credential) (found checks) {
+func (d *Doctor) image(ctx context.Context, image ref.Image, caller oci.Credential) (found checks) {
 	repo := image.Repository
-	if err := d.Origin.Allows(repo.Registry); err != nil {
+	if err := d.cfg.Upstream.Allows(repo.Registry); err != nil {
 		found.add(api.StepRegistry, api.ResultFailed, "Allow it on the peers, or keep its images out of the mesh.", "%v", err)
 		return found
 	}
@@ -31,19 +31,20 @@ func (d *Doctor) image(ctx context.Context, image ref.Image, lent oci.Credential
 	if !reached {
 		return found
 	}
-	resolved, outcome := ask(ctx, d, repo, d.Origin.Logins(repo, lent), func(ctx context.Context, login oci.Credential) (upstream.Resolved, error) {
-		return d.Origin.Resolve(ctx, repo, login, image.Reference())
+	resolved, response := send(ctx, d, repo, d.cfg.Registries.Credentials(repo, caller), func(ctx context.Context, credential oci.Credential) (upstream.Resolved, error) {
+		return d.cfg.Upstream.Resolve(ctx, repo, credential, image.Reference())
 	})
-	if found = append(found, judgeLogins(image, outcome)...); outcome.Err != nil {
+	found = append(found, checkCredentials(image, response)...)
+	if response.Err != nil {
 		return found
 	}
-	accepted := []origin.Login{outcome.Accepted}
-	platform := d.Inventory.Mesh.View().Member(d.Inventory.Mesh.Name()).Platform
-	blob, outcome := ask(ctx, d, repo, accepted, func(ctx context.Context, login oci.Credential) (digest.Digest, error) {
-		return d.someBlob(ctx, repo, login, resolved, platform)
+	accepted := []registries.Credential{response.Accepted}
+	platform := d.cfg.Mesh.View().Member(d.cfg.Mesh.Name()).Platform
+	blob, response := send(ctx, d, repo, accepted, func(ctx context.Context, credential oci.Credential) (digest.Digest, error) {
+		return d.someBlob(ctx, repo, credential, resolved, platform)
 	})
-	if outcome.Err != nil {
-		found.add(api.StepManifest, api.ResultFailed, manifestCure(outcome.Err), "%s is %s, but: %v", image, resolved.Digest, outcome.Err)
+	if response.Err != nil {
+		found.add(api.StepManifest, api.ResultFailed, manifestCure(response.Err), "%s is %s, but: %v", image, resolved.Digest, response.Err)
 		return found
 	}
 	found.pass(api.StepManifest, "%s is %s", image, resolved.Digest)
@@ -51,56 +52,56 @@ func (d *Doctor) image(ctx context.Context, image ref.Image, lent oci.Credential
 		found.skip(api.StepLayer, "the image has none in its registry")
 		return found
 	}
-	_, outcome = ask(ctx, d, repo, accepted, func(ctx context.Context, login oci.Credential) (int, error) {
-		body, err := d.Origin.OpenBlob(ctx, repo, login, blob, 0)
+	_, response = send(ctx, d, repo, accepted, func(ctx context.Context, credential oci.Credential) (int, error) {
+		body, err := d.cfg.Upstream.OpenBlob(ctx, repo, credential, blob, 0)
 		if err != nil {
 			return 0, err
 		}
 		defer body.Close()
 		return io.ReadFull(body, make([]byte, 1))
 	})
-	if outcome.Err != nil {
-		found.add(api.StepLayer, api.ResultFailed, "Registries often serve layers from another host: let the node reach that one too.", "%v", outcome.Err)
+	if response.Err != nil {
+		found.add(api.StepLayer, api.ResultFailed, "Registries often serve layers from another host: let the node reach that one too.", "%v", response.Err)
 	} else {
 		found.pass(api.StepLayer, "the first bytes of %s arrive", blob)
 	}
 	return found
 }
 
-func ask[T any](ctx context.Context, d *Doctor, repo ref.Repository, logins []origin.Login, do func(context.Context, oci.Credential) (T, error)) (T, origin.Outcome) {
-	return origin.Ask(ctx, d.Origin, origin.Question{Repo: repo, Logins: logins}, func(login oci.Credential) (T, error) {
-		ctx, cancel := context.WithTimeoutCause(ctx, stepPatience, fmt.Errorf("no answer within %s", stepPatience))
+func send[T any](ctx context.Context, d *Doctor, repo ref.Repository, credentials []registries.Credential, do func(context.Context, oci.Credential) (T, error)) (T, registries.Result) {
+	return registries.Do(ctx, d.cfg.Registries, registries.Request{Repo: repo, Credentials: credentials}, func(credential oci.Credential) (T, error) {
+		ctx, cancel := context.WithTimeoutCause(ctx, stepTimeout, fmt.Errorf("no answer within %s", stepTimeout))
 		defer cancel()
-		return do(ctx, login)
+		return do(ctx, credential)
 	})
 }
 
-// judgeLogins tells a bad login from a missing image or an outage, which are the manifest's failures.
-func judgeLogins(image ref.Image, outcome origin.Outcome) (found checks) {
+// checkCredentials tells a bad credential from a missing image or an outage, which are the manifest's failures.
+func checkCredentials(image ref.Image, response registries.Result) (found checks) {
 	result := api.ResultFailed
-	if outcome.Err == nil {
+	if response.Err == nil {
 		result = api.ResultWarning
 	}
 	var other error
-	for _, failure := range outcome.Failures {
+	for _, failure := range response.Failures {
 		switch status := oci.StatusOf(failure.Err); {
-		case errors.Is(failure.Err, origin.ErrOwnLogin):
-			found.add(api.StepLogin, result, "Check the credential helper or plugin, and what it needs to run.", "%s: %v", failure.Login.Describe(), failure.Err)
+		case errors.Is(failure.Err, registries.ErrOwnCredential):
+			found.add(api.StepLogin, result, "Check the credential helper or plugin, and what it needs to run.", "%s: %v", failure.Credential.Describe(), failure.Err)
 		case status != http.StatusUnauthorized && status != http.StatusForbidden:
 			other = failure.Err
-		case failure.Login.Anonymous():
+		case failure.Credential.Anonymous():
 			found.add(api.StepLogin, result, "Check the name. For a private image, run this where 'docker login' was used, or set DOCKER_CONFIG.", "%v", failure.Err)
 		default:
-			found.add(api.StepLogin, result, "Renew that login, or give it the right to read "+image.Repository.String()+".", "%s is refused: %v", failure.Login.Describe(), failure.Err)
+			found.add(api.StepLogin, result, "Renew that credential, or give it the right to read "+image.Repository.String()+".", "%s is refused: %v", failure.Credential.Describe(), failure.Err)
 		}
 	}
 	switch {
-	case outcome.Err == nil:
-		found.pass(api.StepLogin, "%s is accepted", outcome.Accepted.Describe())
+	case response.Err == nil:
+		found.pass(api.StepLogin, "%s is accepted", response.Accepted.Describe())
 	case other != nil:
 		found.add(api.StepManifest, api.ResultFailed, manifestCure(other), "%v", other)
 	case len(found) == 0:
-		found.add(api.StepLogin, result, "Check the peer's logins.", "%v", outcome.Err)
+		found.add(api.StepLogin, result, "Check the peer's credentials.", "%v", response.Err)
 	}
 	return found
 }
@@ -108,9 +109,9 @@ func judgeLogins(image ref.Image, outcome origin.Outcome) (found checks) {
 func manifestCure(err error) string {
 	switch status := oci.StatusOf(err); {
 	case status == http.StatusNotFound:
-		return "Check the name and the tag. Some registries also say this of a private image without a login."
+		return "Check the name and the tag. Some registries also say this of a private image without a credential."
 	case status == http.StatusTooManyRequests:
-		return "Wait for the rate limit to pass, or use a login with a higher one."
+		return "Wait for the rate limit to pass, or use a credential with a higher one."
 	case status == 0 || status >= http.StatusInternalServerError:
 		return "Check the registry, and that the node may reach its token service."
 	default:
@@ -119,16 +120,17 @@ func manifestCure(err error) string {
 }
 
 // someBlob finds the last blob of a platform. It prefers the mesh's record, since registries count each manifest that is read.
-func (d *Doctor) someBlob(ctx context.Context, repo ref.Repository, login oci.Credential, root upstream.Resolved, platform string) (digest.Digest, error) {
-	d.Inventory.Ledger.Refresh(ctx, ledger.Query{Repo: repo.String(), Digest: root.Digest})
-	if image := d.Inventory.Ledger.Image(repo.String(), root.Digest); image != nil {
-		items, _ := image.Needs(platform)
-		if items = slices.DeleteFunc(items, func(item record.Item) bool { return item.IsManifest() || item.Size == 0 }); len(items) > 0 {
+func (d *Doctor) someBlob(ctx context.Context, repo ref.Repository, credential oci.Credential, root upstream.Resolved, platform string) (digest.Digest, error) {
+	d.cfg.Records.Refresh(ctx, metadata.Query{Repo: repo.String(), Digest: root.Digest})
+	if image := d.cfg.Records.Image(record.ImageID{Repo: repo.String(), Digest: root.Digest}); image != nil {
+		items, _ := image.Required(platform)
+		items = slices.DeleteFunc(items, func(item record.Item) bool { return item.IsManifest() || item.Size == 0 })
+		if len(items) > 0 {
 			return items[len(items)-1].Digest, nil
 		}
 	}
 	for next, depth := root.Digest, 0; depth <= manifest.MaxDepth; depth++ {
-		parsed, err := d.readManifest(ctx, repo, login, next)
+		parsed, err := d.readManifest(ctx, repo, credential, next)
 		if err != nil {
 			return "", err
 		}
@@ -148,8 +150,8 @@ func (d *Doctor) someBlob(ctx context.Context, repo ref.Repository, login oci.Cr
 	return "", oci.Errorf(http.StatusUnprocessableEntity, "MANIFEST_INVALID", "it nests indexes more than %d deep", manifest.MaxDepth)
 }
 
-func (d *Doctor) readManifest(ctx context.Context, repo ref.Repository, login oci.Credential, of digest.Digest) (manifest.Manifest, error) {
-	body, err := d.Origin.OpenManifest(ctx, repo, login, of)
+func (d *Doctor) readManifest(ctx context.Context, repo ref.Repository, credential oci.Credential, of digest.Digest) (manifest.Manifest, error) {
+	body, err := d.cfg.Upstream.OpenManifest(ctx, repo, credential, of)
 	if err != nil {
 		return manifest.Manifest{}, err
 	}

@@ -22,27 +22,12 @@ const (
 	slowDisk  = 2 * time.Second
 )
 
-type visit struct {
-	agent string
-	at    time.Time
-}
-
-// Watch notes who last asked the pull endpoint for a manifest, which is the only proof that a runtime can use it.
-func (d *Doctor) Watch(endpoint http.Handler) http.Handler {
-	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		if strings.Contains(r.URL.Path, "/manifests/") {
-			d.lastPull.Store(&visit{r.UserAgent(), time.Now()})
-		}
-		endpoint.ServeHTTP(w, r)
-	})
-}
-
 func (d *Doctor) runtime() (found checks) {
-	if d.Runtime != nil {
-		found = d.Runtime()
+	if d.cfg.Runtime != nil {
+		found = d.cfg.Runtime()
 	}
-	if last := d.lastPull.Load(); last != nil {
-		found.pass(api.StepRuntime, "%.60q pulled through this peer %s", last.agent, humanize.Time(last.at))
+	if last := d.cfg.LastPull(); last != nil {
+		found.pass(api.StepRuntime, "%.60q pulled through this peer %s", last.UserAgent, humanize.Time(last.At))
 	} else {
 		found.skip(api.StepRuntime, "nothing has pulled through this peer since it started")
 	}
@@ -50,21 +35,21 @@ func (d *Doctor) runtime() (found checks) {
 }
 
 func (d *Doctor) endpoint(ctx context.Context) (found checks) {
-	if d.Endpoint == "" {
+	if d.cfg.Endpoint == "" {
 		found.skip(api.StepEndpoint, "the pull endpoint has no fixed port")
 		return found
 	}
-	if err := greet(ctx, d.Endpoint); err != nil {
+	if err := probeEndpoint(ctx, d.cfg.Endpoint); err != nil {
 		found.add(api.StepEndpoint, api.ResultFailed, "Check that localhost resolves to a loopback address, and that no firewall rule or hostPort takes that port.",
-			"%s does not lead to this peer: %v", d.Endpoint, err)
+			"%s does not lead to this peer: %v", d.cfg.Endpoint, err)
 	} else {
-		found.pass(api.StepEndpoint, "%s answers", d.Endpoint)
+		found.pass(api.StepEndpoint, "%s answers", d.cfg.Endpoint)
 	}
 	return found
 }
 
-func greet(ctx context.Context, endpoint string) error {
-	ctx, cancel := context.WithTimeout(ctx, stepPatience)
+func probeEndpoint(ctx context.Context, endpoint string) error {
+	ctx, cancel := context.WithTimeout(ctx, stepTimeout)
 	defer cancel()
 	request, err := http.NewRequestWithContext(ctx, http.MethodGet, "http://"+endpoint+"/v2/", nil)
 	if err != nil {
@@ -83,39 +68,42 @@ func greet(ctx context.Context, endpoint string) error {
 
 func (d *Doctor) disk(ctx context.Context) (found checks) {
 	const stillServes = " Until then images are streamed through this peer and not kept."
-	dir, size := d.Space.Dir, func(n int64) string { return humanize.IBytes(uint64(max(n, 0))) }
+	dir := d.cfg.Dir
+	size := func(n int64) string { return humanize.IBytes(uint64(max(n, 0))) }
 	took, err := d.tryWrite(ctx)
 	disk, statErr := datadir.DiskOf(dir)
-	switch err = errors.Join(err, statErr); {
+	err = errors.Join(err, statErr)
+	switch {
 	case err != nil:
 		found.add(api.StepDisk, api.ResultFailed, "Check that the disk is not full, read-only or broken."+stillServes, "cannot write to %s: %v", dir, err)
-	case d.Space.DiskShort():
+	case d.cfg.Quota.DiskLow():
 		found.add(api.StepDisk, api.ResultFailed, "Free space on it, or lower --min-free if no kubelet shares it."+stillServes,
-			"the disk of %s has %s free, and --min-free keeps %s", dir, size(disk.Free), size(d.Space.MinFree))
+			"the disk of %s has %s free, and --min-free keeps %s", dir, size(disk.Free), size(d.cfg.MinFree))
 	case took > slowDisk:
 		found.add(api.StepDisk, api.ResultWarning, "Look for what else keeps the disk busy.", "writing %s to %s took %s", size(probeSize), dir, took.Round(time.Millisecond))
-	case d.Space.Room() == 0:
-		found.add(api.StepDisk, api.ResultWarning, "Raise --max-size, add peers or want fewer copies.",
-			"wanted copies fill %s, which may use %s", dir, size(d.Space.Limit()))
+	case d.cfg.Quota.Room() == 0:
+		found.add(api.StepDisk, api.ResultWarning, "Raise --max-size, add peers or want fewer replicas.",
+			"wanted replicas fill %s, which may use %s", dir, size(d.cfg.Quota.Limit()))
 	default:
-		found.pass(api.StepDisk, "%s is writable and uses %s of %s; its disk has %s free", dir, size(d.Inventory.Store.Used()), size(d.Space.Limit()), size(disk.Free))
+		found.pass(api.StepDisk, "%s is writable and uses %s of %s; its disk has %s free", dir, size(d.cfg.Used()), size(d.cfg.Quota.Limit()), size(disk.Free))
 	}
 	return found
 }
 
-// tryWrite gives up on a disk that hangs. The write cannot be ended, so no second one is begun beside it.
+// tryWrite gives up on a disk that hangs. Such a write cannot be cancelled, so only one runs at a time.
 func (d *Doctor) tryWrite(ctx context.Context) (time.Duration, error) {
-	ctx, cancel := context.WithTimeoutCause(ctx, 2*stepPatience, errors.New("a write hangs"))
+	ctx, cancel := context.WithTimeoutCause(ctx, 2*stepTimeout, errors.New("a write hangs"))
 	defer cancel()
 	select {
 	case d.writing <- struct{}{}:
 	case <-ctx.Done():
 		return 0, context.Cause(ctx)
 	}
-	started, done := time.Now(), make(chan error, 1)
+	started := time.Now()
+	done := make(chan error, 1)
 	go func() {
 		defer func() { <-d.writing }()
-		done <- writeSynced(filepath.Join(d.Space.Dir, probeFile))
+		done <- writeSynced(filepath.Join(d.cfg.Dir, probeFile))
 	}()
 	select {
 	case err := <-done:

@@ -17,18 +17,18 @@ import (
 
 const (
 	maxProbed = 64
-	// Clocks order writes to a tag that are made at the same moment, and time its lifetime and expiry.
+	// Clocks order simultaneous writes to a tag, and decide when a tag's TTL ends and when an image expires.
 	noticeableSkew = 2 * time.Second
 	harmfulSkew    = time.Minute
 )
 
 type probed struct {
-	mesh.Member
-	mesh.Probing
+	member mesh.Member
+	result mesh.Probing
 }
 
 func (d *Doctor) peers(ctx context.Context) (found checks) {
-	network := d.Inventory.Mesh
+	network := d.cfg.Mesh
 	chosen, others := choose(network.Name(), network.View())
 	if others == 0 {
 		found.skip(api.StepPorts, "this peer knows no other")
@@ -40,8 +40,8 @@ func (d *Doctor) peers(ctx context.Context) (found checks) {
 		probing.Go(func() { results[i] = probed{member, network.Probe(ctx, member)} })
 	}
 	probing.Wait()
-	slices.SortFunc(results, func(a, b probed) int { return cmp.Compare(a.Name, b.Name) })
-	return slices.Concat(judgePorts(results, others), judgeClocks(results))
+	slices.SortFunc(results, func(a, b probed) int { return cmp.Compare(a.member.Name, b.member.Name) })
+	return slices.Concat(checkPorts(results, others), checkClocks(results))
 }
 
 // choose prefers the peers that seem to be in trouble, and leaves half the places for the rest.
@@ -72,24 +72,26 @@ func closed(ports []mesh.Port) (names []string) {
 	return names
 }
 
-// judgePorts groups peers by the ports that fail, as one firewall rule is likely behind them all.
-func judgePorts(results []probed, others int) (found checks) {
+// checkPorts groups peers by the ports that fail, as one firewall rule is likely behind them all.
+func checkPorts(results []probed, others int) (found checks) {
 	type fault struct{ ports, direction string }
-	faults, causes := map[fault][]string{}, map[fault]string{}
-	var silent []string
+	faults := map[fault][]string{}
+	causes := map[fault]string{}
+	var unreachable []string
 	open := 0
 	for _, r := range results {
-		if len(closed(r.Out)) == len(r.Out) && len(r.In) == 0 {
-			silent = append(silent, fmt.Sprintf("%s (%s)", r.Name, r.Address.Addr()))
+		if len(closed(r.result.Out)) == len(r.result.Out) && len(r.result.In) == 0 {
+			unreachable = append(unreachable, fmt.Sprintf("%s (%s)", r.member.Name, r.member.Address.Addr()))
 			continue
 		}
-		if len(closed(r.Out))+len(closed(r.In)) == 0 {
+		if len(closed(r.result.Out))+len(closed(r.result.In)) == 0 {
 			open++
 		}
-		for direction, ports := range map[string][]mesh.Port{"from this peer to": r.Out, "to this peer from": r.In} {
+		for direction, ports := range map[string][]mesh.Port{"from this peer to": r.result.Out, "to this peer from": r.result.In} {
 			if at := slices.IndexFunc(ports, func(port mesh.Port) bool { return port.Failure != "" }); at >= 0 {
 				key := fault{strings.Join(closed(ports), ", "), direction}
-				faults[key], causes[key] = append(faults[key], r.Name), cmp.Or(causes[key], ports[at].Failure)
+				faults[key] = append(faults[key], r.member.Name)
+				causes[key] = cmp.Or(causes[key], ports[at].Failure)
 			}
 		}
 	}
@@ -97,14 +99,14 @@ func judgePorts(results []probed, others int) (found checks) {
 		return cmp.Or(cmp.Compare(a.direction, b.direction), cmp.Compare(a.ports, b.ports))
 	}) {
 		found.add(api.StepPorts, api.ResultFailed, "Open "+key.ports+" between the nodes, in both directions.",
-			"%s closed %s %s (%s)", key.ports, key.direction, some(faults[key]), causes[key])
+			"%s closed %s %s (%s)", key.ports, key.direction, firstFew(faults[key]), causes[key])
 	}
-	if len(silent) > 0 {
+	if len(unreachable) > 0 {
 		result := api.ResultWarning
-		if len(silent) == len(results) {
+		if len(unreachable) == len(results) {
 			result = api.ResultFailed
 		}
-		found.add(api.StepPorts, result, "If those peers run, open the mesh's ports between the nodes.", "no port answers on %s", some(silent))
+		found.add(api.StepPorts, result, "If those peers run, open the mesh's ports between the nodes.", "no port answers on %s", firstFew(unreachable))
 	}
 	if open > 0 {
 		message := fmt.Sprintf("all open, both ways, with %d of %d other peers", open, others)
@@ -116,30 +118,30 @@ func judgePorts(results []probed, others int) (found checks) {
 	return found
 }
 
-func judgeClocks(results []probed) (found checks) {
-	results = slices.DeleteFunc(slices.Clone(results), func(r probed) bool { return len(r.In) == 0 })
+func checkClocks(results []probed) (found checks) {
+	results = slices.DeleteFunc(slices.Clone(results), func(r probed) bool { return len(r.result.In) == 0 })
 	if len(results) == 0 {
 		found.skip(api.StepClock, "no other peer told its time")
 		return found
 	}
-	slices.SortStableFunc(results, func(a, b probed) int { return cmp.Compare(b.Skew.Abs(), a.Skew.Abs()) })
+	slices.SortStableFunc(results, func(a, b probed) int { return cmp.Compare(b.result.Skew.Abs(), a.result.Skew.Abs()) })
 	var off []string
 	for _, r := range results {
-		if r.Skew.Abs() > noticeableSkew {
-			off = append(off, r.Name+" is "+describeSkew(r.Skew))
+		if r.result.Skew.Abs() > noticeableSkew {
+			off = append(off, r.member.Name+" is "+describeSkew(r.result.Skew))
 		}
 	}
 	result := api.ResultWarning
-	if results[0].Skew.Abs() > harmfulSkew {
+	if results[0].result.Skew.Abs() > harmfulSkew {
 		result = api.ResultFailed
 	}
 	switch {
 	case len(off) == 0:
 		found.pass(api.StepClock, "within %s of the other peers", noticeableSkew)
 	case len(off) == len(results) && len(off) > 1:
-		found.add(api.StepClock, result, "Synchronise this node's clock, with NTP for instance.", "all others differ from this peer: %s", some(off))
+		found.add(api.StepClock, result, "Synchronise this node's clock, with NTP for instance.", "all others differ from this peer: %s", firstFew(off))
 	default:
-		found.add(api.StepClock, result, "Synchronise the nodes' clocks, with NTP for instance.", "%s", some(off))
+		found.add(api.StepClock, result, "Synchronise the nodes' clocks, with NTP for instance.", "%s", firstFew(off))
 	}
 	return found
 }

@@ -16,7 +16,7 @@ import (
 // download stores one item for all its readers, local and remote. It outlives them:
 // the image is to be kept whether or not the runtime stays.
 type download struct {
-	want Want
+	want Request
 	feed *feed
 	// created is closed once writer is set, or err.
 	created chan struct{}
@@ -39,14 +39,14 @@ type child struct {
 }
 
 // join returns the item's download, starting it if there is none. own is whether this call did.
-func (f *Fetcher) join(ctx context.Context, want Want) (_ *download, own bool, err error) {
+func (f *Fetcher) join(ctx context.Context, want Request) (_ *download, own bool, err error) {
 	f.mu.Lock()
 	d := f.downloads[want.key()]
 	switch own = d == nil; {
 	case f.ctx.Err() != nil:
 		err = ErrStopped
 	case own && len(f.downloads) >= maxDownloads:
-		err = fmt.Errorf("%w: %d downloads are under way", store.ErrNoRoom, maxDownloads)
+		err = ErrTooManyDownloads
 	case own:
 		d = &download{want: want, created: make(chan struct{}), done: make(chan struct{}), placed: make(chan struct{}), children: map[*child]struct{}{}}
 		d.feed = f.newFeed(f.ctx, want, d)
@@ -77,7 +77,7 @@ func (f *Fetcher) run(d *download) {
 	}
 	d.feed.close()
 	if errors.Is(d.err, store.ErrDisk) {
-		f.WriteFailed(d.err)
+		f.Quota.WriteFailed(d.err)
 	}
 	f.mu.Lock()
 	delete(f.downloads, d.want.key())
@@ -89,12 +89,12 @@ func (f *Fetcher) run(d *download) {
 }
 
 // create asks the registry before other images make way for a blob that may not exist.
-func (f *Fetcher) create(ctx context.Context, want Want) (*store.Writer, error) {
-	want.Real = want.Item.Proven || want.Item.IsManifest()
-	writer, err := f.Create(ctx, want, labelOf(want).String())
-	if errors.Is(err, store.ErrNoRoom) && !want.Real && f.confirm(ctx, want) {
-		want.Real = true
-		return f.Create(ctx, want, labelOf(want).String())
+func (f *Fetcher) create(ctx context.Context, want Request) (*store.Writer, error) {
+	want.Exists = want.Item.Verified || want.Item.IsManifest()
+	writer, err := f.allocate(ctx, want)
+	if errors.Is(err, store.ErrNoRoom) && !want.Exists && f.confirm(ctx, want) {
+		want.Exists = true
+		return f.allocate(ctx, want)
 	}
 	return writer, err
 }
@@ -123,7 +123,7 @@ func (f *Fetcher) fill(d *download) error {
 		}
 		return err
 	}
-	f.Proved(d.want)
+	f.markVerified(d.want)
 	// Each announcement is some twenty calls, which a rollout to every node can do without.
 	if common := d.feed.finish(wave.Complete).Common; d.want.Background || !common {
 		f.coordinator.Announce(d.want.key(), d.want.Item.Size)

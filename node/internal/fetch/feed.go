@@ -21,7 +21,7 @@ var errMoved = errors.New("moved to another source")
 // One goroutine reads; a watcher and a reporter run beside it for each source.
 type feed struct {
 	*Fetcher
-	want Want
+	want Request
 	// download is nil when the bytes only pass through.
 	download *download
 	ctx      context.Context
@@ -65,7 +65,7 @@ type source struct {
 	doubtful bool
 }
 
-func (f *Fetcher) newFeed(ctx context.Context, want Want, d *download) *feed {
+func (f *Fetcher) newFeed(ctx context.Context, want Request, d *download) *feed {
 	fd := &feed{Fetcher: f, want: want, download: d, lastProgress: time.Now()}
 	fd.ctx, fd.cancel = context.WithCancel(ctx)
 	fd.urgent, fd.hurry = context.WithCancel(context.Background())
@@ -119,7 +119,7 @@ func (fd *feed) delivered(n int) {
 			fd.parents = append(fd.parents, s.peer)
 		}
 		// A page must not unlock the bytes that an earlier download has left. Readers then wait for the digest.
-		if !s.doubtful || fd.download == nil || fd.download.resumed == 0 || fd.want.Item.Proven {
+		if !s.doubtful || fd.download == nil || fd.download.resumed == 0 || fd.want.Item.Verified {
 			fd.markFlowing()
 		}
 	}
@@ -183,7 +183,7 @@ func (fd *feed) disconnect() {
 func (fd *feed) finish(state wave.State) (advice wave.Advice) {
 	if s := fd.source; s != nil && fd.offset.Load() == fd.want.Item.Size {
 		// Reading the end of the body frees its connection for the next blob.
-		stop := time.AfterFunc(fd.Patience, func() { s.cancel(errMoved) })
+		stop := time.AfterFunc(fd.PeerTimeout, func() { s.cancel(errMoved) })
 		_, _ = s.body.Read(make([]byte, 1))
 		stop.Stop()
 	}

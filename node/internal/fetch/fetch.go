@@ -18,15 +18,15 @@ import (
 	"time"
 
 	lru "github.com/hashicorp/golang-lru/v2"
-	"github.com/opencontainers/go-digest"
 
+	"github.com/kuik-mesh/kuik-mesh/node/internal/gc"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/metrics"
-	"github.com/kuik-mesh/kuik-mesh/node/internal/origin"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/registries"
 	"github.com/kuik-mesh/kuik-mesh/oci"
 	"github.com/kuik-mesh/kuik-mesh/oci/manifest"
-	"github.com/kuik-mesh/kuik-mesh/oci/ref"
 	"github.com/kuik-mesh/kuik-mesh/oci/store"
+	"github.com/kuik-mesh/kuik-mesh/oci/upstream"
 	"github.com/kuik-mesh/kuik-mesh/p2p/coordinator"
 	"github.com/kuik-mesh/kuik-mesh/p2p/mesh"
 	"github.com/kuik-mesh/kuik-mesh/p2p/transfer"
@@ -37,52 +37,51 @@ const (
 	rememberedLiars = 256
 )
 
-// ErrStopped ends the work of a peer that is shutting down.
-var ErrStopped = errors.New("this peer is shutting down")
+var (
+	// ErrStopped ends the work of a peer that is shutting down.
+	ErrStopped = errors.New("this peer is shutting down")
+	// ErrTooManyDownloads means that an item cannot be stored now, although there may be room for it.
+	ErrTooManyDownloads = fmt.Errorf("%d downloads are under way, which is this peer's limit", maxDownloads)
+)
 
-// Want is one item, and the right to ask for it.
-type Want struct {
-	Repo ref.Repository
-	// Image is the root of the image that lists the item, if any.
-	Image digest.Digest
-	Item  record.Item
-	// Before is what the item's manifest lists ahead of it.
-	Before []record.Item
-	Public bool
-	Logins []origin.Login
-	// Hints name peers that should have it.
-	Hints []string
-	// Background marks work that no runtime is waiting for.
-	Background bool
-	// Displace lets it push out older unpinned images even if other peers have room.
-	Displace bool
-	// Real is set once the item is known to exist at its size. A manifest can list anything.
-	Real bool
+// Quota makes room in the blob store.
+type Quota interface {
+	Allocate(context.Context, gc.Allocation) (*store.Writer, error)
+	WriteFailed(error)
 }
 
-func (w Want) key() coordinator.Key {
-	return coordinator.Key{Scope: w.Repo.Registry, Digest: w.Item.Digest.String()}
+// Replicas is told when a repository has shown that it has an item.
+type Replicas interface {
+	MarkVerified(record.ImageID, record.Item)
+}
+
+// Holders names the other peers that have an image.
+type Holders interface {
+	OtherHolders(*record.Image) []string
+}
+
+// Registries sends requests upstream.
+type Registries interface {
+	Confirm(context.Context, registries.Request, record.Item) (int64, registries.Result)
+	Open(ctx context.Context, request registries.Request, item record.Item, offset int64) (*upstream.Body, registries.Result)
 }
 
 // Config is what a Fetcher works with.
 type Config struct {
-	Mesh    *mesh.Mesh
-	Store   *store.Store
-	Origin  *origin.Origin
-	Metrics *metrics.Metrics
-	Log     *slog.Logger
-	// Patience is how long a coordinator or a parent may be silent.
-	Patience time.Duration
+	Mesh       *mesh.Mesh
+	Store      *store.Store
+	Quota      Quota
+	Replicas   Replicas
+	Holders    Holders
+	Registries Registries
+	Metrics    *metrics.Metrics
+	Log        *slog.Logger
+	// PeerTimeout is how long a coordinator or a parent may take to respond.
+	PeerTimeout time.Duration
 	// BackgroundRate caps background traffic in each direction, in bytes a second.
 	BackgroundRate int64
 	// UpstreamBackgroundRate, unless it is 0, also caps what comes from registries.
 	UpstreamBackgroundRate int64
-	// Create makes room for an item and starts to store it.
-	Create func(ctx context.Context, want Want, label string) (*store.Writer, error)
-	// Proved is told when the wanting repository has shown that it has the item.
-	Proved func(Want)
-	// WriteFailed is told when the disk refuses content.
-	WriteFailed func(error)
 }
 
 // Fetcher is safe for concurrent use.
@@ -109,8 +108,8 @@ type Fetcher struct {
 func New(cfg Config) *Fetcher {
 	liars, _ := lru.New[coordinator.Key, []string](rememberedLiars) // fails only for a size below 1
 	f := &Fetcher{
-		Config: cfg, coordinator: coordinator.New(cfg.Mesh, cfg.Patience), client: transfer.NewClient(cfg.Mesh),
-		progress: mesh.Method[coordinator.Key, progress]{Name: "blob.progress", Patience: cfg.Patience * 3 / 2},
+		Config: cfg, coordinator: coordinator.New(cfg.Mesh, cfg.PeerTimeout), client: transfer.NewClient(cfg.Mesh),
+		progress: mesh.Method[coordinator.Key, progress]{Name: "blob.progress", Patience: cfg.PeerTimeout * 3 / 2},
 		pacer:    newPacer(cfg.BackgroundRate, cfg.UpstreamBackgroundRate), liars: liars, downloads: map[coordinator.Key]*download{},
 	}
 	f.ctx, f.stop = context.WithCancelCause(context.Background())
@@ -136,28 +135,32 @@ func (f *Fetcher) Downloads() int {
 	return len(f.downloads)
 }
 
-// ReadAll returns a manifest whole and verified.
-func (f *Fetcher) ReadAll(ctx context.Context, want Want, count func(metrics.Source, int)) (body []byte, err error) {
+// ReadManifest returns a manifest that matches its digest, and where it came from.
+func (f *Fetcher) ReadManifest(ctx context.Context, want Request) (body []byte, from metrics.Source, err error) {
 	if want.Item.Size > manifest.MaxSize {
-		return nil, oci.Errorf(http.StatusUnprocessableEntity, "MANIFEST_INVALID", "%s lists manifest %s with %d bytes, and the limit is %d", want.Repo, want.Item.Digest, want.Item.Size, manifest.MaxSize)
+		return nil, "", oci.Errorf(http.StatusUnprocessableEntity, "MANIFEST_INVALID",
+			"%s lists manifest %s with %d bytes, and the limit is %d", want.Repo, want.Item.Digest, want.Item.Size, manifest.MaxSize)
 	}
-	// Nothing has left this peer yet, so a wrong copy can still be replaced.
+	from = metrics.Local
+	// Nothing has left this peer yet, so wrong bytes can still be replaced.
 	for range 2 {
 		var stream *Stream
-		if stream, err = f.Open(ctx, want, 0, want.Item.Size, count); err == nil {
+		stream, err = f.Open(ctx, want, 0, want.Item.Size, func(source metrics.Source, _ int) { from = source })
+		if err == nil {
 			buffer := bytes.NewBuffer(make([]byte, 0, want.Item.Size))
 			_, err = stream.WriteTo(buffer)
-			body, _ = buffer.Bytes(), stream.Close()
+			_ = stream.Close()
+			body = buffer.Bytes()
 		}
 		if !errors.Is(err, store.ErrMismatch) {
 			break
 		}
 	}
-	return body, err
+	return body, from, err
 }
 
 // Receive stores an item that did not come through a wave, verifying it. It cannot be evicted until release is called.
-func (f *Fetcher) Receive(ctx context.Context, want Want, content io.Reader) (release func(), err error) {
+func (f *Fetcher) Receive(ctx context.Context, want Request, content io.Reader) (release func(), err error) {
 	if f.Store.Has(want.Item.Digest, want.Item.Size) {
 		// Whoever hands it over must still have the bytes, to have any claim on our copy.
 		verifier := want.Item.Digest.Verifier()
@@ -166,8 +169,8 @@ func (f *Fetcher) Receive(ctx context.Context, want Want, content io.Reader) (re
 		}
 		return f.Store.Hold(want.Item.Digest), nil
 	}
-	want.Real = true
-	writer, err := f.Create(ctx, want, labelOf(want).String())
+	want.Exists = true
+	writer, err := f.allocate(ctx, want)
 	if err != nil {
 		return nil, err
 	}
@@ -187,13 +190,13 @@ func (f *Fetcher) Receive(ctx context.Context, want Want, content io.Reader) (re
 	return release, nil
 }
 
-// Keep returns once the item is in the store and its repository has shown that it has it.
-func (f *Fetcher) Keep(ctx context.Context, want Want) error {
+// Ensure returns once the item is in the store and its repository has shown that it has it.
+func (f *Fetcher) Ensure(ctx context.Context, want Request) error {
 	if d := want.Item.Digest; want.Item.Size == 0 && d != d.Algorithm().FromBytes(nil) {
 		return fmt.Errorf("%s lists %s as empty: %w", want.Repo, d, store.ErrMismatch)
 	}
 	for attempt := 1; ; attempt++ {
-		if want.Item.Proven && f.Store.Has(want.Item.Digest, want.Item.Size) {
+		if want.Item.Verified && f.Store.Has(want.Item.Digest, want.Item.Size) {
 			return nil
 		}
 		if stored, err := f.Store.Open(want.Item.Digest); err == nil {
@@ -213,7 +216,7 @@ func (f *Fetcher) Keep(ctx context.Context, want Want) error {
 				return context.Cause(ctx)
 			}
 		}
-		// Somebody else's login may have failed where ours will not.
+		// Somebody else's credential may have failed where ours will not.
 		if err != nil && (own && !blamesMirror(err) || attempt >= maxAttempts) {
 			return err
 		}
@@ -224,7 +227,7 @@ func (f *Fetcher) Keep(ctx context.Context, want Want) error {
 }
 
 // prove has the wanting repository deliver bytes that we already store under another name.
-func (f *Fetcher) prove(ctx context.Context, want Want) error {
+func (f *Fetcher) prove(ctx context.Context, want Request) error {
 	through := f.pass(ctx, want, 0)
 	defer through.Close()
 	for offset := int64(0); ; {

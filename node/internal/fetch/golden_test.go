@@ -14,7 +14,7 @@ import (
 
 func TestGoldenProgress(t *testing.T) {
 	repo := ref.Repository{Registry: "docker.io", Path: "library/nginx"}
-	key := Want{Repo: repo, Item: record.Item{Digest: digest.FromString("layer")}}.key()
+	key := Request{Repo: repo, Item: record.Item{Digest: digest.FromString("layer")}}.key()
 	golden.Call[coordinator.Key, progress](t, "blob.progress", key, progress{Found: true, Complete: true, Available: 5 << 30})
 }
 

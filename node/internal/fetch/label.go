@@ -6,8 +6,6 @@ import (
 	"fmt"
 	"strings"
 
-	"github.com/kuik-mesh/kuik-mesh/node/internal/origin"
-	"github.com/kuik-mesh/kuik-mesh/oci"
 	"github.com/kuik-mesh/kuik-mesh/p2p/transfer"
 )
 
@@ -21,7 +19,7 @@ type label struct {
 	public bool
 }
 
-func labelOf(want Want) label { return label{want.Repo.String(), want.Public} }
+func labelOf(want Request) label { return label{want.Repo.String(), want.Public} }
 
 func (l label) String() string {
 	if l.public {
@@ -41,39 +39,29 @@ func (l label) registry() string {
 }
 
 // vet decides whether a copy may be used for want. It returns want with what it has learnt.
-func (f *Fetcher) vet(ctx context.Context, want Want, about transfer.About) (Want, error) {
+func (f *Fetcher) vet(ctx context.Context, want Request, about transfer.About) (Request, error) {
 	if about.Size != want.Item.Size {
 		return want, fmt.Errorf("its copy has %d bytes, and the manifest says %d", about.Size, want.Item.Size)
 	}
-	if want.Item.Proven {
+	if want.Item.Verified {
 		return want, nil
 	}
 	switch from := parseLabel(about.Label); {
 	case from.public || from.repo == want.Repo.String():
 		// An unfinished copy proves nothing until it is verified.
-		want.Item.Proven = about.Complete
+		want.Item.Verified = about.Complete
 	case from.registry() == want.Repo.Registry && f.confirm(ctx, want):
-		want.Item.Proven = about.Complete
+		want.Item.Verified = about.Complete
 	default:
 		return want, errNotTheirs
 	}
-	if want.Item.Proven {
-		f.Proved(want)
+	if want.Item.Verified {
+		f.markVerified(want)
 	}
 	return want, nil
 }
 
-func (f *Fetcher) confirm(ctx context.Context, want Want) bool {
-	size, outcome := origin.Ask(ctx, f.Origin, want.question(), func(credential oci.Credential) (int64, error) {
-		if want.Item.IsManifest() {
-			resolved, err := f.Origin.ConfirmManifest(ctx, want.Repo, credential, want.Item.Digest, want.Item.Size)
-			return resolved.Size, err
-		}
-		return f.Origin.ConfirmBlob(ctx, want.Repo, credential, want.Item.Digest, want.Item.Size)
-	})
-	return outcome.Err == nil && size == want.Item.Size
-}
-
-func (w Want) question() origin.Question {
-	return origin.Question{Repo: w.Repo, Logins: w.Logins, Optional: w.Background}
+func (f *Fetcher) confirm(ctx context.Context, want Request) bool {
+	size, result := f.Registries.Confirm(ctx, want.upstreamRequest(), want.Item)
+	return result.Err == nil && size == want.Item.Size
 }

@@ -21,7 +21,7 @@ type passage struct {
 	release  func() bool
 }
 
-func (f *Fetcher) pass(ctx context.Context, want Want, offset int64) *passage {
+func (f *Fetcher) pass(ctx context.Context, want Request, offset int64) *passage {
 	p := &passage{feed: f.newFeed(ctx, want, nil), buffer: make([]byte, min(want.Item.Size, store.ChunkSize/2))}
 	p.feed.offset.Store(offset)
 	p.release = context.AfterFunc(f.ctx, p.feed.cancel)
@@ -54,7 +54,7 @@ func (p *passage) Next(_ context.Context, offset int64) ([]byte, error) {
 			if !p.verifier.Verified() {
 				return nil, p.feed.blame(fmt.Errorf("%w %s", store.ErrMismatch, item.Digest))
 			}
-			p.feed.Proved(p.feed.want)
+			p.feed.markVerified(p.feed.want)
 		}
 	}
 	return p.buffer[:n], nil

@@ -9,7 +9,7 @@ import (
 )
 
 // ReceiveRest is Receive for a source that can start anywhere, and may break off. What has come is kept for the next call.
-func (f *Fetcher) ReceiveRest(ctx context.Context, want Want, open func(offset int64) (io.Reader, error)) error {
+func (f *Fetcher) ReceiveRest(ctx context.Context, want Request, open func(offset int64) (io.Reader, error)) error {
 	if f.Store.Has(want.Item.Digest, want.Item.Size) {
 		content, err := open(0)
 		if err != nil {
@@ -21,8 +21,8 @@ func (f *Fetcher) ReceiveRest(ctx context.Context, want Want, open func(offset i
 		}
 		return err
 	}
-	want.Real = true
-	writer, err := f.Create(ctx, want, labelOf(want).String())
+	want.Exists = true
+	writer, err := f.allocate(ctx, want)
 	if err != nil {
 		return err
 	}

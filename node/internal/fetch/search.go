@@ -53,8 +53,8 @@ func (fd *feed) search(ctx context.Context) []string {
 		return len(asked) < 3*searchWidth
 	}
 	view := fd.Mesh.View()
-	for _, peer := range slices.Concat(rank.First(fd.Mesh.Name(), fd.want.Hints, searchWidth), rank.First(fd.want.Repo.String(), view.Live, searchWidth)) {
-		if member := view.Member(peer); member.Responsive() || member.Name != "" && slices.Contains(fd.want.Hints, peer) {
+	for _, peer := range slices.Concat(rank.First(fd.Mesh.Name(), fd.want.Holders, searchWidth), rank.First(fd.want.Repo.String(), view.Live, searchWidth)) {
+		if member := view.Member(peer); member.Responsive() || member.Name != "" && slices.Contains(fd.want.Holders, peer) {
 			ask(peer)
 		}
 	}

@@ -10,7 +10,6 @@ import (
 	"sync"
 	"time"
 
-	"github.com/kuik-mesh/kuik-mesh/node/internal/origin"
 	"github.com/kuik-mesh/kuik-mesh/node/rules/pacing"
 	"github.com/kuik-mesh/kuik-mesh/oci"
 	"github.com/kuik-mesh/kuik-mesh/oci/upstream"
@@ -59,7 +58,7 @@ func (fd *feed) lead() error {
 	return nil
 }
 
-// upstreamFailed lets a download that inherited the lease go back into the chain: the next peer's login may be better.
+// upstreamFailed lets a download that inherited the lease go back into the chain: the next peer's credential may be better.
 func (fd *feed) upstreamFailed(err error) error {
 	if fd.download == nil || len(fd.parents) == 0 {
 		return fd.lastResort(err)
@@ -86,7 +85,7 @@ func (fd *feed) chooseParent() (string, error) {
 	advice, err := fd.report(fd.ctx, wave.Seeking)
 	for err == nil && advice.Wait && fd.ctx.Err() == nil && time.Since(fd.lastProgress) < pacing.GiveUpAfter {
 		fd.place(advice.Ticket, false)
-		time.Sleep(min(advice.Next, fd.Patience))
+		time.Sleep(min(advice.Next, fd.PeerTimeout))
 		advice, err = fd.report(fd.ctx, wave.Seeking)
 	}
 	if fd.ctx.Err() != nil {
@@ -122,12 +121,12 @@ func (fd *feed) report(ctx context.Context, state wave.State) (wave.Advice, erro
 			continue
 		}
 		// A suspect that may hold the lease gets a moment to answer again, as passing it over means a second download.
-		if time.Since(member.Since) > fd.Patience/2 || slices.Contains(fd.want.Hints, member.Name) {
+		if time.Since(member.Since) > fd.PeerTimeout/2 || slices.Contains(fd.want.Holders, member.Name) {
 			report.Avoid = append(report.Avoid, member.Name)
 		}
 	}
 	if state == wave.Seeking {
-		for _, name := range rank.First(report.Peer, fd.want.Hints, pacing.MaxHints) {
+		for _, name := range rank.First(report.Peer, fd.want.Holders, pacing.MaxHints) {
 			if member := view.Member(name); member.Responsive() && name != report.Peer && !slices.Contains(report.Avoid, name) {
 				report.Hints = append(report.Hints, wave.Holder{Peer: name, Zone: member.Zone})
 			}
@@ -183,7 +182,7 @@ func (fd *feed) openPeer(peer string) (err error) {
 
 // meet waits a little for a peer that the coordinator has heard of before gossip has told us.
 func (fd *feed) meet(ctx context.Context, peer string) (mesh.Member, error) {
-	ctx, cancel := context.WithTimeout(ctx, fd.Patience)
+	ctx, cancel := context.WithTimeout(ctx, fd.PeerTimeout)
 	defer cancel()
 	for {
 		view := fd.Mesh.View()
@@ -215,15 +214,10 @@ func (fd *feed) openUpstream() error {
 			}
 		})
 	}
-	body, outcome := origin.Ask(s.ctx, fd.Origin, fd.want.question(), func(credential oci.Credential) (*upstream.Body, error) {
-		if fd.want.Item.IsManifest() {
-			return fd.Origin.OpenManifest(s.ctx, fd.want.Repo, credential, fd.want.Item.Digest)
-		}
-		return fd.Origin.OpenSizedBlob(s.ctx, fd.want.Repo, credential, fd.want.Item.Digest, fd.want.Item.Size, s.from)
-	})
+	body, result := fd.Registries.Open(s.ctx, fd.want.upstreamRequest(), fd.want.Item, s.from)
 	opened()
 	hedge.Wait()
-	err := outcome.Err
+	err := result.Err
 	if err == nil {
 		s.body, s.doubtful = body, !body.Evident()
 		fd.bodies = append(fd.bodies, body)

@@ -30,7 +30,7 @@ type piecewise interface {
 type Stream struct {
 	*Fetcher
 	ctx         context.Context
-	want        Want
+	want        Request
 	count       func(metrics.Source, int)
 	start       int64
 	offset, end int64 // offset is past pending
@@ -48,13 +48,13 @@ type Stream struct {
 }
 
 // Open returns once the first bytes are at hand, so that a failure can still be
-// reported as such. count is told of the bytes as they are handed out.
-func (f *Fetcher) Open(ctx context.Context, want Want, offset, length int64, count func(metrics.Source, int)) (*Stream, error) {
+// reported as such. count, unless it is nil, is told of the bytes as they are handed out.
+func (f *Fetcher) Open(ctx context.Context, want Request, offset, length int64, count func(metrics.Source, int)) (*Stream, error) {
 	s := &Stream{Fetcher: f, ctx: ctx, want: want, count: count, start: offset, offset: offset, end: offset + length}
 	var err error
 	if want.Item.Size == 0 {
 		// There is nothing to read, but the image is not complete without it.
-		if err = f.Keep(ctx, want); errors.Is(err, store.ErrNoRoom) || errors.Is(err, store.ErrDisk) {
+		if err = f.Ensure(ctx, want); cannotStore(err) {
 			err = nil
 		}
 	} else if length > 0 {
@@ -65,6 +65,11 @@ func (f *Fetcher) Open(ctx context.Context, want Want, offset, length int64, cou
 		return nil, err
 	}
 	return s, nil
+}
+
+// cannotStore reports whether an item can only be passed through.
+func cannotStore(err error) bool {
+	return errors.Is(err, store.ErrNoRoom) || errors.Is(err, store.ErrDisk) || errors.Is(err, ErrTooManyDownloads)
 }
 
 func (s *Stream) Read(p []byte) (int, error) {
@@ -120,7 +125,9 @@ func (s *Stream) advance() error {
 				return err
 			}
 			s.pending = data
-			s.count(s.source(), len(s.pending))
+			if s.count != nil {
+				s.count(s.source(), len(s.pending))
+			}
 			s.offset += int64(len(s.pending))
 			return nil
 		}
@@ -212,14 +219,14 @@ func (s *Stream) mayRetry(err error) bool {
 	case errors.Is(err, store.ErrMismatch):
 		// Bytes that have been sent cannot be recalled, and the runtime must not take them for good.
 		return s.offset == s.start && s.download != nil && (!s.own || len(s.download.feed.parents) > 0)
-	case errors.Is(err, store.ErrNoRoom) || errors.Is(err, store.ErrDisk) || errors.Is(err, store.ErrBusy):
+	case cannotStore(err) || errors.Is(err, store.ErrBusy):
 		s.passOnly = true
 		return true
 	case errors.Is(err, store.ErrDamaged):
 		s.passOnly = s.download != nil // it would give us the same chunk again
 		return true
 	default:
-		// Another caller's login may have failed where ours will not.
+		// Another caller's credential may have failed where ours will not.
 		return !s.own || errors.Is(err, store.ErrAborted)
 	}
 }

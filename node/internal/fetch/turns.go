@@ -41,7 +41,7 @@ type turn struct {
 	come  chan struct{}
 }
 
-func (f *Fetcher) awaitTurn(want Want) (release func()) {
+func (f *Fetcher) awaitTurn(want Request) (release func()) {
 	if want.Background || want.Item.Size <= store.ChunkSize {
 		return func() {}
 	}

@@ -33,7 +33,7 @@ func (u uploads) Source(ctx context.Context, request transfer.Request) (transfer
 func (u uploads) follow(ctx context.Context, d *download, request transfer.Request) (*upload, error) {
 	source := &upload{Fetcher: u.Fetcher, download: d, background: request.Background, child: &child{ticket: request.Ticket}}
 	source.ctx, source.child.cut = context.WithCancel(ctx)
-	waiting, cancel := context.WithTimeout(ctx, u.Patience)
+	waiting, cancel := context.WithTimeout(ctx, u.PeerTimeout)
 	defer cancel()
 	if !d.adopt(waiting, source.child) {
 		source.child.cut()

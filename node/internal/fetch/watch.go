@@ -50,7 +50,7 @@ func (f *Fetcher) answerProgress(_ context.Context, _ mesh.Member, key coordinat
 
 // Received is how much of an item is in the store or on its way there.
 func (f *Fetcher) Received(repo ref.Repository, item record.Item) int64 {
-	if d := f.running(Want{Repo: repo, Item: item}.key()); d != nil {
+	if d := f.running(Request{Repo: repo, Item: item}.key()); d != nil {
 		return d.feed.offset.Load()
 	} else if f.Store.Has(item.Digest, item.Size) {
 		return item.Size

@@ -1,136 +1,170 @@
-// Package pull answers runtimes. It decides what a name means and who may read
-// it: by upstream's word while upstream answers, and by the records otherwise.
+// Package pull is the backend of the pull endpoint. It groups a runtime's requests into pulls, has the first request of each
+// resolved and authorized, and serves the rest without asking upstream again. When a pull ends, it has the image completed.
 package pull
 
 import (
 	"context"
-	"errors"
-	"io/fs"
 	"log/slog"
-	"net/http"
-	"slices"
-	"strings"
-	"sync"
-	"time"
+	"sync/atomic"
 
 	"github.com/opencontainers/go-digest"
 
-	"github.com/kuik-mesh/kuik-mesh/node/internal/access"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/authz"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/fetch"
-	"github.com/kuik-mesh/kuik-mesh/node/internal/inventory"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/ingest"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/metrics"
-	"github.com/kuik-mesh/kuik-mesh/node/internal/origin"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
-	"github.com/kuik-mesh/kuik-mesh/node/internal/repair"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/registries"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/resolve"
 	"github.com/kuik-mesh/kuik-mesh/oci"
+	"github.com/kuik-mesh/kuik-mesh/oci/endpoint"
 	"github.com/kuik-mesh/kuik-mesh/oci/ref"
 )
 
-// Config is what a Puller works with.
+// Resolver finds content, and checks that a caller may read it.
+type Resolver interface {
+	Manifest(context.Context, endpoint.Caller, ref.Image) (resolve.Content, error)
+	Blob(context.Context, endpoint.Caller, ref.Repository, digest.Digest) (resolve.Content, error)
+	Tags(context.Context, endpoint.Caller, ref.Repository) ([]string, error)
+	Referrers(context.Context, endpoint.Caller, ref.Repository, digest.Digest) ([]byte, error)
+}
+
+// Fetcher reads items from this peer's store, other peers or upstream.
+type Fetcher interface {
+	NewRequest(ref.Repository, *record.Image, record.Item, []registries.Credential) fetch.Request
+	ReadManifest(context.Context, fetch.Request) ([]byte, metrics.Source, error)
+	Open(ctx context.Context, request fetch.Request, offset, length int64, count func(metrics.Source, int)) (*fetch.Stream, error)
+}
+
+// Records is what a Backend needs of the metadata store.
+type Records interface {
+	Image(record.ImageID) *record.Image
+	Save()
+}
+
+// Replicas is this peer's replicas.
+type Replicas interface {
+	Use(record.ImageID) (done func())
+	MarkPresent(record.ImageID)
+}
+
+// Completer fetches the rest of an image, in the background or while its caller waits.
+type Completer interface {
+	Complete(record.ImageID, []registries.Credential)
+	Await(context.Context, record.ImageID, []registries.Credential) error
+}
+
+// Config is what a Backend works with.
 type Config struct {
-	Inventory *inventory.Inventory
-	Origin    *origin.Origin
-	Fetcher   *fetch.Fetcher
-	Repair    *repair.Engine
-	// TagTTL is how long a tag may be served without asking upstream.
-	TagTTL time.Duration
-	// Content opens what the node's runtime has stored. It is nil unless the operator allows that.
-	Content func(digest.Digest) (fs.File, error)
-	// Asked is told of the registries for which the runtime uses this peer as its mirror.
-	Asked   func(registry string)
-	Metrics *metrics.Metrics
-	Log     *slog.Logger
+	Resolver   Resolver
+	Authorizer *authz.Authorizer
+	Fetcher    Fetcher
+	Ingester   *ingest.Ingester
+	Records    Records
+	Replicas   Replicas
+	Completer  Completer
+	// Allows refuses a registry that the operator has not allowed.
+	Allows func(registry string) error
+	// UsedAsMirror is called with each registry for which the runtime uses this peer as its mirror.
+	UsedAsMirror func(registry string)
+	Metrics      *metrics.Metrics
+	Log          *slog.Logger
 }
 
-// Puller is the pull endpoint's backend.
-type Puller struct {
-	Config
-	tracker *tracker
-
-	mu        sync.Mutex
-	inquiries int
-	ctx       context.Context
-	stop      context.CancelFunc
-	workers   sync.WaitGroup
+// Backend implements endpoint.Backend.
+type Backend struct {
+	cfg         Config
+	tracker     *tracker
+	lastRequest atomic.Pointer[Request]
 }
 
-// New returns a Puller, which must be closed.
-func New(cfg Config) *Puller {
-	p := &Puller{Config: cfg}
-	p.tracker = newTracker(&p.Config)
-	p.ctx, p.stop = context.WithCancel(context.Background())
-	p.workers.Go(func() { p.tracker.run(p.ctx) })
-	return p
-}
+// New returns a Backend, whose Run must be called.
+func New(cfg Config) *Backend { return &Backend{cfg: cfg, tracker: newTracker(cfg)} }
 
-// Close abandons the questions to upstream.
-func (p *Puller) Close() {
-	p.mu.Lock()
-	p.stop()
-	p.mu.Unlock()
-	p.workers.Wait()
-}
+// Run ends the pulls that have become idle, until ctx ends.
+func (b *Backend) Run(ctx context.Context) { b.tracker.run(ctx) }
 
-// mayRead applies the access rules to a cached image, given what became of each of the caller's logins.
-func (p *Puller) mayRead(repo ref.Repository, image *record.Image, outcome origin.Outcome) bool {
-	if p.Inventory.Unwanted(repo.String(), image) || blocked(outcome) {
-		return false
+// Manifest implements endpoint.Backend.
+func (b *Backend) Manifest(ctx context.Context, caller endpoint.Caller, name ref.Image, headOnly bool) (endpoint.Manifest, error) {
+	content, p, err := b.beginManifest(ctx, caller, name)
+	described := endpoint.Manifest{Digest: content.Item.Digest, MediaType: content.Item.MediaType, Size: content.Item.Size}
+	if err != nil {
+		// Upstream has named a manifest that could not be read. A runtime that has the image already needs only the name.
+		if headOnly && described.Digest != "" && registries.KindOf(err) == registries.Outage {
+			return described, nil
+		}
+		return endpoint.Manifest{}, err
 	}
-	public := image.Visibility == record.Public
-	for _, failure := range outcome.Failures {
-		if access.MayRead(failure.Answer(), public, !public && p.grant(repo, failure.Login).Valid()) {
-			return true
+	defer p.endRequest()
+	if headOnly {
+		return described, nil
+	}
+	if content.Body == nil {
+		request := b.cfg.Fetcher.NewRequest(name.Repository, content.Image, content.Item, p.credentials)
+		content.Body, content.Source, err = b.cfg.Fetcher.ReadManifest(ctx, request)
+		if err != nil {
+			return endpoint.Manifest{}, err
+		}
+		err = b.cfg.Ingester.Shared(p.id).AddListing(content.Item, content.Body)
+	}
+	p.count(content.Source, len(content.Body))
+	described.Body = content.Body
+	return described, err
+}
+
+// beginManifest finds a manifest that the caller may read, and begins a request of the pull that it belongs to.
+func (b *Backend) beginManifest(ctx context.Context, caller endpoint.Caller, name ref.Image) (resolve.Content, *pull, error) {
+	if caller.Patience > 0 {
+		b.cfg.UsedAsMirror(name.Repository.Registry)
+	}
+	if err := b.cfg.Allows(name.Repository.Registry); err != nil {
+		return resolve.Content{}, nil, err
+	}
+	if name.Digest != "" {
+		if content, p := b.tracker.resume(caller.Session, name.Repository, name.Digest, true); p != nil {
+			return content, p, nil
 		}
 	}
-	return false
+	content, err := b.cfg.Resolver.Manifest(ctx, caller, name)
+	if err != nil {
+		b.tracker.refuse(caller.Session, name.Repository)
+		return content, nil, err
+	}
+	defer content.Done()
+	return content, b.tracker.begin(caller.Session, name, content), nil
 }
 
-func blocked(outcome origin.Outcome) bool {
-	return access.Classify(oci.StatusOf(outcome.Err)) == access.Blocked
+// Prefetch brings an image into the mesh, and returns once there is a complete replica. The credential may be empty.
+// current is false if the mesh answered in upstream's place, so that a tag may have moved since.
+func (b *Backend) Prefetch(ctx context.Context, name ref.Image, credential oci.Credential) (_ digest.Digest, current bool, _ error) {
+	if name.Digest != "" {
+		name.Tag = ""
+	}
+	content, p, err := b.beginManifest(ctx, endpoint.Caller{Credential: credential}, name)
+	if err != nil {
+		return "", false, err
+	}
+	defer p.endRequest()
+	if content.ByUpstream {
+		// The resolver records the grant too, but in the background, and this caller relies on it.
+		b.cfg.Authorizer.RecordAcceptance(ctx, name, content.Image, content.Credentials[0])
+	}
+	defer b.cfg.Records.Save()
+	return content.Item.Digest, content.Current, b.cfg.Completer.Await(ctx, p.id, p.credentials)
 }
 
-// inOutage is what the caller's logins would come to if upstream were down.
-func inOutage(logins []origin.Login) origin.Outcome {
-	return origin.Unanswered(logins, http.ErrHandlerTimeout)
+// Tags implements endpoint.Backend.
+func (b *Backend) Tags(ctx context.Context, caller endpoint.Caller, repo ref.Repository) ([]string, error) {
+	if err := b.cfg.Allows(repo.Registry); err != nil {
+		return nil, err
+	}
+	return b.cfg.Resolver.Tags(ctx, caller, repo)
 }
 
-// refusal explains an answer that the mesh could not stand in for.
-func refusal(repo ref.Repository, outcome origin.Outcome) error {
-	status := oci.StatusOf(outcome.Err)
-	if told, ok := errors.AsType[*oci.Error](outcome.Refusal); ok && (status == 0 || status >= http.StatusInternalServerError) {
-		explained := *told
-		explained.Message = outcome.Err.Error()
-		if !strings.Contains(explained.Message, told.Message) {
-			explained.Message += "; " + told.Message
-		}
-		return &explained
+// Referrers implements endpoint.Backend.
+func (b *Backend) Referrers(ctx context.Context, caller endpoint.Caller, repo ref.Repository, d digest.Digest) ([]byte, error) {
+	if err := b.cfg.Allows(repo.Registry); err != nil {
+		return nil, err
 	}
-	if status != 0 {
-		return outcome.Err
-	}
-	// The same words whether or not a private copy exists, so that they reveal nothing.
-	return oci.Errorf(http.StatusServiceUnavailable, "UNAVAILABLE",
-		"%v, and the mesh has no copy of this from %s that this caller may read; a private image needs a login that the registry has accepted before", outcome.Err, repo)
-}
-
-// want asks for an item of an image. image is nil for content that no record lists.
-func (p *Puller) want(repo ref.Repository, image *record.Image, item record.Item, logins []origin.Login) fetch.Want {
-	want := fetch.Want{Repo: repo, Item: item, Logins: logins}
-	if image != nil {
-		want.Image, want.Public, want.Hints = image.Root.Digest, image.Visibility == record.Public, p.Inventory.Hints(image)
-		want.Before = image.Before(item.Digest)
-	}
-	return want
-}
-
-// loginsFor orders the logins for the rest of a pull: the one that worked first, and for a public image none as the last resort.
-func loginsFor(image *record.Image, all []origin.Login, outcome origin.Outcome) []origin.Login {
-	logins := all
-	if outcome.Err == nil {
-		logins = all[max(slices.Index(all, outcome.Accepted), 0):]
-	}
-	if image != nil && image.Visibility == record.Public && !logins[len(logins)-1].Anonymous() {
-		logins = append(logins[:len(logins):len(logins)], origin.Login{})
-	}
-	return logins
+	return b.cfg.Resolver.Referrers(ctx, caller, repo, d)
 }

@@ -9,25 +9,29 @@ import (
 
 	"github.com/opencontainers/go-digest"
 
-	"github.com/kuik-mesh/kuik-mesh/node/internal/inventory"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/metrics"
-	"github.com/kuik-mesh/kuik-mesh/node/internal/origin"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/registries"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/resolve"
 	"github.com/kuik-mesh/kuik-mesh/oci/ref"
 )
 
-// No request says that a pull is over, so these go by how long it has been quiet.
+// No request says that a pull is over, so these go by how long it has been idle.
 const (
 	completeAfter = 100 * time.Millisecond
 	logAfter      = time.Second
-	// forgetAfter ends a caller's admission, and our memory of its credential.
+	// forgetAfter ends a caller's authorization, and this peer's memory of its credential.
 	forgetAfter = 10 * time.Second
-	trackerTick = 50 * time.Millisecond
-	maxSessions = 8192
-	// maxPullsEach bounds the images that one token is admitted to at a time.
-	maxPullsEach = 16
 )
 
+const (
+	sweepInterval = 50 * time.Millisecond
+	maxSessions   = 8192
+	// maxPullsPerSession bounds the images that one token is authorized for at a time.
+	maxPullsPerSession = 16
+)
+
+// answeredBy is a label of the metric of pulls: who resolved and authorized the pull.
 type answeredBy string
 
 const (
@@ -36,220 +40,187 @@ const (
 	byNobody   answeredBy = "nobody"
 )
 
-type counter = func(metrics.Source, int)
-
-// pull is one caller's requests for one image. Once admitted, the caller gets
-// the rest of that image without upstream being asked again.
+// pull is one caller's requests for one image.
 type pull struct {
-	tracker *tracker
-	name    ref.Image
-	id      inventory.ID // without a digest for a blob that no record lists
-	logins  []origin.Login
-	by      answeredBy
+	tracker     *tracker
+	name        ref.Image
+	id          record.ImageID // without a digest for a blob that no record lists
+	credentials []registries.Credential
+	by          answeredBy
 
-	local, peer, upstream atomic.Int64
+	localBytes, peerBytes, upstreamBytes atomic.Int64
 
-	// Guarded by the tracker.
-	active         int
-	started, quiet time.Time
-	completing     bool
-	release        func()
+	// The tracker's mutex guards the rest.
+	activeRequests     int
+	started, idleSince time.Time
+	// done ends the image's protection from eviction. It is nil once the image has been queued for completion.
+	done func()
 }
 
+// sessionKey names one pull token's use of one repository.
 type sessionKey struct{ session, repo string }
 
 // tracker groups requests into pulls.
 type tracker struct {
-	*Config
+	cfg  Config
 	wake chan struct{}
 
 	mu       sync.Mutex
 	sessions map[sessionKey][]*pull
-	open     map[*pull]struct{} // not logged yet
-	expected map[inventory.ID]expectation
+	unlogged map[*pull]struct{}
 }
 
-// expectation is an image that upstream has named, whose caller may have stopped waiting.
-type expectation struct {
-	logins  []origin.Login
-	since   time.Time
-	release func()
+func newTracker(cfg Config) *tracker {
+	return &tracker{cfg: cfg, wake: make(chan struct{}, 1), sessions: map[sessionKey][]*pull{}, unlogged: map[*pull]struct{}{}}
 }
 
-func newTracker(cfg *Config) *tracker {
-	return &tracker{
-		Config: cfg, wake: make(chan struct{}, 1),
-		sessions: map[sessionKey][]*pull{}, open: map[*pull]struct{}{}, expected: map[inventory.ID]expectation{},
+// begin authorizes a session for the content's image, which may be nil, and begins a request.
+func (t *tracker) begin(session string, name ref.Image, content resolve.Content) *pull {
+	p := &pull{tracker: t, name: name, id: record.ImageID{Repo: name.Repository.String()}, credentials: content.Credentials, by: byMesh}
+	if content.ByUpstream {
+		p.by = byUpstream
 	}
-}
-
-// enter admits a caller to an image, which may be nil. The caller leaves the pull when its request is done.
-func (t *tracker) enter(session string, name ref.Image, image *record.Image, logins []origin.Login, by answeredBy) *pull {
-	p := &pull{tracker: t, name: name, id: inventory.ID{Repo: name.Repository.String()}, logins: logins, by: by}
-	if image != nil {
-		p.id.Digest = image.Root.Digest
+	if content.Image == nil {
+		p.beginRequest()
+		return p
 	}
+	p.id.Digest = content.Image.Root.Digest
 	key := sessionKey{session, p.id.Repo}
 	t.mu.Lock()
+	earlier := t.sessions[key]
 	// A client that asks for the tag twice, with HEAD and then GET, makes one pull.
-	same := slices.IndexFunc(t.sessions[key], func(old *pull) bool { return old.id == p.id && old.by == by && old.name == name })
-	if same >= 0 {
-		p = t.sessions[key][same]
-	} else if session != "" && image != nil && len(t.sessions) < maxSessions {
-		earlier := t.sessions[key]
-		t.sessions[key] = append(earlier[max(0, len(earlier)+1-maxPullsEach):], p)
+	if same := slices.IndexFunc(earlier, p.sameAs); same >= 0 {
+		p = earlier[same]
+	} else if session != "" && len(t.sessions) < maxSessions {
+		t.sessions[key] = append(earlier[max(0, len(earlier)+1-maxPullsPerSession):], p)
 	}
 	t.activate(p)
-	if e, found := t.expected[p.id]; found {
-		e.release()
-		delete(t.expected, p.id)
-	}
 	t.mu.Unlock()
-	if image != nil {
-		t.Inventory.Claim(p.id)
-	}
+	t.cfg.Replicas.MarkPresent(p.id)
 	return p
 }
 
-// resume finds the pull that a request for a manifest or a blob is part of, and enters it.
-func (t *tracker) resume(session string, repo ref.Repository, d digest.Digest, isManifest bool) (found, *pull) {
+func (p *pull) sameAs(other *pull) bool {
+	return p.id == other.id && p.by == other.by && p.name == other.name
+}
+
+// resume finds the session's pull whose image lists a manifest or a blob, and begins a request. The pull is nil if there is none.
+func (t *tracker) resume(session string, repo ref.Repository, d digest.Digest, isManifest bool) (resolve.Content, *pull) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	for _, p := range slices.Backward(t.sessions[sessionKey{session, repo.String()}]) {
-		if image := t.Inventory.Ledger.Image(p.id.Repo, p.id.Digest); image != nil && !image.Tombstoned() {
+		if image := t.cfg.Records.Image(p.id); image != nil && !image.Tombstoned() {
 			if item, listed := image.Find(d, isManifest); listed {
 				t.activate(p)
-				return found{image: image, item: item}, p
+				return resolve.Content{Image: image, Item: item}, p
 			}
 		}
 	}
-	return found{}, nil
+	return resolve.Content{}, nil
 }
 
-// refuse ends what a caller was admitted to in a repository.
+// refuse counts a failed pull, and ends what the session was authorized for in the repository.
 func (t *tracker) refuse(session string, repo ref.Repository) {
-	t.Metrics.Pulls.WithLabelValues(string(byNobody)).Inc()
+	t.cfg.Metrics.Pulls.WithLabelValues(string(byNobody)).Inc()
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	delete(t.sessions, sessionKey{session, repo.String()})
 }
 
-// expect has an image completed even if no caller enters it.
-func (t *tracker) expect(id inventory.ID, logins []origin.Login) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if _, found := t.expected[id]; !found {
-		t.expected[id] = expectation{logins, time.Now(), t.Inventory.Use(id)}
-		t.rouse()
+// activate needs mu to be held.
+func (t *tracker) activate(p *pull) {
+	if _, unlogged := t.unlogged[p]; !unlogged {
+		t.unlogged[p] = struct{}{}
+		p.started = time.Now()
 	}
-}
-
-func (t *tracker) rouse() {
+	if p.done == nil {
+		p.done = t.cfg.Replicas.Use(p.id)
+	}
+	p.activeRequests++
 	select {
 	case t.wake <- struct{}{}:
 	default:
 	}
 }
 
-func (t *tracker) activate(p *pull) {
-	if _, open := t.open[p]; !open {
-		t.open[p], p.started = struct{}{}, time.Now()
-	}
-	if p.release == nil {
-		p.release = t.Inventory.Use(p.id)
-	}
-	p.active, p.completing = p.active+1, false
-	t.rouse()
-}
-
-func (p *pull) rejoin() {
+func (p *pull) beginRequest() {
 	p.tracker.mu.Lock()
 	defer p.tracker.mu.Unlock()
 	p.tracker.activate(p)
 }
 
-func (p *pull) leave() {
+func (p *pull) endRequest() {
 	p.tracker.mu.Lock()
 	defer p.tracker.mu.Unlock()
-	p.active, p.quiet = p.active-1, time.Now()
+	p.activeRequests--
+	p.idleSince = time.Now()
 }
 
+func (p *pull) idleFor(d time.Duration, now time.Time) bool {
+	return p.activeRequests == 0 && now.Sub(p.idleSince) >= d
+}
+
+// count adds bytes that were sent to the caller.
 func (p *pull) count(source metrics.Source, n int) {
-	p.tracker.Metrics.Served[source].Add(float64(n))
+	p.tracker.cfg.Metrics.Served[source].Add(float64(n))
 	switch source {
 	case metrics.Local:
-		p.local.Add(int64(n))
+		p.localBytes.Add(int64(n))
 	case metrics.Peer:
-		p.peer.Add(int64(n))
+		p.peerBytes.Add(int64(n))
 	case metrics.Upstream:
-		p.upstream.Add(int64(n))
+		p.upstreamBytes.Add(int64(n))
 	}
 }
 
+// run sweeps at intervals while there are pulls, and otherwise sleeps until one begins.
 func (t *tracker) run(ctx context.Context) {
 	for {
+		wake := t.wake
 		var tick <-chan time.Time
-		if t.settle(time.Now()) {
-			tick = time.After(trackerTick)
+		if anyLeft := t.sweep(time.Now()); anyLeft {
+			wake = nil
+			tick = time.After(sweepInterval)
 		}
 		select {
 		case <-ctx.Done():
-			t.settle(time.Now().Add(forgetAfter))
+			t.sweep(time.Now().Add(forgetAfter)) // logs the last pulls
 			return
 		case <-tick:
-		case <-t.idle(tick):
+		case <-wake:
 		}
 	}
 }
 
-// idle lets new work end the wait only when no tick is coming anyway.
-func (t *tracker) idle(tick <-chan time.Time) <-chan struct{} {
-	if tick != nil {
-		return nil
-	}
-	return t.wake
-}
-
-// settle completes, logs and forgets the pulls that have gone quiet, and reports whether any are left.
-func (t *tracker) settle(now time.Time) bool {
+// sweep completes, logs and forgets the pulls that have been idle for long enough.
+func (t *tracker) sweep(now time.Time) (anyLeft bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	for id, e := range t.expected {
-		if now.Sub(e.since) > completeAfter {
-			t.Repair.Complete(id, e.logins)
-			e.release()
-			delete(t.expected, id)
-		}
-	}
-	for p := range t.open {
-		if p.active > 0 || now.Sub(p.quiet) < completeAfter {
-			continue
-		}
-		if !p.completing {
-			if p.completing = true; p.id.Digest != "" {
-				t.Repair.Complete(p.id, p.logins)
+	for p := range t.unlogged {
+		if p.done != nil && p.idleFor(completeAfter, now) {
+			if p.id.Digest != "" {
+				t.cfg.Completer.Complete(p.id, p.credentials)
 			}
-			p.release()
-			p.release = nil
+			p.done()
+			p.done = nil
 		}
-		if now.Sub(p.quiet) >= logAfter {
+		if p.idleFor(logAfter, now) {
 			t.log(p)
-			delete(t.open, p)
+			delete(t.unlogged, p)
 		}
 	}
 	for key, pulls := range t.sessions {
-		if pulls = slices.DeleteFunc(pulls, func(p *pull) bool { return p.active == 0 && now.Sub(p.quiet) >= forgetAfter }); len(pulls) == 0 {
+		t.sessions[key] = slices.DeleteFunc(pulls, func(p *pull) bool { return p.idleFor(forgetAfter, now) })
+		if len(t.sessions[key]) == 0 {
 			delete(t.sessions, key)
-		} else {
-			t.sessions[key] = pulls
 		}
 	}
-	return len(t.open)+len(t.sessions)+len(t.expected) > 0
+	return len(t.unlogged)+len(t.sessions) > 0
 }
 
 func (t *tracker) log(p *pull) {
-	t.Metrics.Pulls.WithLabelValues(string(p.by)).Inc()
-	t.Log.Info("pull", "image", p.name.String(), "digest", p.id.Digest, "answered_by", p.by,
-		"local_bytes", p.local.Swap(0), "peer_bytes", p.peer.Swap(0), "upstream_bytes", p.upstream.Swap(0),
-		"seconds", p.quiet.Sub(p.started).Round(time.Millisecond).Seconds())
+	t.cfg.Metrics.Pulls.WithLabelValues(string(p.by)).Inc()
+	t.cfg.Log.Info("pull", "image", p.name.String(), "digest", p.id.Digest, "answered_by", p.by,
+		"local_bytes", p.localBytes.Swap(0), "peer_bytes", p.peerBytes.Swap(0), "upstream_bytes", p.upstreamBytes.Swap(0),
+		"seconds", p.idleSince.Sub(p.started).Round(time.Millisecond).Seconds())
 }

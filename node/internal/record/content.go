@@ -30,23 +30,23 @@ type Item struct {
 	Platform  string `cbor:"4,keyasint,omitempty"`
 	// Foreign marks a layer that the registry need not have.
 	Foreign bool `cbor:"5,keyasint,omitempty"`
-	// Proven means that the repository is known to have these bytes. Until then
-	// it has merely listed a digest, which anybody can do.
-	Proven bool `cbor:"6,keyasint,omitempty"`
+	// Verified means that the item has been fetched for this image, so the repository is known to have
+	// these bytes. Until then a manifest has only listed the digest, which anybody can do.
+	Verified bool `cbor:"6,keyasint,omitempty"`
 }
 
 // IsManifest tells manifests from blobs.
 func (it Item) IsManifest() bool { return it.MediaType != "" }
 
-// compare leaves Proven out, which merges on its own.
-func (it Item) compare(o Item) int {
-	return cmp.Or(cmp.Compare(it.Digest, o.Digest), cmp.Compare(it.Size, o.Size), cmp.Compare(it.MediaType, o.MediaType),
-		cmp.Compare(it.Platform, o.Platform), compareBool(it.Foreign, o.Foreign))
+// compare ignores Verified, which is merged separately.
+func (it Item) compare(other Item) int {
+	return cmp.Or(cmp.Compare(it.Digest, other.Digest), cmp.Compare(it.Size, other.Size), cmp.Compare(it.MediaType, other.MediaType),
+		cmp.Compare(it.Platform, other.Platform), compareBool(it.Foreign, other.Foreign))
 }
 
-func (it Item) merge(o Item) Item {
-	merged := greater(it, o, Item.compare)
-	merged.Proven = it.Proven || o.Proven
+func (it Item) merge(other Item) Item {
+	merged := greater(it, other, Item.compare)
+	merged.Verified = it.Verified || other.Verified
 	return merged
 }
 
@@ -80,22 +80,22 @@ func isManifestType(mediaType string) bool {
 
 func (l Listing) id() digest.Digest { return l.Of }
 
-func (l Listing) merge(o Listing) Listing {
-	// They differ only if two releases read one manifest differently.
-	if order := slices.CompareFunc(l.Items, o.Items, Item.compare); order != 0 {
-		return greater(l, o, func(Listing, Listing) int { return order })
+func (l Listing) merge(other Listing) Listing {
+	// Two listings of one manifest differ only if two releases parsed it differently.
+	if order := slices.CompareFunc(l.Items, other.Items, Item.compare); order != 0 {
+		return greater(l, other, func(Listing, Listing) int { return order })
 	}
-	if slices.Equal(l.Items, o.Items) {
+	if slices.Equal(l.Items, other.Items) {
 		return l
 	}
 	merged := Listing{Of: l.Of, Items: make([]Item, len(l.Items))}
 	for i, item := range l.Items {
-		merged.Items[i] = item.merge(o.Items[i])
+		merged.Items[i] = item.merge(other.Items[i])
 	}
 	return merged
 }
 
-// Items yields everything that the image is known to consist of, perhaps more than once.
+// Items yields everything that the image is known to consist of, which may repeat an item.
 func (i *Image) Items() iter.Seq[Item] {
 	return func(yield func(Item) bool) {
 		if !yield(i.Root) {
@@ -121,7 +121,7 @@ func (i *Image) Find(d digest.Digest, isManifest bool) (Item, bool) {
 	return Item{}, false
 }
 
-// Before returns what stands ahead of an item in the first manifest that lists it.
+// Before returns the items that come before an item in the first manifest that lists it.
 func (i *Image) Before(d digest.Digest) []Item {
 	for _, listing := range i.Listings {
 		if at := slices.IndexFunc(listing.Items, func(item Item) bool { return item.Digest == d }); at >= 0 {
@@ -143,23 +143,19 @@ func (i *Image) Parent(d digest.Digest) (Item, bool) {
 
 // Listing returns what a manifest refers to, if it has been read.
 func (i *Image) Listing(of digest.Digest) (Listing, bool) {
-	at, found := slices.BinarySearchFunc(i.Listings, of, func(l Listing, of digest.Digest) int { return cmp.Compare(l.Of, of) })
-	if !found {
-		return Listing{}, false
-	}
-	return i.Listings[at], true
+	return find(i.Listings, of, Listing.id)
 }
 
-// Proving returns the update that marks a digest as proven, or nil if there is nothing to mark.
-func (i *Image) Proving(d digest.Digest) *Image {
+// VerifiedUpdate returns the update that marks a digest as verified, or nil if there is nothing to mark.
+func (i *Image) VerifiedUpdate(d digest.Digest) *Image {
 	update := &Image{Root: i.Root}
-	update.Root.Proven = i.Root.Proven || i.Root.Digest == d
-	unproven := func(item Item) bool { return item.Digest == d && !item.Proven }
+	update.Root.Verified = i.Root.Verified || i.Root.Digest == d
+	unverified := func(item Item) bool { return item.Digest == d && !item.Verified }
 	for _, listing := range i.Listings {
-		if slices.ContainsFunc(listing.Items, unproven) {
+		if slices.ContainsFunc(listing.Items, unverified) {
 			items := slices.Clone(listing.Items)
 			for n := range items {
-				items[n].Proven = items[n].Proven || items[n].Digest == d
+				items[n].Verified = items[n].Verified || items[n].Digest == d
 			}
 			update.Listings = append(update.Listings, Listing{Of: listing.Of, Items: items})
 		}
@@ -168,6 +164,20 @@ func (i *Image) Proving(d digest.Digest) *Image {
 		return nil
 	}
 	return update
+}
+
+// Under returns a manifest, and all that it is known to list at any depth.
+func (i *Image) Under(top Item) []Item {
+	items := []Item{top}
+	expanded := map[digest.Digest]bool{}
+	for next := 0; next < len(items); next++ {
+		if item := items[next]; item.IsManifest() && !expanded[item.Digest] {
+			expanded[item.Digest] = true
+			listing, _ := i.Listing(item.Digest)
+			items = append(items, listing.Items...)
+		}
+	}
+	return items
 }
 
 // Depth is how many indexes lie above a manifest.

@@ -11,23 +11,9 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"time"
 
 	"github.com/fxamacker/cbor/v2"
-	"github.com/opencontainers/go-digest"
 )
-
-// Stamp is a time in milliseconds that only moves forward, even under a skewed clock.
-type Stamp int64
-
-// StampAt is the stamp of a moment.
-func StampAt(t time.Time) Stamp { return Stamp(t.UnixMilli()) }
-
-// Next returns a stamp for now that is later than s.
-func (s Stamp) Next(now time.Time) Stamp { return max(s+1, StampAt(now)) }
-
-// Time converts a stamp back.
-func (s Stamp) Time() time.Time { return time.UnixMilli(int64(s)) }
 
 // Kind tells the sorts of entry apart.
 type Kind uint8
@@ -48,14 +34,11 @@ type Key struct {
 	ID   string `cbor:"ID"`
 }
 
-// ImageKey names an image's entry.
-func ImageKey(repo string, d digest.Digest) Key { return Key{repo, KindImage, d.String()} }
-
 func (k Key) String() string { return fmt.Sprintf("%s\x00%d\x00%s", k.Repo, k.Kind, k.ID) }
 
 // Compare orders keys.
-func (k Key) Compare(o Key) int {
-	return cmp.Or(cmp.Compare(k.Repo, o.Repo), cmp.Compare(k.Kind, o.Kind), cmp.Compare(k.ID, o.ID))
+func (k Key) Compare(other Key) int {
+	return cmp.Or(cmp.Compare(k.Repo, other.Repo), cmp.Compare(k.Kind, other.Kind), cmp.Compare(k.ID, other.ID))
 }
 
 // Entry is the unit of storage and exchange. Exactly one of its pointers is set.
@@ -68,11 +51,14 @@ type Entry struct {
 	Pins   *PinSet `cbor:"6,keyasint,omitempty"`
 }
 
-// Key is the entry's name, with no Kind if it is empty.
+// ImageID names the image of an entry that has one.
+func (e Entry) ImageID() ImageID { return ImageID{e.Repo, e.Image.Root.Digest} }
+
+// Key returns the entry's key, which has no Kind if the entry is empty.
 func (e Entry) Key() Key {
 	switch {
 	case e.Image != nil:
-		return ImageKey(e.Repo, e.Image.Root.Digest)
+		return e.ImageID().Key()
 	case e.Tag != nil:
 		return Key{e.Repo, KindTag, e.Tag.Name}
 	case e.Grants != nil:
@@ -91,7 +77,7 @@ func Merge(old, update Entry) Entry {
 	merged := Entry{Repo: update.Repo}
 	switch {
 	case update.Image != nil:
-		merged.Image = cmp.Or(old.Image, update.Image).merge(update.Image)
+		merged.Image = cmp.Or(old.Image, update.Image).Merge(update.Image)
 	case update.Tag != nil:
 		merged.Tag = cmp.Or(old.Tag, update.Tag).merge(update.Tag)
 	case update.Grants != nil:
@@ -124,7 +110,7 @@ func (e Entry) Validate() error {
 	}
 }
 
-// Encode returns the entry's one encoding.
+// Encode returns the entry in CBOR. Equal entries have equal encodings.
 func (e Entry) Encode() []byte {
 	data, _ := cbor.Marshal(e) // plain fields always encode
 	return data
@@ -159,6 +145,15 @@ func union[T any, ID cmp.Ordered](a, b []T, id func(T) ID, combine func(T, T) T)
 		}
 	}
 	return slices.Clone(joined) // without the spare capacity
+}
+
+// find looks for an element in a set that is sorted by id.
+func find[T any, ID cmp.Ordered](set []T, wanted ID, id func(T) ID) (element T, found bool) {
+	at, found := slices.BinarySearchFunc(set, wanted, func(element T, wanted ID) int { return cmp.Compare(id(element), wanted) })
+	if found {
+		element = set[at]
+	}
+	return element, found
 }
 
 func compareBool(a, b bool) int {

@@ -15,29 +15,29 @@ import (
 
 // goldenEntries has each kind with every field set, and with the optional ones left out.
 func goldenEntries() map[string]Entry {
-	const repo, at = "docker.io/library/nginx", Stamp(1_700_000_000_000)
-	root := Item{Digest: digest.FromString("index"), Size: 512, MediaType: "application/vnd.oci.image.index.v1+json", Proven: true}
+	const repo, at = "docker.io/library/nginx", Timestamp(1_700_000_000_000)
+	root := Item{Digest: digest.FromString("index"), Size: 512, MediaType: "application/vnd.oci.image.index.v1+json", Verified: true}
 	items := []Item{
 		{Digest: digest.FromString("manifest"), Size: 400, MediaType: "application/vnd.oci.image.manifest.v1+json", Platform: "linux/arm/v7"},
-		{Digest: digest.FromString("layer"), Size: 5 << 30, Foreign: true, Proven: true},
+		{Digest: digest.FromString("layer"), Size: 5 << 30, Foreign: true, Verified: true},
 	}
 	return map[string]Entry{
 		"image": {Repo: repo, Image: &Image{
 			Root: root, Listings: []Listing{{Of: root.Digest, Items: items}}, Visibility: Public,
-			Claims:     []Claim{{Peer: "node-1", Stamp: at + 1, Present: true, Platforms: "linux/amd64,linux/arm64", Leaving: true}},
-			ClaimFloor: at, LastUsed: at + 2, Evicted: at + 3, Missed: at + 4, Found: at + 5,
+			Replicas:      []ReplicaStatus{{Peer: "node-1", Updated: at + 1, Present: true, Platforms: "linux/amd64,linux/arm64", Migrating: true}},
+			ReplicaCutoff: at, LastUsed: at + 2, EvictedAt: at + 3, NotFoundAt: at + 4, FoundAt: at + 5,
 		}},
 		"tag": {Repo: repo, Tag: &Tag{
-			Name: "1.27", History: []Move{{Version: 2, Time: int64(at), Writer: "node-1", Digest: root.Digest}}, Checked: at + 1,
+			Name: "1.27", History: []Move{{Version: 2, Time: int64(at), Writer: "node-1", Digest: root.Digest}}, CheckedAt: at + 1,
 		}},
-		"grants": {Repo: repo, Grants: &Grants{All: []Grant{{Login: "hash", Stamp: at, Withdrawn: true, Missed: []string{"1.28"}}}}},
-		"list":   {Repo: repo, List: &List{ID: "tags", Stamp: at, Status: 200, Body: []byte("1.27\n1.28")}},
+		"grants": {Repo: repo, Grants: &Grants{All: []Grant{{CredentialHash: "hash", Updated: at, Revoked: true, NotFound: []string{"1.28"}}}}},
+		"list":   {Repo: repo, List: &List{ID: "tags", Updated: at, Status: 200, Body: []byte("1.27\n1.28")}},
 		"pins": {Pins: &PinSet{
-			Owner: "cli", Version: 3, Time: at, Pins: []Pin{{Repo: repo, Tag: "1.27", Digest: root.Digest, Copies: -1}},
+			Owner: "cli", Version: 3, Time: at, Pins: []Pin{{Repo: repo, Tag: "1.27", Digest: root.Digest, Replicas: -1}},
 		}},
 
 		"image-sparse": {Repo: repo, Image: &Image{
-			Root: Item{Digest: root.Digest, MediaType: root.MediaType}, Listings: []Listing{{Of: root.Digest}}, Claims: []Claim{{Peer: "node-1"}},
+			Root: Item{Digest: root.Digest, MediaType: root.MediaType}, Listings: []Listing{{Of: root.Digest}}, Replicas: []ReplicaStatus{{Peer: "node-1"}},
 		}},
 		"image-bare":    {Repo: repo, Image: &Image{Root: root}},
 		"tag-sparse":    {Repo: repo, Tag: &Tag{Name: "1.27", History: []Move{{Digest: root.Digest}}}},
@@ -64,7 +64,7 @@ func TestGoldenEntries(t *testing.T) {
 
 func TestGoldenAbsences(t *testing.T) {
 	entry := goldenEntries()["image-bare"]
-	entry.Image.Absences = []Absence{{Digest: digest.FromString("manifest"), Checked: 1_700_000_000_000}}
+	entry.Image.Absences = []Absence{{Digest: digest.FromString("manifest"), CheckedAt: 1_700_000_000_000}}
 	golden.CBOR(t, "image-absences", entry)
 	golden.Equal(t, "image-absences-hashes", fmt.Sprintf("%016x", entry.Hashes()))
 	golden.Equal(t, "extras-mark", ExtrasMark([]Item{{Digest: digest.FromString("manifest")}, {Digest: digest.FromString("layer")}}))

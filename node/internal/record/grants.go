@@ -5,49 +5,54 @@ import (
 	"slices"
 )
 
-// maxGrants bounds one repository's grants, since short-lived passwords leave one each. The oldest go first.
+// maxGrants bounds one repository's grants, since every short-lived password leaves one. The oldest are dropped.
 const maxGrants = 1024
 
-// Grants are the logins that upstream has accepted for one repository.
+// Grants are the credentials that upstream has accepted for one repository.
 type Grants struct {
 	All []Grant `cbor:"1,keyasint"`
 
 	unknown unknownFields
 }
 
-// Grant is the last word on one login.
+// Grant is upstream's latest response to one credential.
 type Grant struct {
-	// Login is a slow hash of the credential, salted with the repository.
-	Login string `cbor:"1,keyasint"`
-	Stamp Stamp  `cbor:"2,keyasint"`
-	// Withdrawn is set when upstream has refused the login since.
-	Withdrawn bool `cbor:"3,keyasint,omitempty"`
-	// Missed are the tags and digests that upstream told this login it does not have.
-	// If another login then gets one, that was a refusal in disguise.
-	Missed []string `cbor:"4,keyasint,omitempty"`
+	// CredentialHash is a slow hash of the credential, salted with the repository.
+	CredentialHash string    `cbor:"1,keyasint"`
+	Updated        Timestamp `cbor:"2,keyasint"`
+	// Revoked is set when upstream has rejected the credential since it accepted it.
+	Revoked bool `cbor:"3,keyasint,omitempty"`
+	// NotFound are the tags and digests for which upstream answered this credential with 404. Some registries
+	// hide what a credential may not read, so the grant is revoked if another credential then gets one of them.
+	NotFound []string `cbor:"4,keyasint,omitempty"`
 }
 
-// Valid reports whether the login may read the repository's private images in an outage.
-func (g Grant) Valid() bool { return g.Stamp != 0 && !g.Withdrawn }
+// Valid reports whether the credential may read the repository's private images in an outage.
+func (g Grant) Valid() bool { return g.Updated != 0 && !g.Revoked }
 
-// Of returns a login's grant, which is not Valid if it has none. g may be nil.
-func (g *Grants) Of(login string) Grant {
+// Of returns a credential's grant, which is not Valid if it has none. g may be nil.
+func (g *Grants) Of(credentialHash string) Grant {
 	if g != nil {
 		for _, grant := range g.All {
-			if grant.Login == login {
+			if grant.CredentialHash == credentialHash {
 				return grant
 			}
 		}
 	}
-	return Grant{Login: login}
+	return Grant{CredentialHash: credentialHash}
 }
 
-func (g Grant) compare(o Grant) int {
-	return cmp.Or(cmp.Compare(g.Stamp, o.Stamp), cmp.Compare(g.Login, o.Login), compareBool(g.Withdrawn, o.Withdrawn), slices.Compare(g.Missed, o.Missed))
+func (g Grant) id() string { return g.CredentialHash }
+
+func (g Grant) compare(other Grant) int {
+	return cmp.Or(cmp.Compare(g.Updated, other.Updated), cmp.Compare(g.CredentialHash, other.CredentialHash),
+		compareBool(g.Revoked, other.Revoked), slices.Compare(g.NotFound, other.NotFound))
 }
 
-func (g *Grants) merge(o *Grants) *Grants {
-	all := union(g.All, o.All, func(g Grant) string { return g.Login }, func(a, b Grant) Grant { return greater(a, b, Grant.compare) })
+func (g Grant) merge(other Grant) Grant { return greater(g, other, Grant.compare) }
+
+func (g *Grants) merge(other *Grants) *Grants {
+	all := union(g.All, other.All, Grant.id, Grant.merge)
 	slices.SortFunc(all, func(a, b Grant) int { return b.compare(a) })
-	return &Grants{All: all[:min(len(all), maxGrants)], unknown: g.unknown.merge(o.unknown)}
+	return &Grants{All: all[:min(len(all), maxGrants)], unknown: g.unknown.merge(other.unknown)}
 }

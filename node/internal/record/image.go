@@ -5,9 +5,11 @@ import (
 	"slices"
 	"strings"
 	"time"
+
+	"github.com/opencontainers/go-digest"
 )
 
-// Visibility says who may read an image without asking upstream. It only ever rises.
+// Visibility says who may read an image without asking upstream. A merge keeps the higher value.
 type Visibility uint8
 
 // The visibilities. Unknown is treated as private.
@@ -17,93 +19,125 @@ const (
 	Public // an anonymous request for it has succeeded
 )
 
-// Image is one digest within one repository.
+// ImageID names an image.
+type ImageID struct {
+	Repo   string        `cbor:"Repo"`
+	Digest digest.Digest `cbor:"Digest"`
+}
+
+func (id ImageID) String() string { return id.Repo + "@" + id.Digest.String() }
+
+// Key returns the key of the image's entry.
+func (id ImageID) Key() Key { return Key{id.Repo, KindImage, id.Digest.String()} }
+
+// Compare orders images by repository, then by digest.
+func (id ImageID) Compare(other ImageID) int {
+	return cmp.Or(cmp.Compare(id.Repo, other.Repo), cmp.Compare(id.Digest, other.Digest))
+}
+
+// Image is the record of one digest within one repository.
 type Image struct {
 	Root Item `cbor:"1,keyasint"`
-	// Listings are the manifests that have been read, the root's among them.
+	// Listings has one entry for each manifest that has been read, including the root, sorted by digest.
 	Listings   []Listing  `cbor:"2,keyasint,omitempty"`
 	Visibility Visibility `cbor:"3,keyasint,omitempty"`
-	Claims     []Claim    `cbor:"4,keyasint,omitempty"`
-	// ClaimFloor voids the claims before it, so that those of long-gone peers do not pile up.
-	ClaimFloor Stamp `cbor:"5,keyasint,omitempty"`
-	LastUsed   Stamp `cbor:"6,keyasint,omitempty"`
-	// Evicted is a tombstone while it is later than LastUsed.
-	Evicted Stamp `cbor:"7,keyasint,omitempty"`
-	// Missed is when upstream last said that it has no such image, and Found when it then had it again.
-	Missed Stamp `cbor:"8,keyasint,omitempty"`
-	Found  Stamp `cbor:"9,keyasint,omitempty"`
+	// Replicas has a status from each peer that has or had the image, sorted by peer.
+	Replicas []ReplicaStatus `cbor:"4,keyasint,omitempty"`
+	// ReplicaCutoff drops the statuses that are older, so that those of removed peers do not pile up.
+	ReplicaCutoff Timestamp `cbor:"5,keyasint,omitempty"`
+	LastUsed      Timestamp `cbor:"6,keyasint,omitempty"`
+	// EvictedAt is a tombstone while it is later than LastUsed.
+	EvictedAt Timestamp `cbor:"7,keyasint,omitempty"`
+	// NotFoundAt is when upstream last said that it has no such image, and FoundAt when it had the image again after that.
+	NotFoundAt Timestamp `cbor:"8,keyasint,omitempty"`
+	FoundAt    Timestamp `cbor:"9,keyasint,omitempty"`
 	// Absences are the listed items that the image's source lacks, sorted by digest. They are part of SchemaAbsences.
 	Absences []Absence `cbor:"10,keyasint,omitempty"`
 
 	unknown unknownFields
 }
 
-// Claim is one peer's word on its copy. Only that peer writes it.
-type Claim struct {
-	Peer  string `cbor:"1,keyasint"`
-	Stamp Stamp  `cbor:"2,keyasint"`
-	// Present is false once the peer has given the image up.
+// ReplicaStatus is what one peer reports about its replica of an image. Only that peer writes it.
+type ReplicaStatus struct {
+	Peer    string    `cbor:"1,keyasint"`
+	Updated Timestamp `cbor:"2,keyasint"`
+	// Present is true while the peer has any part of the image.
 	Present bool `cbor:"3,keyasint,omitempty"`
-	// Platforms are those whose content is all there, sorted and joined with commas.
+	// Platforms are those for which the peer has all content, sorted and joined with commas.
 	// If the replica has the image's extras too, their ExtrasMark follows.
 	Platforms string `cbor:"4,keyasint,omitempty"`
-	// Leaving asks for the copy to be made elsewhere, because the peer is short of space.
-	Leaving bool `cbor:"5,keyasint,omitempty"`
+	// Migrating asks for the replica to be made on another peer, because this one is short of space.
+	Migrating bool `cbor:"5,keyasint,omitempty"`
 }
 
-// Covers reports whether the copy is complete for all these platforms, of which there must be one.
-func (c Claim) Covers(platforms []string) bool {
+// Covers reports whether the replica is complete for all these platforms. It is false for an empty list.
+func (r ReplicaStatus) Covers(platforms ...string) bool {
 	for _, wanted := range platforms {
 		found := false
-		for held := range strings.SplitSeq(c.Platforms, ",") {
+		for held := range strings.SplitSeq(r.Platforms, ",") {
 			found = found || held == wanted
 		}
 		if !found {
 			return false
 		}
 	}
-	return c.Present && len(platforms) > 0
+	return r.Present && len(platforms) > 0
 }
 
-func (c Claim) compare(o Claim) int {
-	return cmp.Or(cmp.Compare(c.Stamp, o.Stamp), compareBool(c.Present, o.Present),
-		cmp.Compare(c.Platforms, o.Platforms), compareBool(c.Leaving, o.Leaving))
+// CoversAny reports whether the replica is complete for at least one platform.
+func (r ReplicaStatus) CoversAny() bool { return r.Platforms != "" }
+
+// IsPresent returns Present, for use as a predicate.
+func (r ReplicaStatus) IsPresent() bool { return r.Present }
+
+func (r ReplicaStatus) id() string { return r.Peer }
+
+func (r ReplicaStatus) compare(other ReplicaStatus) int {
+	return cmp.Or(cmp.Compare(r.Updated, other.Updated), compareBool(r.Present, other.Present),
+		cmp.Compare(r.Platforms, other.Platforms), compareBool(r.Migrating, other.Migrating))
 }
 
-// Claim returns a peer's claim, which is not Present if it has made none.
-func (i *Image) Claim(peer string) Claim {
-	at, found := slices.BinarySearchFunc(i.Claims, peer, func(c Claim, peer string) int { return cmp.Compare(c.Peer, peer) })
-	if !found {
-		return Claim{Peer: peer}
+func (r ReplicaStatus) merge(other ReplicaStatus) ReplicaStatus {
+	return greater(r, other, ReplicaStatus.compare)
+}
+
+// Replica returns a peer's status, which is not Present if the peer has written none.
+func (i *Image) Replica(peer string) ReplicaStatus {
+	if status, found := find(i.Replicas, peer, ReplicaStatus.id); found {
+		return status
 	}
-	return i.Claims[at]
+	return ReplicaStatus{Peer: peer}
 }
 
 // Tombstoned reports whether the image was evicted and has not been used since.
-func (i *Image) Tombstoned() bool { return i.Evicted > i.LastUsed }
+func (i *Image) Tombstoned() bool { return i.EvictedAt > i.LastUsed }
 
-// Used returns the update that notes a use, which also lifts a tombstone.
-func (i *Image) Used(now time.Time) *Image {
-	return &Image{Root: i.Root, LastUsed: max(i.LastUsed, i.Evicted).Next(now)}
+// UsedUpdate returns the update that records a use of the image. It also cancels a tombstone.
+func (i *Image) UsedUpdate(now time.Time) *Image {
+	return &Image{Root: i.Root, LastUsed: max(i.LastUsed, i.EvictedAt).Next(now)}
 }
 
 // GoneUpstream reports whether upstream lacked the image when last asked.
-func (i *Image) GoneUpstream() bool { return i.Missed > i.Found }
+func (i *Image) GoneUpstream() bool { return i.NotFoundAt > i.FoundAt }
 
-func (i *Image) merge(o *Image) *Image {
-	merged := &Image{
-		Root:       i.Root.merge(o.Root),
-		Listings:   union(i.Listings, o.Listings, Listing.id, Listing.merge),
-		Visibility: max(i.Visibility, o.Visibility),
-		ClaimFloor: max(i.ClaimFloor, o.ClaimFloor),
-		LastUsed:   max(i.LastUsed, o.LastUsed),
-		Evicted:    max(i.Evicted, o.Evicted),
-		Missed:     max(i.Missed, o.Missed),
-		Found:      max(i.Found, o.Found),
-		Absences:   union(i.Absences, o.Absences, Absence.id, Absence.merge),
-		unknown:    i.unknown.merge(o.unknown),
+// Merge combines two versions of an image's record. A nil update leaves the record as it is.
+func (i *Image) Merge(update *Image) *Image {
+	if update == nil {
+		return i
 	}
-	claims := union(i.Claims, o.Claims, func(c Claim) string { return c.Peer }, func(a, b Claim) Claim { return greater(a, b, Claim.compare) })
-	merged.Claims = slices.DeleteFunc(claims, func(c Claim) bool { return c.Stamp < merged.ClaimFloor })
+	merged := &Image{
+		Root:          i.Root.merge(update.Root),
+		Listings:      union(i.Listings, update.Listings, Listing.id, Listing.merge),
+		Visibility:    max(i.Visibility, update.Visibility),
+		Replicas:      union(i.Replicas, update.Replicas, ReplicaStatus.id, ReplicaStatus.merge),
+		ReplicaCutoff: max(i.ReplicaCutoff, update.ReplicaCutoff),
+		LastUsed:      max(i.LastUsed, update.LastUsed),
+		EvictedAt:     max(i.EvictedAt, update.EvictedAt),
+		NotFoundAt:    max(i.NotFoundAt, update.NotFoundAt),
+		FoundAt:       max(i.FoundAt, update.FoundAt),
+		Absences:      union(i.Absences, update.Absences, Absence.id, Absence.merge),
+		unknown:       i.unknown.merge(update.unknown),
+	}
+	merged.Replicas = slices.DeleteFunc(merged.Replicas, func(r ReplicaStatus) bool { return r.Updated < merged.ReplicaCutoff })
 	return merged
 }

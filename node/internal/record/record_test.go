@@ -18,7 +18,7 @@ func d(name string) digest.Digest { return digest.FromString(name) }
 
 // Values come from small ranges, so that updates collide and tie.
 func randomEntry(r *rand.Rand, kind Kind) Entry {
-	stamp, coin := func() Stamp { return Stamp(r.IntN(4)) }, func() bool { return r.IntN(2) == 0 }
+	stamp, coin := func() Timestamp { return Timestamp(r.IntN(4)) }, func() bool { return r.IntN(2) == 0 }
 	name := func(n int) string { return fmt.Sprint(r.IntN(n)) }
 	var unknown unknownFields
 	if coin() {
@@ -28,24 +28,24 @@ func randomEntry(r *rand.Rand, kind Kind) Entry {
 	switch kind {
 	case KindImage:
 		e.Image = &Image{
-			Root: Item{Digest: d("root"), MediaType: name(2), Proven: coin()}, Visibility: Visibility(r.IntN(3)),
-			ClaimFloor: stamp() / 2, LastUsed: stamp(), Evicted: stamp(), Missed: stamp(), Found: stamp(),
-			Listings: []Listing{{Of: d(name(3)), Items: []Item{{Digest: d("a"), Proven: coin()}, {Digest: d(name(2)), Proven: coin()}}}},
-			Claims:   []Claim{{Peer: name(3), Stamp: stamp(), Present: coin(), Platforms: name(2), Leaving: coin()}},
-			Absences: []Absence{{Digest: d(name(3)), Checked: stamp()}},
+			Root: Item{Digest: d("root"), MediaType: name(2), Verified: coin()}, Visibility: Visibility(r.IntN(3)),
+			ReplicaCutoff: stamp() / 2, LastUsed: stamp(), EvictedAt: stamp(), NotFoundAt: stamp(), FoundAt: stamp(),
+			Listings: []Listing{{Of: d(name(3)), Items: []Item{{Digest: d("a"), Verified: coin()}, {Digest: d(name(2)), Verified: coin()}}}},
+			Replicas: []ReplicaStatus{{Peer: name(3), Updated: stamp(), Present: coin(), Platforms: name(2), Migrating: coin()}},
+			Absences: []Absence{{Digest: d(name(3)), CheckedAt: stamp()}},
 			unknown:  unknown,
 		}
 	case KindTag:
-		e.Tag = &Tag{Name: "t", Checked: stamp(), unknown: unknown}
+		e.Tag = &Tag{Name: "t", CheckedAt: stamp(), unknown: unknown}
 		for range 1 + r.IntN(6) {
 			e.Tag.History = append(e.Tag.History, Move{Version: uint64(r.IntN(9)), Time: int64(stamp()), Writer: name(2), Digest: d(name(32))})
 		}
 	case KindGrants:
-		e.Grants = &Grants{All: []Grant{{Login: name(3), Stamp: stamp(), Withdrawn: coin(), Missed: []string{name(2)}}}, unknown: unknown}
+		e.Grants = &Grants{All: []Grant{{CredentialHash: name(3), Updated: stamp(), Revoked: coin(), NotFound: []string{name(2)}}}, unknown: unknown}
 	case KindList:
-		e.List = &List{ID: "l", Stamp: stamp(), Status: r.IntN(2), Body: []byte(name(2)), unknown: unknown}
+		e.List = &List{ID: "l", Updated: stamp(), Status: r.IntN(2), Body: []byte(name(2)), unknown: unknown}
 	case KindPins:
-		e = Entry{Pins: &PinSet{Owner: "o", Version: uint64(r.IntN(3)), Time: stamp(), Pins: []Pin{{Repo: name(2), Copies: r.IntN(2)}}, unknown: unknown}}
+		e = Entry{Pins: &PinSet{Owner: "o", Version: uint64(r.IntN(3)), Time: stamp(), Pins: []Pin{{Repo: name(2), Replicas: r.IntN(2)}}, unknown: unknown}}
 	}
 	return e
 }
@@ -88,30 +88,30 @@ func TestNeedsFollowsPlatformsAndSkipsForeignLayers(t *testing.T) {
 		{Of: d("index"), Items: []Item{child("linux/amd64"), child("linux/arm64"), child("unknown/unknown")}},
 		{Of: d("linux/amd64"), Items: []Item{{Digest: d("layer")}, {Digest: d("layer")}, {Digest: d("foreign"), Foreign: true}}},
 	}}}).Image
-	items, known := image.Needs("linux/amd64")
+	items, known := image.Required("linux/amd64")
 	assert.True(t, known)
 	assert.Equal(t, []Item{image.Root, child("linux/amd64"), {Digest: d("layer")}}, items)
-	_, known = image.Needs("linux/arm64")
+	_, known = image.Required("linux/arm64")
 	assert.False(t, known)
 	assert.Equal(t, 1, image.Depth(d("linux/arm64")))
 
-	proven := image.merge(image.Proving(d("layer")))
+	proven := image.Merge(image.VerifiedUpdate(d("layer")))
 	layer, _ := proven.Find(d("layer"), false)
-	assert.True(t, layer.Proven)
-	assert.Nil(t, proven.Proving(d("layer")))
+	assert.True(t, layer.Verified)
+	assert.Nil(t, proven.VerifiedUpdate(d("layer")))
 }
 
 func TestTheLargestPinWinsElseTheDefault(t *testing.T) {
-	one, open := DemandOf("a", Pin{Copies: 1}), DemandOf("b", Pin{})
+	one, open := DemandOf("a", Pin{Replicas: 1}), DemandOf("b", Pin{})
 	assert.Equal(t, 3, Demand{}.Wanted(3))
 	assert.Equal(t, 1, one.Wanted(3))
 	assert.Equal(t, 3, one.Add(open).Wanted(3))
-	assert.Equal(t, 5, open.Add(DemandOf("c", Pin{Copies: 5})).Wanted(3))
+	assert.Equal(t, 5, open.Add(DemandOf("c", Pin{Replicas: 5})).Wanted(3))
 }
 
 // What one release has stored, every later one must read.
 func TestTheEncodingIsStable(t *testing.T) {
-	e := Entry{Repo: "r", Tag: &Tag{Name: "v1", Checked: 5, History: []Move{{Version: 1, Time: 2, Writer: "n", Digest: "d"}}}}
+	e := Entry{Repo: "r", Tag: &Tag{Name: "v1", CheckedAt: 5, History: []Move{{Version: 1, Time: 2, Writer: "n", Digest: "d"}}}}
 	assert.Equal(t, "a201617203a3016276310281a40101020203616e0461640305", hex.EncodeToString(e.Encode()))
 }
 
@@ -128,7 +128,7 @@ func FuzzDecode(f *testing.F) {
 		require.Equal(t, e.Key(), merged.Key())
 		require.Equal(t, merged.Hash(), Merge(merged, e).Hash())
 		if e.Image != nil {
-			items, _ := merged.Image.Needs("linux/amd64")
+			items, _ := merged.Image.Required("linux/amd64")
 			require.NotEmpty(t, items)
 		}
 	})

@@ -6,13 +6,13 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/node/rules/tags"
 )
 
-// Tag is where a tag has pointed.
+// Tag is the history of the digests that a tag has pointed at.
 type Tag struct {
 	Name string `cbor:"1,keyasint"`
 	// History is newest first, with each digest once.
 	History []Move `cbor:"2,keyasint"`
-	// Checked is when upstream last confirmed it.
-	Checked Stamp `cbor:"3,keyasint,omitempty"`
+	// CheckedAt is when upstream last confirmed it.
+	CheckedAt Timestamp `cbor:"3,keyasint,omitempty"`
 
 	unknown unknownFields
 }
@@ -40,11 +40,11 @@ func (t *Tag) Newest(usable func(digest.Digest) bool) (digest.Digest, bool) {
 	return "", false
 }
 
-func (t *Tag) merge(o *Tag) *Tag {
+func (t *Tag) merge(other *Tag) *Tag {
 	return &Tag{
-		Name:    t.Name,
-		History: tags.Merge(t.History, o.History),
-		Checked: max(t.Checked, o.Checked),
-		unknown: t.unknown.merge(o.unknown),
+		Name:      t.Name,
+		History:   tags.Merge(t.History, other.History),
+		CheckedAt: max(t.CheckedAt, other.CheckedAt),
+		unknown:   t.unknown.merge(other.unknown),
 	}
 }

@@ -1,0 +1,64 @@
+// Package fleet transfers an image between two meshes, part by part. Neither mesh knows the other:
+// a controller that has the mesh secret calls each side.
+//
+// The exporting side hands out only what the image lists. The importing side gets what it can
+// from its own peers, verifies the rest, and publishes the record once the image is complete.
+package fleet
+
+import (
+	"context"
+	"io"
+
+	"github.com/opencontainers/go-digest"
+
+	"github.com/kuik-mesh/kuik-mesh/node/internal/authz"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/fetch"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/ingest"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/metadata"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/metrics"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/registries"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/replica"
+	"github.com/kuik-mesh/kuik-mesh/oci"
+	"github.com/kuik-mesh/kuik-mesh/oci/ref"
+)
+
+// Records is what a Transferer needs of the metadata store.
+type Records interface {
+	Image(record.ImageID) *record.Image
+	ImagesListing(repo string, d digest.Digest) []*record.Image
+	Refresh(context.Context, metadata.Query) (authoritative bool)
+	RefreshOrSearch(context.Context, metadata.Query)
+	Search(context.Context, metadata.Query)
+}
+
+// Fetcher reads and stores items.
+type Fetcher interface {
+	NewRequest(ref.Repository, *record.Image, record.Item, []registries.Credential) fetch.Request
+	ReadManifest(context.Context, fetch.Request) ([]byte, metrics.Source, error)
+	Open(ctx context.Context, request fetch.Request, offset, length int64, count func(metrics.Source, int)) (*fetch.Stream, error)
+	Ensure(context.Context, fetch.Request) error
+	ReceiveRest(ctx context.Context, request fetch.Request, open func(offset int64) (io.Reader, error)) error
+}
+
+// Blobs protects a blob from eviction.
+type Blobs interface {
+	Hold(digest.Digest) (release func())
+}
+
+// Credentials lists what a caller may use for a repository.
+type Credentials interface {
+	Credentials(ref.Repository, oci.Credential) []registries.Credential
+}
+
+// Transferer is safe for concurrent use.
+type Transferer struct {
+	Records     Records
+	Assessor    *replica.Assessor
+	Replicas    *replica.Local
+	Authorizer  *authz.Authorizer
+	Ingester    *ingest.Ingester
+	Fetcher     Fetcher
+	Blobs       Blobs
+	Credentials Credentials
+}

@@ -1,0 +1,213 @@
+package gc
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/dustin/go-humanize"
+	"github.com/opencontainers/go-digest"
+
+	"github.com/kuik-mesh/kuik-mesh/node/internal/datadir"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/replica"
+	"github.com/kuik-mesh/kuik-mesh/node/rules/eviction"
+	"github.com/kuik-mesh/kuik-mesh/oci/store"
+	"github.com/kuik-mesh/kuik-mesh/p2p/mesh"
+)
+
+const (
+	// recountInterval limits how often the whole store is scanned.
+	recountInterval = 2 * time.Second
+	// writeFailureMemory is how long a failed write keeps this peer from taking replicas.
+	writeFailureMemory = 15 * time.Second
+	// maxAllocations bounds the tries for one blob, as another download may take the room that was just freed.
+	maxAllocations = 3
+)
+
+// Allocation is a request for the space to store one item.
+type Allocation struct {
+	// Image lists the item. Its digest is empty for content that no record lists.
+	Image record.ImageID
+	Item  record.Item
+	// Registry and Label are passed on to the blob store.
+	Registry, Label string
+	// Exists is set once the item is known to exist with its size. Wanted replicas are not evicted for one that may not.
+	Exists bool
+	// Displace allows evicting older unpinned images even if other peers have room.
+	Displace bool
+}
+
+// Limit is how much the blob store may use now.
+func (c *Collector) Limit() int64 {
+	limit, _ := c.limit()
+	return limit
+}
+
+// limit also reports whether the disk's free space sets the limit, and not MaxSize.
+func (c *Collector) limit() (limit int64, byDisk bool) {
+	limit = c.cfg.MaxSize - c.cfg.Records.DiskUse()
+	if disk, err := datadir.DiskOf(c.cfg.Dir); err == nil {
+		if onDisk := c.cfg.Blobs.Used() - c.cfg.Blobs.Unwritten() + disk.Free - c.cfg.MinFree; onDisk < limit {
+			return max(onDisk, 0), true
+		}
+	}
+	return max(limit, 0), false
+}
+
+// Allocate makes room for an item, and starts to store it.
+func (c *Collector) Allocate(ctx context.Context, a Allocation) (*store.Writer, error) {
+	blobs := c.cfg.Blobs
+	create := func() (*store.Writer, error) {
+		return blobs.Create(a.Registry, a.Item.Digest, a.Item.Size, a.Label, c.Limit())
+	}
+	writer, err := create()
+	if !errors.Is(err, store.ErrNoRoom) {
+		return writer, err
+	}
+	if c.evicting.Acquire(ctx, 1) != nil {
+		return nil, context.Cause(ctx)
+	}
+	defer c.evicting.Release(1)
+	size := store.Footprint(a.Item.Size)
+	for try := 0; try < maxAllocations && errors.Is(err, store.ErrNoRoom) && size <= c.Limit(); try++ {
+		if !c.evict(ctx, eviction.Request{Bytes: blobs.Used() + size - c.Limit(), DisplaceBefore: c.displaceBefore(a)}, false) {
+			break
+		}
+		writer, err = create()
+	}
+	if errors.Is(err, store.ErrNoRoom) {
+		err = fmt.Errorf("%w for %s, with %s of %s in use", store.ErrNoRoom, bytesText(a.Item.Size), bytesText(blobs.Used()), bytesText(c.Limit()))
+	}
+	return writer, err
+}
+
+func bytesText(n int64) string { return humanize.IBytes(uint64(max(n, 0))) }
+
+// displaceBefore returns the last use before which wanted replicas may be evicted for an allocation. That is
+// allowed only when no peer has room, and never for a surplus replica or for an image that cannot fit anyway.
+func (c *Collector) displaceBefore(a Allocation) time.Time {
+	var never time.Time
+	if !a.Exists {
+		return never
+	}
+	image := c.cfg.Records.Image(a.Image)
+	if image == nil {
+		if isNewRoot := a.Image.Digest != ""; isNewRoot && !c.roomElsewhere(a.Item.Size) {
+			return time.Now()
+		}
+		return never
+	}
+	state := c.cfg.Assessor.Assess(a.Image.Repo, image)
+	if state.Footprint > c.Limit() {
+		return never
+	}
+	return worthOf(state).DisplaceBefore(time.Now(), a.Displace, func() bool { return c.roomElsewhere(state.Footprint) })
+}
+
+func (c *Collector) roomElsewhere(size int64) bool {
+	return slices.ContainsFunc(c.cfg.Mesh.View().Members, func(m mesh.Member) bool {
+		return m.Name != c.cfg.Mesh.Name() && m.Live() && !m.Draining && m.Room >= size
+	})
+}
+
+// CanStore reports whether this peer can take the missing bytes of an image. With displace, it may evict older images for them.
+func (c *Collector) CanStore(state replica.State, missing int64, displace bool) bool {
+	if c.cfg.Availability.Draining() || c.WriteFailure() != nil {
+		return false
+	}
+	if missing <= c.Room() {
+		return true
+	}
+	if !displace || state.Footprint > c.Limit() {
+		return false
+	}
+	request := eviction.Request{
+		Bytes:          c.cfg.Blobs.Used() + missing - c.Limit(),
+		DisplaceBefore: worthOf(state).DisplaceBefore(time.Now(), true, nil),
+		Reading:        c.isBeingRead,
+	}
+	if request.Bytes <= 0 {
+		return true
+	}
+	_, _, fits := eviction.Choose(c.candidates(nil), request)
+	return fits
+}
+
+// Room is what this peer can take without evicting a wanted replica.
+func (c *Collector) Room() int64 {
+	if c.WriteFailure() != nil {
+		return 0
+	}
+	limit := c.Limit()
+	return eviction.Limit(limit).Room(c.committedBytes(limit))
+}
+
+// committedBytes is the space that wanted replicas take.
+func (c *Collector) committedBytes(limit int64) int64 {
+	// In a nearly empty store the total is close enough, and needs no scan.
+	if used := c.cfg.Blobs.Used(); used <= limit/8 {
+		return used
+	}
+	if committed, current := c.cachedCommitted(); current {
+		return committed
+	}
+	var committed int64
+	counted := map[digest.Digest]bool{}
+	for _, e := range c.cfg.Replicas.List() {
+		if c.classOf(e.ImageID()) < eviction.Wanted {
+			continue
+		}
+		for item := range e.Image.Items() {
+			if !counted[item.Digest] && c.cfg.Blobs.Has(item.Digest, item.Size) {
+				counted[item.Digest] = true
+				committed += store.Footprint(item.Size)
+			}
+		}
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.committed = committed
+	return committed
+}
+
+// cachedCommitted reports false to the one caller that is to recount.
+func (c *Collector) cachedCommitted() (committed int64, current bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if !c.committedOutdated || time.Since(c.committedAt) <= recountInterval {
+		return c.committed, true
+	}
+	c.committedOutdated = false
+	c.committedAt = time.Now()
+	return 0, false
+}
+
+// WriteFailed records that the disk refused content.
+func (c *Collector) WriteFailed(err error) {
+	if c.WriteFailure() == nil {
+		c.cfg.Log.Warn("cannot store content; streaming it through instead", "error", err)
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.writeFailure = err
+	c.writeFailedAt = time.Now()
+}
+
+// WriteFailure returns the error of a recent failed write, or nil.
+func (c *Collector) WriteFailure() error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if time.Since(c.writeFailedAt) > writeFailureMemory {
+		return nil
+	}
+	return c.writeFailure
+}
+
+// DiskLow reports whether MinFree keeps this peer from taking replicas.
+func (c *Collector) DiskLow() bool {
+	_, byDisk := c.limit()
+	return byDisk && c.Room() == 0
+}

@@ -1,0 +1,137 @@
+package health
+
+import (
+	"context"
+	"fmt"
+	"net/http"
+	"net/http/httptest"
+	"strings"
+	"sync"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/fxamacker/cbor/v2"
+	"github.com/opencontainers/go-digest"
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/kuik-mesh/kuik-mesh/node/api"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/metrics"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/registries"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/replica"
+)
+
+func TestMergedActivityKeepsTheGravestProblemTheLatestResponseAndTheLowestQuota(t *testing.T) {
+	now := time.Unix(1e9, 0)
+	asked := func(state api.UpstreamState, age time.Duration, left int64) []agedUpstream {
+		return []agedUpstream{{api.Upstream{Registry: "r", State: state, RateLimit: &api.RateLimit{Remaining: left}}, age}}
+	}
+	// served is what a peer whose clock is ahead by skew has served in the present minute.
+	served := func(a peerActivity, skew time.Duration) peerActivity {
+		a.Now = now.Add(skew)
+		a.History[0] = []metrics.Step{{Number: metrics.Spans()[0].Number(a.Now), Served: 10}}
+		return a
+	}
+	merged := mergeActivity(now, []peerActivity{
+		served(peerActivity{
+			Load: api.PeerLoad{Name: "b"}, Upstreams: asked(api.UpstreamAnswering, time.Second, 90),
+			Problems: []api.Problem{api.CodePeerDown.Problem("c"), api.CodeImageLost.Problem("app")},
+		}, -3*time.Hour),
+		served(peerActivity{
+			Load: api.PeerLoad{Name: "a"}, Upstreams: asked(api.UpstreamFailing, time.Minute, 7), Problems: []api.Problem{api.CodePeerDown.Problem("c")},
+		}, time.Hour),
+	})
+	assert.Equal(t, api.HealthFailing, merged.Health)
+	assert.Equal(t, []api.MeshProblem{
+		{Problem: api.CodeImageLost.Problem("app"), Peers: []string{"b"}}, {Problem: api.CodePeerDown.Problem("c"), Peers: []string{"a", "b"}},
+	}, merged.Problems)
+	require.Len(t, merged.Upstreams, 1)
+	assert.Equal(t, api.UpstreamAnswering, merged.Upstreams[0].State)
+	assert.EqualValues(t, 7, merged.Upstreams[0].RateLimit.Remaining)
+	assert.EqualValues(t, 20, merged.Hour.Served[59])
+}
+
+func TestARegistrysTextCannotMakeAReplyUnreadable(t *testing.T) {
+	sent, err := cbor.Marshal(sanitize("bad \xff" + strings.Repeat("é", maxText)))
+	require.NoError(t, err)
+	var received string
+	require.NoError(t, cbor.Unmarshal(sent, &received))
+	assert.InDelta(t, maxText, len(received), 6)
+}
+
+func TestRegistryLabelsAreBounded(t *testing.T) {
+	registry, next := prometheus.NewPedanticRegistry(), 0
+	registry.MustRegister((&upstreamGauges{registryHealth: func() (registryHealth []registries.Health) {
+		for range 20 {
+			next++
+			registryHealth = append(registryHealth, registries.Health{Registry: fmt.Sprint("r", next), LastRequest: time.Now(), Failure: "down"})
+		}
+		return registryHealth
+	}}).collector())
+	labels := map[string]bool{}
+	for range 10 {
+		families, err := registry.Gather()
+		require.NoError(t, err)
+		for _, series := range families[0].GetMetric() {
+			labels[series.GetLabel()[0].GetValue()] = true
+		}
+	}
+	assert.Len(t, labels, maxRegistryLabels+1)
+	assert.True(t, labels[otherRegistries])
+}
+
+func ask(handler http.Handler, header http.Header) *httptest.ResponseRecorder {
+	request, recorder := httptest.NewRequest(http.MethodGet, "/", nil), httptest.NewRecorder()
+	request.Header = header
+	handler.ServeHTTP(recorder, request)
+	return recorder
+}
+
+func TestReadersShareASnapshotUntilItExpires(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		taken := 0
+		shared := newSnapshot(func(context.Context) (int, time.Duration, error) {
+			time.Sleep(time.Second)
+			taken++
+			return taken, 5 * time.Second, nil
+		})
+		var readers sync.WaitGroup
+		for range 10 {
+			readers.Go(func() { assert.Equal(t, "1\n", ask(shared, nil).Body.String()) })
+		}
+		readers.Wait()
+		first := ask(shared, http.Header{"Accept-Encoding": {"gzip"}}).Header()
+		assert.Equal(t, "gzip", first.Get("Content-Encoding"))
+		assert.Equal(t, "1", first.Get("Age"))
+		known := http.Header{"If-None-Match": {first.Get("ETag")}}
+		assert.Equal(t, http.StatusNotModified, ask(shared, known).Code)
+		time.Sleep(5 * time.Second)
+		assert.Equal(t, "2\n", ask(shared, known).Body.String())
+	})
+}
+
+// BenchmarkLargeCensus is the asking peer's work for 500 peers and 10,000 images, without the calls.
+func BenchmarkLargeCensus(b *testing.B) {
+	rows := make([][]imageRow, 500)
+	for i := range 10_000 {
+		r := imageRow{ID: record.ImageID{Repo: fmt.Sprint("registry.example/team/app-", i/10), Digest: digest.FromString(fmt.Sprint(i))}, Held: true, Size: 1 << 27}
+		for holder := range 3 {
+			at := (i + holder*167) % len(rows)
+			rows[at] = append(rows[at], r)
+		}
+	}
+	fresh := newSnapshot(func(context.Context) (api.Images, time.Duration, error) {
+		t := newImageList()
+		for peer := range rows {
+			t.add(fmt.Sprint("node-", peer), imagesPage{Rows: rows[peer]})
+		}
+		return api.Images{Images: t.byName(replica.Policy{Replicas: 3}, len(rows)), Missing: t.missing(nil)}, 0, nil
+	})
+	b.ReportAllocs()
+	for b.Loop() {
+		b.ReportMetric(float64(ask(fresh, http.Header{"Accept-Encoding": {"gzip"}}).Body.Len()), "B/answer")
+	}
+}

@@ -1,0 +1,176 @@
+// Package health has the status port's routes that only read: this peer's problems,
+// the mesh's images and activity, the metrics and the status page.
+package health
+
+import (
+	"context"
+	"io"
+	"net/http"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/opencontainers/go-digest"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/kuik-mesh/kuik-mesh/node/api"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/fetch"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/metrics"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/page"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/registries"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/replica"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/replication"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/statusport"
+	"github.com/kuik-mesh/kuik-mesh/oci/ref"
+	"github.com/kuik-mesh/kuik-mesh/p2p/mesh"
+)
+
+// pollTimeout is how long a peer may take to report its images or its activity.
+const pollTimeout = 3 * time.Second
+
+// Records is what a Reporter needs of the metadata store.
+type Records interface {
+	Image(record.ImageID) *record.Image
+	History(ref.Image) []record.ImageID
+	All(record.Kind) []record.Entry
+	Demand(repo string, image *record.Image) record.Demand
+	OwnsShard(repo string) bool
+	UnknownPins() []string
+	DiskFailure() error
+	Save()
+}
+
+// Blobs is what a Reporter needs of the blob store.
+type Blobs interface {
+	Used() int64
+	Check(digest.Digest)
+}
+
+// Quota reports on the space for blobs.
+type Quota interface {
+	Limit() int64
+	WriteFailure() error
+	DiskLow() bool
+}
+
+// Replication reports on the images that this peer is responsible for.
+type Replication interface {
+	Findings(grace time.Duration) []replication.Finding
+	MissingPlatforms() map[record.ImageID][]string
+	Failing(record.ImageID) bool
+}
+
+// Downloads reports on the downloads under way.
+type Downloads interface {
+	Downloads() int
+	Transfers() []fetch.Transfer
+	Received(ref.Repository, record.Item) int64
+}
+
+// Config is what a Reporter reports on.
+type Config struct {
+	Version     string
+	Policy      replica.Policy
+	Mesh        *mesh.Mesh
+	Records     Records
+	Blobs       Blobs
+	Assessor    *replica.Assessor
+	Replicas    *replica.Local
+	Quota       Quota
+	Replication Replication
+	Downloads   Downloads
+	Registries  func() []registries.Health
+	Pins        func(context.Context) (api.PinSets, error)
+	Metrics     *metrics.Metrics
+	// ExpectsPeers is whether being alone is a problem.
+	ExpectsPeers bool
+	// OtherProblems returns those of the runtime and the orchestrator, given the member list.
+	OtherProblems func([]api.Peer) []api.Problem
+}
+
+// Reporter is safe for concurrent use.
+type Reporter struct {
+	cfg          Config
+	started      time.Time
+	imagesCall   mesh.Method[imagesRequest, imagesPage]
+	activityCall mesh.Method[struct{}, peerActivity]
+}
+
+// New registers the gauges, and the calls with which other peers ask what this one has and does.
+func New(cfg Config) *Reporter {
+	r := &Reporter{
+		cfg:          cfg,
+		started:      time.Now(),
+		imagesCall:   mesh.Method[imagesRequest, imagesPage]{Name: "images.census", Patience: pollTimeout},
+		activityCall: mesh.Method[struct{}, peerActivity]{Name: "status.activity", Patience: pollTimeout},
+	}
+	mesh.Handle(cfg.Mesh, r.imagesCall, r.handleImages)
+	mesh.Handle(cfg.Mesh, r.activityCall, r.handleActivity)
+	r.registerGauges()
+	return r
+}
+
+// Register adds the routes to the status port.
+func (r *Reporter) Register(router *statusport.Router) {
+	// A peer that answers at all serves pulls, whatever the state of the mesh.
+	ok := func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, "ok\n") }
+	router.Mux.HandleFunc("GET /healthz", ok)
+	router.Mux.HandleFunc("GET /readyz", ok)
+	scrapes := promhttp.HandlerOpts{DisableCompression: true, MaxRequestsInFlight: 8}
+	router.Mux.Handle("GET /metrics", promhttp.HandlerFor(r.cfg.Metrics.Registry, scrapes))
+	page.Register(router.Mux, router.MayRead)
+
+	statusport.Get(router, "/status", func(context.Context) (api.Status, error) { return r.status(), nil })
+	statusport.Get(router, "/status/images", r.images)
+	router.Read("/status/images/recent", newSnapshot(r.recentImages).ServeHTTP)
+	router.Read("/status/activity", newSnapshot(r.activity).ServeHTTP)
+	statusport.Get(router, "/v1/pins", r.cfg.Pins)
+	router.Read("/v1/progress", func(w http.ResponseWriter, request *http.Request) {
+		progress, err := r.progress(request.URL.Query().Get("image"))
+		statusport.Respond(w, progress, err)
+	})
+}
+
+// progress says how much of an image this peer has received.
+func (r *Reporter) progress(text string) (progress api.Progress, _ error) {
+	name, err := statusport.ParseImage(text)
+	if err != nil {
+		return progress, err
+	}
+	history := r.cfg.Records.History(name)
+	if len(history) == 0 {
+		return progress, nil
+	}
+	if image := r.cfg.Records.Image(history[0]); image != nil {
+		for _, item := range r.cfg.Assessor.Contents(image).Items() {
+			progress.Size += item.Size
+			progress.Bytes += r.cfg.Downloads.Received(name.Repository, item)
+		}
+	}
+	return progress, nil
+}
+
+// peersAtOnce bounds the calls of one poll.
+const peersAtOnce = 32
+
+// pollAll calls poll for every live peer, and names those that did not answer.
+func pollAll(ctx context.Context, view *mesh.View, poll func(peer string) error) (unanswered []string, err error) {
+	var mu sync.Mutex
+	var polling errgroup.Group
+	polling.SetLimit(peersAtOnce)
+	for _, peer := range view.Live {
+		polling.Go(func() error {
+			if !view.Member(peer).Responsive() || poll(peer) != nil {
+				mu.Lock()
+				defer mu.Unlock()
+				unanswered = append(unanswered, peer)
+			}
+			return ctx.Err()
+		})
+	}
+	err = polling.Wait()
+	slices.Sort(unanswered)
+	return unanswered, err
+}

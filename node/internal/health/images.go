@@ -1,0 +1,176 @@
+package health
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/opencontainers/go-digest"
+
+	"github.com/kuik-mesh/kuik-mesh/node/api"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/replica"
+	"github.com/kuik-mesh/kuik-mesh/p2p/mesh"
+)
+
+const maxPages = 1000
+
+// images polls every live peer.
+func (r *Reporter) images(ctx context.Context) (api.Images, error) {
+	all := newImageList()
+	view := r.cfg.Mesh.View()
+	unanswered, err := pollAll(ctx, view, func(peer string) error { return r.pollImages(ctx, peer, all) })
+	if err != nil {
+		return api.Images{}, err
+	}
+	notDraining := slices.DeleteFunc(slices.Clone(view.Live), func(peer string) bool { return view.Member(peer).Draining })
+	return api.Images{
+		Images:  all.byName(r.cfg.Policy, len(notDraining)),
+		Silent:  unanswered,
+		Missing: all.missing(r.cfg.Records.All(record.KindPins)),
+	}, nil
+}
+
+func (r *Reporter) recentImages(ctx context.Context) (api.Images, time.Duration, error) {
+	listed, err := r.images(ctx)
+	return listed, imagesTTL(len(r.cfg.Mesh.View().Live), len(listed.Images)), err
+}
+
+func (r *Reporter) pollImages(ctx context.Context, peer string, into *imageList) error {
+	var request imagesRequest
+	for range maxPages {
+		reply, err := mesh.Call(ctx, r.cfg.Mesh, peer, r.imagesCall, request)
+		if err != nil {
+			return err
+		}
+		into.add(peer, reply)
+		if reply.Next == (record.ImageID{}) {
+			return nil
+		}
+		request.After = reply.Next
+	}
+	return errors.New("too many pages")
+}
+
+// imageList merges the peers' rows. add is safe for concurrent use.
+type imageList struct {
+	mu     sync.Mutex
+	images map[record.ImageID]*mergedImage
+	tags   map[tagName]record.Move
+}
+
+type tagName struct{ repo, tag string }
+
+type mergedImage struct {
+	row              imageRow
+	holders          []string
+	missingPlatforms []string
+}
+
+func newImageList() *imageList {
+	return &imageList{images: map[record.ImageID]*mergedImage{}, tags: map[tagName]record.Move{}}
+}
+
+func (l *imageList) add(peer string, reply imagesPage) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for _, row := range reply.Rows {
+		for _, head := range row.Tags {
+			if name := (tagName{row.ID.Repo, head.Name}); head.Move.Compare(l.tags[name]) > 0 {
+				l.tags[name] = head.Move
+			}
+		}
+		row.Tags = nil
+		if l.images[row.ID] == nil {
+			l.images[row.ID] = &mergedImage{row: row, holders: []string{}}
+		}
+		l.images[row.ID].add(peer, row)
+	}
+	for _, sparse := range reply.Sparse {
+		if merged := l.images[sparse.ID]; merged != nil {
+			merged.missingPlatforms = sparse.MissingPlatforms
+		}
+	}
+}
+
+func (m *mergedImage) add(peer string, row imageRow) {
+	if row.LastUsed > m.row.LastUsed {
+		m.row.LastUsed = row.LastUsed
+		m.row.GoneUpstream = row.GoneUpstream
+	}
+	m.row.Size = max(m.row.Size, row.Size)
+	m.row.Public = m.row.Public || row.Public
+	m.row.Demand = m.row.Demand.Add(row.Demand)
+	if row.Held {
+		m.holders = append(m.holders, peer)
+	}
+}
+
+// byName returns one image for each tag, and one for each digest without a tag. peers is how many take replicas.
+func (l *imageList) byName(policy replica.Policy, peers int) []api.Image {
+	names := map[record.ImageID][]string{}
+	for name, move := range l.tags {
+		id := record.ImageID{Repo: name.repo, Digest: move.Digest}
+		names[id] = append(names[id], name.repo+":"+name.tag)
+	}
+	images := make([]api.Image, 0, len(l.images))
+	for id, merged := range l.images {
+		if names[id] == nil {
+			names[id] = []string{id.String()}
+		}
+		image := merged.describe(policy, peers)
+		for _, name := range names[id] {
+			image.Name = name
+			images = append(images, image)
+		}
+	}
+	slices.SortFunc(images, func(a, b api.Image) int { return cmp.Compare(a.Name, b.Name) })
+	return images
+}
+
+func (m *mergedImage) describe(policy replica.Policy, peers int) api.Image {
+	slices.Sort(m.holders)
+	row := m.row
+	image := api.Image{
+		Digest: row.ID.Digest.String(), Holders: m.holders, Wanted: row.Demand.Wanted(policy.Replicas), Size: row.Size,
+		Pinned: row.Demand.Pinned(), PinnedBy: row.Demand.Owners, Manifests: row.Manifests, MissingPlatforms: m.missingPlatforms,
+		Private: !row.Public, GoneUpstream: row.GoneUpstream, LastUsed: row.LastUsed.Time().UTC(),
+	}
+	if image.Wanted == record.Everywhere {
+		image.Wanted = peers
+	}
+	if !image.Pinned {
+		image.ExpiresAt = image.LastUsed.Add(policy.Expiry)
+	}
+	return image
+}
+
+// missing returns the pins that apply to no listed image.
+func (l *imageList) missing(pinSets []record.Entry) []api.MissingImage {
+	listed := make(map[record.ImageID]bool, len(l.images))
+	for id, merged := range l.images {
+		listed[id] = true
+		for _, child := range merged.row.Manifests {
+			listed[record.ImageID{Repo: id.Repo, Digest: digest.Digest(child)}] = true
+		}
+	}
+	owners := map[string][]string{}
+	for _, e := range pinSets {
+		for _, pin := range e.Pins.Pins {
+			pinned := cmp.Or(pin.Digest, l.tags[tagName{pin.Repo, pin.Tag}].Digest)
+			if !listed[record.ImageID{Repo: pin.Repo, Digest: pinned}] {
+				owners[pin.Name()] = append(owners[pin.Name()], e.Pins.Owner)
+			}
+		}
+	}
+	var missing []api.MissingImage
+	for _, name := range slices.Sorted(maps.Keys(owners)) {
+		slices.Sort(owners[name])
+		missing = append(missing, api.MissingImage{Name: name, PinnedBy: slices.Compact(owners[name])})
+	}
+	return missing
+}

@@ -1,0 +1,123 @@
+package health
+
+import (
+	"context"
+	"slices"
+
+	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/replica"
+	"github.com/kuik-mesh/kuik-mesh/p2p/mesh"
+)
+
+const rowsPerPage = 1000
+
+// To list the mesh's images, a peer asks every other what it has, and each checks its disk before it
+// answers. The replica statuses in records would be cheaper, but could be out of date.
+type (
+	imagesRequest struct {
+		After record.ImageID `cbor:"After"`
+	}
+	imagesPage struct {
+		Rows []imageRow `cbor:"Rows"`
+		// Next is where to continue, or empty at the end.
+		Next record.ImageID `cbor:"Next"`
+		// Sparse names the images of these rows that lack a kept platform. A row is an array, and cannot gain a field.
+		Sparse []sparseImage `cbor:"Sparse,omitempty"`
+	}
+	imageRow struct {
+		_                          struct{} `cbor:",toarray"`
+		ID                         record.ImageID
+		Held, Public, GoneUpstream bool
+		Size                       int64
+		LastUsed                   record.Timestamp
+		Demand                     record.Demand
+		Manifests                  []string
+		Tags                       []tagHead
+	}
+	tagHead struct {
+		Name string      `cbor:"Name"`
+		Move record.Move `cbor:"Move"`
+	}
+	sparseImage struct {
+		ID               record.ImageID `cbor:"ID"`
+		MissingPlatforms []string       `cbor:"MissingPlatforms"`
+	}
+)
+
+func (r *Reporter) handleImages(_ context.Context, _ mesh.Member, request imagesRequest) (imagesPage, error) {
+	images := slices.DeleteFunc(r.cfg.Records.All(record.KindImage), func(e record.Entry) bool { return e.ImageID().Compare(request.After) <= 0 })
+	slices.SortFunc(images, func(a, b record.Entry) int { return a.ImageID().Compare(b.ImageID()) })
+	heads := map[record.ImageID][]tagHead{}
+	for _, e := range r.cfg.Records.All(record.KindTag) {
+		id := record.ImageID{Repo: e.Repo, Digest: e.Tag.Head().Digest}
+		heads[id] = append(heads[id], tagHead{e.Tag.Name, e.Tag.Head()})
+	}
+	var reply imagesPage
+	for _, e := range images {
+		if !r.reports(e) {
+			continue
+		}
+		row := r.rowOf(e)
+		row.Tags = heads[row.ID]
+		reply.Rows = append(reply.Rows, row)
+		if missing := e.Image.MissingPlatforms(r.cfg.Assessor.KeptPlatforms()); len(missing) > 0 {
+			reply.Sparse = append(reply.Sparse, sparseImage{ID: row.ID, MissingPlatforms: missing})
+		}
+		if len(reply.Rows) == rowsPerPage {
+			reply.Next = row.ID
+			break
+		}
+	}
+	r.cfg.Records.Save() // a replica must not count while a kill could lose its record
+	return reply, nil
+}
+
+// reports is true for the images that this peer has and, in the shards that it owns, for those that only unreachable peers have.
+func (r *Reporter) reports(e record.Entry) bool {
+	if !e.Image.Replica(r.cfg.Mesh.Name()).Present {
+		view := r.cfg.Mesh.View()
+		reachable := func(status record.ReplicaStatus) bool { return status.Present && view.Member(status.Peer).Responsive() }
+		orphaned := slices.ContainsFunc(e.Image.Replicas, record.ReplicaStatus.IsPresent) && !slices.ContainsFunc(e.Image.Replicas, reachable)
+		if !orphaned || !r.cfg.Records.OwnsShard(e.Repo) {
+			return false
+		}
+	}
+	return !r.cfg.Assessor.Unwanted(e.Repo, e.Image)
+}
+
+func (r *Reporter) rowOf(e record.Entry) imageRow {
+	image := e.Image
+	contents := r.cfg.Assessor.Contents(image)
+	row := imageRow{
+		ID: e.ImageID(), Held: r.holdsReplica(e, contents), Public: image.Visibility == record.Public,
+		GoneUpstream: image.GoneUpstream(), LastUsed: image.LastUsed, Demand: r.cfg.Records.Demand(e.Repo, image),
+	}
+	for _, item := range contents.Items() {
+		row.Size += item.Size
+	}
+	for item := range image.Items() {
+		if item.IsManifest() && item.Digest != image.Root.Digest {
+			row.Manifests = append(row.Manifests, item.Digest.String())
+		}
+	}
+	return row
+}
+
+// holdsReplica checks this peer's replica status against its disk.
+func (r *Reporter) holdsReplica(e record.Entry, contents replica.Contents) bool {
+	status := e.Image.Replica(r.cfg.Mesh.Name())
+	if !status.Present {
+		return false
+	}
+	for _, item := range contents.Items() {
+		r.cfg.Blobs.Check(item.Digest)
+	}
+	if !contents.Known || !status.Covers(contents.Platforms...) || !r.cfg.Replicas.Has(contents.Required...) {
+		return false
+	}
+	if r.cfg.Replicas.Has(contents.Extras...) {
+		return true
+	}
+	// If no peer has the extras or can get them, the image still starts on every kept platform, and must not look lost.
+	return r.cfg.Replication.Failing(e.ImageID()) && !r.cfg.Assessor.Assess(e.Repo, e.Image).Complete
+}

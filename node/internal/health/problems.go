@@ -1,0 +1,156 @@
+package health
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/kuik-mesh/kuik-mesh/node/api"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/registries"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/replication"
+	"github.com/kuik-mesh/kuik-mesh/p2p/mesh"
+)
+
+const (
+	// Problems that have lasted less than these are not reported.
+	replicationGrace = 2 * time.Second
+	networkGrace     = 10 * time.Second
+	// upstreamMemory is how long a registry's failure is reported if no later request repeats or ends it.
+	upstreamMemory = 5 * time.Minute
+	// A rate limit is low when one part in lowRateLimit is left.
+	lowRateLimit = 10
+	maxExamples  = 3
+)
+
+// Peers returns the member list.
+func (r *Reporter) Peers() []api.Peer {
+	var peers []api.Peer
+	for _, m := range r.cfg.Mesh.View().Members {
+		peers = append(peers, api.Peer{
+			Name: m.Name, Zone: m.Zone, State: string(m.State), Address: m.Address.String(), Platform: m.Platform,
+			Capacity: m.Capacity, Room: m.Room, Durable: m.Durable, Since: m.Since,
+		})
+	}
+	return peers
+}
+
+func (r *Reporter) status() api.Status {
+	status := api.Status{Name: r.cfg.Mesh.Name(), Version: r.cfg.Version, Ready: true, Health: api.HealthOK, Peers: r.Peers()}
+	found := problems{}
+	r.addImageProblems(&found)
+	r.addPeerProblems(&found)
+	r.addDiskProblems(&found)
+	r.addUpstreamProblems(&found)
+	found = append(found, r.cfg.OtherProblems(status.Peers)...)
+	for i := range found {
+		found[i].Health = cmp.Or(found[i].Health, found[i].Code.Kind().Health)
+	}
+	slices.SortStableFunc(found, func(a, b api.Problem) int { return b.Health.Gravity() - a.Health.Gravity() })
+	if len(found) > 0 {
+		status.Health = found[0].Health
+	}
+	status.Problems = found
+	return status
+}
+
+type problems []api.Problem
+
+func (p *problems) add(code api.Code, message string) { *p = append(*p, code.Problem(message)) }
+
+// addFor adds a problem that names the first few of those affected, if there are any.
+func (p *problems) addFor(code api.Code, what string, names []string) {
+	switch {
+	case len(names) > maxExamples:
+		p.add(code, fmt.Sprintf("%s: %s and %d more", what, strings.Join(names[:maxExamples], ", "), len(names)-maxExamples))
+	case len(names) > 0:
+		p.add(code, what+": "+strings.Join(names, ", "))
+	}
+}
+
+func shortName(id record.ImageID) string {
+	return id.Repo + "@" + id.Digest.String()[:len("sha256:")+12]
+}
+
+func (r *Reporter) addImageProblems(found *problems) {
+	names := map[replication.Condition][]string{}
+	var pinnedWithoutRoom, sparse []string
+	for _, f := range r.cfg.Replication.Findings(replicationGrace) {
+		name := shortName(f.ID)
+		switch {
+		case f.Condition == replication.NoRoom && f.Pinned:
+			pinnedWithoutRoom = append(pinnedWithoutRoom, name)
+		case f.Condition == replication.Incomplete:
+			names[f.Condition] = append(names[f.Condition], fmt.Sprintf("%s (%v)", name, f.Cause))
+		default:
+			names[f.Condition] = append(names[f.Condition], name)
+		}
+	}
+	for id, platforms := range r.cfg.Replication.MissingPlatforms() {
+		sparse = append(sparse, fmt.Sprintf("%s (%s)", shortName(id), strings.Join(platforms, ", ")))
+	}
+	slices.Sort(sparse)
+	found.addFor(api.CodeImageLost, "no live peer has a complete replica of", names[replication.Lost])
+	found.addFor(api.CodeUnderReplicated, "fewer replicas than wanted of", names[replication.UnderReplicated])
+	found.addFor(api.CodePinnedImagesDoNotFit, "no peer has room for the wanted replicas of pinned", pinnedWithoutRoom)
+	found.addFor(api.CodeNoRoom, "no peer has room for the wanted replicas of", names[replication.NoRoom])
+	found.addFor(api.CodeNoDurableCopy, "no durable peer has room for a replica of", names[replication.NoDurableCopy])
+	found.addFor(api.CodeIncomplete, "still trying to fetch the rest of", names[replication.Incomplete])
+	found.addFor(api.CodePlatformMissing, "kept without a platform that their registry or archive lacks", sparse)
+	found.addFor(api.CodePinnedImageMissing, "pinned but never pulled", r.cfg.Records.UnknownPins())
+}
+
+func (r *Reporter) addPeerProblems(found *problems) {
+	view := r.cfg.Mesh.View()
+	names := map[mesh.State][]string{}
+	for _, m := range view.Members {
+		if m.State != mesh.Suspect || time.Since(m.Since) > networkGrace {
+			names[m.State] = append(names[m.State], m.Name)
+		}
+	}
+	self := view.Member(r.cfg.Mesh.Name())
+	ports := fmt.Sprintf("TCP and UDP %d and TCP %d to %d", self.Address.Port(), self.Address.Port()+1, self.BlobAddress.Port())
+	found.addFor(api.CodePeerUnreachable, "gossip arrives, but calls on "+ports+" fail to", names[mesh.Suspect])
+	found.addFor(api.CodePeerIncompatible, "running a release that shares no version of the peer protocol with this one", names[mesh.Incompatible])
+	found.addFor(api.CodePeerDown, "vanished", names[mesh.Dead])
+	alone := len(view.Live) == 1 && r.cfg.ExpectsPeers
+	if alone && time.Since(r.started) > networkGrace {
+		found.add(api.CodeAlone, "this peer was told to join others and has met none that are running, on "+ports)
+	}
+	if err := r.cfg.Mesh.Trouble(); err != nil {
+		refused := api.CodePeerRefused.Problem(err.Error())
+		if alone {
+			// This is why the peer is alone, and waiting will not change it.
+			refused.Health = api.CodeAlone.Kind().Health
+		}
+		*found = append(*found, refused)
+	}
+}
+
+func (r *Reporter) addDiskProblems(found *problems) {
+	if err := cmp.Or(r.cfg.Quota.WriteFailure(), r.cfg.Records.DiskFailure()); err != nil {
+		found.add(api.CodeDiskFailing, err.Error())
+	} else if r.cfg.Quota.DiskLow() {
+		found.add(api.CodeDiskLow, "this peer takes no more replicas, so as to leave --min-free of its disk free")
+	}
+}
+
+func isFailing(h registries.Health) bool {
+	return h.Failure != "" && time.Since(h.LastRequest) < upstreamMemory
+}
+
+func (r *Reporter) addUpstreamProblems(found *problems) {
+	var failing, low []string
+	for _, h := range r.cfg.Registries() {
+		if isFailing(h) {
+			failing = append(failing, fmt.Sprintf("%s (%s)", h.Registry, h.Failure))
+		}
+		if quota := h.RateLimit; quota != nil && quota.Remaining <= quota.Limit/lowRateLimit {
+			low = append(low, fmt.Sprintf("%s (%d left)", h.Registry, quota.Remaining))
+		}
+	}
+	found.addFor(api.CodeUpstreamFailing, "failed when last asked", failing)
+	found.addFor(api.CodeRateLimitLow, "the rate limit is nearly spent at", low)
+}

@@ -1,0 +1,87 @@
+package metadata
+
+import (
+	"slices"
+	"time"
+
+	"github.com/opencontainers/go-digest"
+
+	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
+	"github.com/kuik-mesh/kuik-mesh/p2p/mesh"
+	"github.com/kuik-mesh/kuik-mesh/p2p/rank"
+)
+
+// ownerCount is the number of shard owners. All peers must use the same.
+const ownerCount = 5
+
+type entryID struct {
+	kind record.Kind
+	id   string
+}
+
+type hashedEntry struct {
+	entry  record.Entry
+	hashes record.Hashes
+	bucket uint8
+}
+
+// shard is the records of one repository, or all pin sets. The Store's mutex guards it.
+type shard struct {
+	repo     string
+	entries  map[entryID]*hashedEntry
+	modified time.Time
+
+	// The rest is derived when needed, and nil when outdated.
+	owners       []string
+	ownersEpoch  uint64
+	replicaPeers []string
+	demands      map[digest.Digest]record.Demand
+}
+
+func ownersOf(repo string, view *mesh.View) []string {
+	return rank.First(repo, view.Live, ownerCount)
+}
+
+func (sh *shard) ownersIn(view *mesh.View) []string {
+	if sh.owners == nil || sh.ownersEpoch != view.Epoch {
+		sh.owners = ownersOf(sh.repo, view)
+		sh.ownersEpoch = view.Epoch
+	}
+	return sh.owners
+}
+
+// peersWithReplicas returns the peers that have any of the repository's images, sorted.
+func (sh *shard) peersWithReplicas() []string {
+	if sh.replicaPeers != nil {
+		return sh.replicaPeers
+	}
+	sh.replicaPeers = []string{}
+	for _, hashed := range sh.entries {
+		if hashed.entry.Image == nil {
+			continue
+		}
+		for _, status := range hashed.entry.Image.Replicas {
+			if at, found := slices.BinarySearch(sh.replicaPeers, status.Peer); status.Present && !found {
+				sh.replicaPeers = slices.Insert(sh.replicaPeers, at, status.Peer)
+			}
+		}
+	}
+	return sh.replicaPeers
+}
+
+// followedBy reports whether a peer should have the shard's records.
+func (sh *shard) followedBy(peer string, view *mesh.View) bool {
+	if sh.repo == pinShard || slices.Contains(sh.ownersIn(view), peer) {
+		return true
+	}
+	_, hasReplica := slices.BinarySearch(sh.peersWithReplicas(), peer)
+	return hasReplica
+}
+
+// OwnsShard reports whether this peer is one of the repository's shard owners.
+func (s *Store) OwnsShard(repo string) bool {
+	return slices.Contains(ownersOf(repo, s.mesh.View()), s.mesh.Name())
+}
+
+// PinOwners returns the shard owners of the pin sets, in the same order on every peer.
+func (s *Store) PinOwners() []string { return ownersOf(pinShard, s.mesh.View()) }

@@ -1,0 +1,178 @@
+// Package metadata stores this peer's records on disk, and keeps them in sync with other peers.
+//
+// A repository's records live on its shard owners, which are the first peers in rendezvous order and so
+// can be found by anybody, and on every peer that has one of its images. Those peers follow the repository.
+// All peers follow the pin sets. A change is pushed at once. What a push misses is found by comparing
+// checksums, which costs the same however many records there are.
+package metadata
+
+import (
+	"context"
+	"log/slog"
+	"sync"
+	"time"
+
+	"github.com/cespare/xxhash/v2"
+
+	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
+	"github.com/kuik-mesh/kuik-mesh/p2p/mesh"
+)
+
+// pinShard stands in for the repository of pin sets, which have none.
+const pinShard = ""
+
+// Store is safe for concurrent use.
+type Store struct {
+	mesh     *mesh.Mesh
+	log      *slog.Logger
+	db       *database
+	calls    calls
+	onChange func(record.Entry)
+
+	mu       sync.Mutex
+	shards   map[string]*shard     // by repository
+	pinIndex map[string][]ownedPin // by repository; nil when outdated
+	unsaved  map[record.Key]struct{}
+	outbox   map[string]map[record.Key]struct{} // by peer; present while the goroutine that sends to it runs
+	closed   bool
+	// summaries caches the summary for each partner, until any record changes.
+	summaries map[string]summary
+
+	wakeSaver chan struct{}
+	ctx       context.Context
+	stop      context.CancelFunc
+	workers   sync.WaitGroup
+}
+
+// Config is what a Store works with.
+type Config struct {
+	// Path is the database file.
+	Path string
+	Mesh *mesh.Mesh
+	// PeerTimeout is how long a pull waits for a shard owner.
+	PeerTimeout time.Duration
+	// OnChange is called with each entry that changes. It must not block.
+	OnChange func(record.Entry)
+	Log      *slog.Logger
+}
+
+// Open loads the records, dropping any that are damaged, and registers the store's calls.
+func Open(cfg Config) *Store {
+	s := &Store{
+		mesh:      cfg.Mesh,
+		log:       cfg.Log,
+		calls:     newCalls(cfg.PeerTimeout),
+		onChange:  cfg.OnChange,
+		shards:    map[string]*shard{},
+		unsaved:   map[record.Key]struct{}{},
+		outbox:    map[string]map[record.Key]struct{}{},
+		wakeSaver: make(chan struct{}, 1),
+	}
+	s.db = openDatabase(cfg.Path, cfg.Log, func(e record.Entry) { s.put(record.Merge(record.Entry{}, e)) })
+	s.ctx, s.stop = context.WithCancel(context.Background())
+	mesh.Handle(s.mesh, s.calls.lookup, s.handleLookup)
+	mesh.Handle(s.mesh, s.calls.push, s.handlePush)
+	mesh.Handle(s.mesh, s.calls.summary, s.handleSummary)
+	mesh.Handle(s.mesh, s.calls.difference, s.handleDifference)
+	return s
+}
+
+// Start begins to save the records and to sync them.
+func (s *Store) Start() {
+	s.workers.Go(s.saveLoop)
+	s.workers.Go(s.syncLoop)
+}
+
+// Close stops the background work and saves what is unsaved.
+func (s *Store) Close() {
+	s.mu.Lock()
+	s.closed = true
+	s.mu.Unlock()
+	s.stop()
+	s.workers.Wait()
+	s.flush()
+	s.db.shutDown()
+}
+
+// merge applies updates, and returns the entries that changed.
+func (s *Store) merge(updates []record.Entry) []record.Entry {
+	var changed []record.Entry
+	for _, update := range updates {
+		if err := update.Validate(); err != nil {
+			s.log.Debug("ignoring a record", "error", err)
+			continue
+		}
+		if merged, differs := s.mergeOne(update); differs {
+			changed = append(changed, merged)
+			s.onChange(merged)
+		}
+	}
+	return changed
+}
+
+func (s *Store) mergeOne(update record.Entry) (merged record.Entry, differs bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	old := s.get(update.Key())
+	// A peer that has not yet collected an empty pin set must not bring it back.
+	if old == (record.Entry{}) && s.isExpiredPinSet(update, time.Now()) {
+		return old, false
+	}
+	merged = record.Merge(old, update)
+	if !s.put(merged) {
+		return merged, false
+	}
+	s.markUnsaved(merged.Key())
+	return merged, true
+}
+
+// get, put and remove need mu to be held.
+func (s *Store) get(key record.Key) record.Entry {
+	if shard := s.shards[key.Repo]; shard != nil {
+		if found := shard.entries[entryID{key.Kind, key.ID}]; found != nil {
+			return found.entry
+		}
+	}
+	return record.Entry{}
+}
+
+// put reports whether the entry differs from the one that it replaces.
+func (s *Store) put(e record.Entry) bool {
+	key := e.Key()
+	if s.shards[key.Repo] == nil {
+		s.shards[key.Repo] = &shard{repo: key.Repo, entries: map[entryID]*hashedEntry{}}
+	}
+	shard := s.shards[key.Repo]
+	id := entryID{key.Kind, key.ID}
+	hashes := e.Hashes()
+	if old := shard.entries[id]; old != nil && old.hashes == hashes && old.entry.SameUnknownFields(e) {
+		return false
+	}
+	shard.entries[id] = &hashedEntry{entry: e, hashes: hashes, bucket: uint8(xxhash.Sum64String(key.String()))}
+	shard.modified = time.Now()
+	s.dropCaches(shard)
+	return true
+}
+
+func (s *Store) remove(key record.Key) {
+	shard := s.shards[key.Repo]
+	if shard == nil {
+		return
+	}
+	delete(shard.entries, entryID{key.Kind, key.ID})
+	if len(shard.entries) == 0 {
+		delete(s.shards, key.Repo)
+	}
+	s.dropCaches(shard)
+	s.markUnsaved(key)
+}
+
+// dropCaches forgets all that was derived from a shard's entries.
+func (s *Store) dropCaches(changed *shard) {
+	changed.replicaPeers = nil
+	changed.demands = nil
+	s.summaries = nil
+	if changed.repo == pinShard {
+		s.pinIndex = nil
+	}
+}

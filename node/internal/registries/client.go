@@ -1,0 +1,144 @@
+// Package registries sends a caller's requests upstream. It tries each credential that the caller may use, and
+// remembers how registries have responded: which are failing, which want a pause, and which rejected a credential.
+package registries
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"net/http"
+	"runtime"
+	"sync"
+	"time"
+
+	lru "github.com/hashicorp/golang-lru/v2"
+
+	"github.com/kuik-mesh/kuik-mesh/node/internal/metrics"
+	"github.com/kuik-mesh/kuik-mesh/node/rules/breaker"
+	"github.com/kuik-mesh/kuik-mesh/oci"
+	"github.com/kuik-mesh/kuik-mesh/oci/login"
+	"github.com/kuik-mesh/kuik-mesh/oci/ref"
+	"github.com/kuik-mesh/kuik-mesh/oci/upstream"
+)
+
+const (
+	maxRemembered = 1024
+	// rejectionMemory is how long background work leaves a rejected credential alone.
+	rejectionMemory = 24 * time.Hour
+)
+
+// Client is safe for concurrent use.
+type Client struct {
+	upstream *upstream.Client
+	keychain *login.Keychain
+	metrics  *metrics.Metrics
+
+	// hmacKey turns credentials into map keys that reveal nothing.
+	hmacKey     []byte
+	grantHashes *lru.Cache[string, func() string]
+	hashing     chan struct{} // bounds the slow hashes under way
+	rejections  *lru.Cache[string, rejection]
+	health      *lru.Cache[string, Health]
+
+	mu      sync.Mutex
+	breaker *breaker.Breaker
+}
+
+type rejection struct {
+	at  time.Time
+	err error
+}
+
+// New returns a Client that sends its requests with client, and finds this peer's own credentials in keychain.
+func New(client *upstream.Client, keychain *login.Keychain, m *metrics.Metrics) *Client {
+	c := &Client{
+		upstream: client, keychain: keychain, metrics: m, breaker: breaker.New(),
+		hmacKey: []byte(rand.Text()), hashing: make(chan struct{}, max(1, runtime.GOMAXPROCS(0)/2)),
+	}
+	// These fail only for a size below 1.
+	c.grantHashes, _ = lru.New[string, func() string](maxRemembered)
+	c.rejections, _ = lru.New[string, rejection](maxRemembered)
+	c.health, _ = lru.New[string, Health](maxRegistries)
+	return c
+}
+
+// Request says for which repository, and on whose behalf, something is asked.
+type Request struct {
+	Repo        ref.Repository
+	Credentials []Credential
+	// Optional skips the credentials for which upstream has asked for a pause. Set it when no pull would fail for that.
+	Optional bool
+	// Background skips the credentials that upstream has recently rejected, since retrying one can lock its account.
+	Background bool
+}
+
+// Do calls send with each of the request's credentials in turn, as the kubelet would, until one works.
+func Do[T any](ctx context.Context, c *Client, request Request, send func(oci.Credential) (T, error)) (T, Result) {
+	var none T
+	var result Result
+	registry := request.Repo.Registry
+	for i, candidate := range request.Credentials {
+		credential, err := c.prepare(ctx, request, candidate)
+		if errors.Is(err, login.ErrNoCredential) && len(request.Credentials) > 1 {
+			continue
+		}
+		if err != nil {
+			result.addFailure(candidate, err)
+			continue
+		}
+		value, err := send(credential)
+		// A cancelled request says nothing about the registry, unless it ended with a mirror's status.
+		if ctx.Err() == nil || oci.StatusOf(err) != 0 {
+			c.recordResponse(registry, candidate, err)
+			c.recordRejection(request.Repo, credential, err)
+		}
+		if err == nil {
+			result.Err = nil
+			result.Accepted = candidate
+			return value, result
+		}
+		if oci.StatusOf(err) == 0 || KindOf(err) == Blocked {
+			// The other credentials would get the same: no response, or a refusal that is about the image.
+			result.Failures = append(result.Failures, Failed(request.Credentials[i:], err).Failures...)
+			result.Err = err
+			break
+		}
+		result.addFailure(candidate, err)
+	}
+	if result.Err == nil {
+		result.Err = fmt.Errorf("this peer has no credential for %s", registry)
+	}
+	return none, result
+}
+
+// prepare returns what to send for a candidate, or why it is not to be tried.
+func (c *Client) prepare(ctx context.Context, request Request, candidate Credential) (oci.Credential, error) {
+	registry := request.Repo.Registry
+	if request.Optional && c.paused(registry, candidate) {
+		return oci.Credential{}, oci.Errorf(http.StatusTooManyRequests, "TOOMANYREQUESTS", "%s has asked for a pause; try again later", registry)
+	}
+	credential, err := candidate.load(ctx)
+	if err != nil {
+		return oci.Credential{}, fmt.Errorf("%w for %s: %w", ErrOwnCredential, registry, err)
+	}
+	if last, found := c.rejections.Peek(c.rejectionKey(request.Repo, credential)); found && request.Background && time.Since(last.at) < rejectionMemory {
+		return oci.Credential{}, last.err
+	}
+	return credential, nil
+}
+
+// rejectionKey covers the secret itself, so that a renewed token or password is tried at once.
+func (c *Client) rejectionKey(repo ref.Repository, credential oci.Credential) string {
+	return c.fingerprint(repo.String() + "\x00" + Credential{caller: credential}.identifier())
+}
+
+func (c *Client) recordRejection(repo ref.Repository, credential oci.Credential, err error) {
+	switch {
+	case credential.Anonymous():
+	case err == nil:
+		c.rejections.Remove(c.rejectionKey(repo, credential))
+	case KindOf(err) == Rejected:
+		c.rejections.Add(c.rejectionKey(repo, credential), rejection{time.Now(), err})
+	}
+}

@@ -1,0 +1,59 @@
+package registries
+
+import (
+	"context"
+
+	"github.com/opencontainers/go-digest"
+
+	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
+	"github.com/kuik-mesh/kuik-mesh/oci"
+	"github.com/kuik-mesh/kuik-mesh/oci/upstream"
+)
+
+// Allows refuses a registry that the operator has not allowed.
+func (c *Client) Allows(registry string) error { return c.upstream.Allows(registry) }
+
+// Resolve finds the manifest of a tag or digest, with HEAD if that is enough.
+func (c *Client) Resolve(ctx context.Context, r Request, reference string) (upstream.Resolved, Result) {
+	return Do(ctx, c, r, func(as oci.Credential) (upstream.Resolved, error) {
+		return c.upstream.Resolve(ctx, r.Repo, as, reference)
+	})
+}
+
+// GetManifest is Resolve with GET.
+func (c *Client) GetManifest(ctx context.Context, r Request, reference string) (upstream.Resolved, Result) {
+	return Do(ctx, c, r, func(as oci.Credential) (upstream.Resolved, error) {
+		return c.upstream.GetManifest(ctx, r.Repo, as, reference)
+	})
+}
+
+// Confirm checks that the repository has an item, and returns its size there. A blob's own Size may be -1 for unknown.
+func (c *Client) Confirm(ctx context.Context, r Request, item record.Item) (int64, Result) {
+	return Do(ctx, c, r, func(as oci.Credential) (int64, error) {
+		if item.IsManifest() {
+			resolved, err := c.upstream.ConfirmManifest(ctx, r.Repo, as, item.Digest, item.Size)
+			return resolved.Size, err
+		}
+		return c.upstream.ConfirmBlob(ctx, r.Repo, as, item.Digest, item.Size)
+	})
+}
+
+// Open reads a blob from offset, or a manifest from its start.
+func (c *Client) Open(ctx context.Context, r Request, item record.Item, offset int64) (*upstream.Body, Result) {
+	return Do(ctx, c, r, func(as oci.Credential) (*upstream.Body, error) {
+		if item.IsManifest() {
+			return c.upstream.OpenManifest(ctx, r.Repo, as, item.Digest)
+		}
+		return c.upstream.OpenSizedBlob(ctx, r.Repo, as, item.Digest, item.Size, offset)
+	})
+}
+
+// Tags lists the repository's tags.
+func (c *Client) Tags(ctx context.Context, r Request) ([]string, Result) {
+	return Do(ctx, c, r, func(as oci.Credential) ([]string, error) { return c.upstream.Tags(ctx, r.Repo, as) })
+}
+
+// Referrers returns a manifest's referrers as an image index.
+func (c *Client) Referrers(ctx context.Context, r Request, d digest.Digest) ([]byte, Result) {
+	return Do(ctx, c, r, func(as oci.Credential) ([]byte, error) { return c.upstream.Referrers(ctx, r.Repo, as, d) })
+}

@@ -1,0 +1,72 @@
+package replica
+
+import (
+	"sync"
+
+	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
+)
+
+// Changes is the set of images whose state may have changed. Whatever changes a record or the blob store
+// adds to it, and replication takes from it. It is safe for concurrent use, and adding never blocks.
+type Changes struct {
+	added chan struct{}
+
+	mu  sync.Mutex
+	ids map[record.ImageID]struct{}
+	all bool
+}
+
+// NewChanges returns an empty set.
+func NewChanges() *Changes {
+	return &Changes{added: make(chan struct{}, 1), ids: map[record.ImageID]struct{}{}}
+}
+
+// Add adds one image.
+func (c *Changes) Add(id record.ImageID) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.ids[id] = struct{}{}
+	c.notify()
+}
+
+// AddAll adds every image.
+func (c *Changes) AddAll() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.all = true
+	c.notify()
+}
+
+// AddEntry adds the images that a changed record affects.
+func (c *Changes) AddEntry(e record.Entry) {
+	switch {
+	case e.Image != nil:
+		c.Add(e.ImageID())
+	case e.Tag != nil: // a pin may follow the tag
+		for _, move := range e.Tag.History {
+			c.Add(record.ImageID{Repo: e.Repo, Digest: move.Digest})
+		}
+	case e.Pins != nil:
+		c.AddAll()
+	}
+}
+
+func (c *Changes) notify() {
+	select {
+	case c.added <- struct{}{}:
+	default:
+	}
+}
+
+// Added delivers a value after something has been added.
+func (c *Changes) Added() <-chan struct{} { return c.added }
+
+// Take empties the set, and reports whether AddAll was called.
+func (c *Changes) Take() (ids map[record.ImageID]struct{}, all bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	ids, all = c.ids, c.all
+	c.ids = map[record.ImageID]struct{}{}
+	c.all = false
+	return ids, all
+}

@@ -1,0 +1,185 @@
+// Package replication brings every image to its wanted number of replicas and keeps it there.
+//
+// It is level-triggered and has no leader. Whenever anything changes, each holder compares the replicas that
+// exist with those wanted, and the best-ranked holder offers the missing ones to other peers. A peer
+// that accepts an offer fetches the image in the background, at a lower priority than pulls.
+package replication
+
+import (
+	"context"
+	"io"
+	"log/slog"
+	"sync"
+	"time"
+
+	"github.com/opencontainers/go-digest"
+
+	"github.com/kuik-mesh/kuik-mesh/node/internal/fetch"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/ingest"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/metrics"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/registries"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/replica"
+	"github.com/kuik-mesh/kuik-mesh/node/rules/pacing"
+	"github.com/kuik-mesh/kuik-mesh/oci"
+	"github.com/kuik-mesh/kuik-mesh/oci/ref"
+	"github.com/kuik-mesh/kuik-mesh/oci/upstream"
+	"github.com/kuik-mesh/kuik-mesh/p2p/mesh"
+)
+
+const (
+	// reconcileDelay gathers a burst of changes into one pass.
+	reconcileDelay = 20 * time.Millisecond
+	tickInterval   = 500 * time.Millisecond
+	// All images are reconciled after a change of the membership, the pins or the store, but at most this often.
+	fullPassInterval = 250 * time.Millisecond
+)
+
+// Records is what a Replicator needs of the metadata store.
+type Records interface {
+	Image(record.ImageID) *record.Image
+	All(record.Kind) []record.Entry
+	OwnsShard(repo string) bool
+	Write(...record.Entry)
+	Receive(...record.Entry)
+	Resend(record.Key)
+}
+
+// Quota decides what fits on this peer.
+type Quota interface {
+	Observe(replica.State)
+	CanStore(state replica.State, missing int64, displace bool) bool
+}
+
+// Blobs says what the blob store has.
+type Blobs interface {
+	Has(d digest.Digest, size int64) bool
+}
+
+// Fetcher gets items from other peers or from upstream.
+type Fetcher interface {
+	NewRequest(ref.Repository, *record.Image, record.Item, []registries.Credential) fetch.Request
+	ReadManifest(context.Context, fetch.Request) ([]byte, metrics.Source, error)
+	Ensure(context.Context, fetch.Request) error
+	Receive(context.Context, fetch.Request, io.Reader) (release func(), err error)
+}
+
+// Registries sends requests upstream.
+type Registries interface {
+	Credentials(ref.Repository, oci.Credential) []registries.Credential
+	Resolve(ctx context.Context, request registries.Request, reference string) (upstream.Resolved, registries.Result)
+}
+
+// Config is what a Replicator works with.
+type Config struct {
+	Mesh       *mesh.Mesh
+	Records    Records
+	Assessor   *replica.Assessor
+	Replicas   *replica.Local
+	Changes    *replica.Changes
+	Ingester   *ingest.Ingester
+	Quota      Quota
+	Blobs      Blobs
+	Fetcher    Fetcher
+	Registries Registries
+	Expiry     time.Duration
+	Metrics    *metrics.Metrics
+	Log        *slog.Logger
+}
+
+// Replicator is safe for concurrent use.
+type Replicator struct {
+	cfg       Config
+	offerCall mesh.Method[[]offer, []offerReply]
+	jobs      *queue
+	workers   sync.WaitGroup
+
+	mu     sync.Mutex
+	images map[record.ImageID]*trackedImage
+	// firstDue spares most ticks a scan of images: none is due before it.
+	firstDue time.Time
+	offering map[string]bool // the peers with a call under way
+}
+
+// New registers the replicator's call.
+func New(cfg Config) *Replicator {
+	r := &Replicator{
+		cfg:       cfg,
+		offerCall: mesh.Method[[]offer, []offerReply]{Name: "copy.offer", Patience: 5 * time.Second},
+		jobs:      newQueue(),
+		images:    map[record.ImageID]*trackedImage{},
+		offering:  map[string]bool{},
+	}
+	mesh.Handle(cfg.Mesh, r.offerCall, r.handleOffers)
+	return r
+}
+
+// Run works until ctx ends.
+func (r *Replicator) Run(ctx context.Context) {
+	defer r.workers.Wait()
+	for range pacing.CopiesAtOnce {
+		r.workers.Go(func() { r.runJobs(ctx) })
+	}
+	ticker := time.NewTicker(tickInterval)
+	defer ticker.Stop()
+	var epoch uint64
+	var lastFullPass time.Time
+	fullPassDue := true
+	for {
+		view := r.cfg.Mesh.View()
+		ids, allChanged := r.cfg.Changes.Take()
+		fullPassDue = fullPassDue || allChanged || view.Epoch != epoch
+		epoch = view.Epoch
+		full := fullPassDue && time.Since(lastFullPass) > fullPassInterval
+		r.addDue(ids, full)
+		r.reconcile(ctx, ids)
+		if full {
+			fullPassDue = false
+			lastFullPass = time.Now()
+		}
+		select {
+		case <-r.cfg.Changes.Added():
+		case <-view.Outdated:
+		case <-ticker.C:
+			continue
+		case <-ctx.Done():
+			return
+		}
+		select {
+		case <-time.After(reconcileDelay):
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+// addDue adds to ids the images whose time has come or, for a full pass, all images.
+func (r *Replicator) addDue(ids map[record.ImageID]struct{}, full bool) {
+	if full {
+		for _, e := range r.cfg.Records.All(record.KindImage) {
+			ids[e.ImageID()] = struct{}{}
+		}
+	}
+	now := time.Now()
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if !full && !now.After(r.firstDue) {
+		return
+	}
+	r.firstDue = now.Add(resyncInterval)
+	for id, tracked := range r.images {
+		if full || now.After(tracked.due) {
+			ids[id] = struct{}{}
+		} else {
+			r.schedule(tracked, tracked.due)
+		}
+	}
+}
+
+// schedule sets when an image is next reconciled. The caller holds mu.
+func (r *Replicator) schedule(tracked *trackedImage, at time.Time) {
+	tracked.due = at
+	if at.Before(r.firstDue) {
+		r.firstDue = at
+	}
+}

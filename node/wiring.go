@@ -1,0 +1,123 @@
+package node
+
+import (
+	"context"
+	"net/http"
+
+	"github.com/kuik-mesh/kuik-mesh/node/internal/admin"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/archive"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/authz"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/availability"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/containerd"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/doctor"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/fetch"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/fleet"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/gc"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/health"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/ingest"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/metadata"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/pins"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/pull"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/registries"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/replica"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/replication"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/resolve"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/statusport"
+	"github.com/kuik-mesh/kuik-mesh/oci/endpoint"
+	"github.com/kuik-mesh/kuik-mesh/oci/login"
+)
+
+// components are the parts of a peer that outlive its construction.
+type components struct {
+	records      *metadata.Store
+	availability *availability.Advertiser
+	fetcher      *fetch.Fetcher
+	resolver     *resolve.Resolver
+	reporter     *health.Reporter
+	// loops run until the peer stops.
+	loops []func(context.Context)
+
+	pullEndpoint, statusPort http.Handler
+}
+
+// wire builds the components from the bottom up. Each one is given only those before it.
+func (p *Peer) wire(keychain *login.Keychain, diskSize int64, tokenKey []byte) *components {
+	cfg := p.cfg
+	policy := replica.Policy{Replicas: cfg.Replicas, RepairDelay: cfg.RepairDelay, Expiry: cfg.Expiry, Platforms: cfg.Platforms}
+	minFree := cfg.MinFree.of(diskSize)
+
+	// What the mesh has.
+	records := metadata.Open(metadata.Config{
+		Path: p.dir.Path("records.db"), Mesh: p.mesh, PeerTimeout: cfg.Patience, OnChange: p.changes.AddEntry, Log: cfg.Log,
+	})
+	assessor := replica.NewAssessor(policy, p.mesh, records)
+	replicas := replica.NewLocal(assessor, p.mesh, records, p.blobs, p.changes)
+	ingester := ingest.New(cfg.Name, records, replicas)
+	pinSets := pins.New(p.mesh, records)
+
+	// Getting content, and keeping it.
+	advertiser := availability.New(p.mesh)
+	collector := gc.New(gc.Config{
+		Mesh: p.mesh, Blobs: p.blobs, Records: records, Assessor: assessor, Replicas: replicas, Availability: advertiser,
+		Dir: cfg.DataDir, MaxSize: max(cfg.MaxSize.of(diskSize), 1), MinFree: minFree, Expiry: cfg.Expiry, ScrubRate: cfg.ScrubRate,
+		PeerTimeout: cfg.Patience, Metrics: p.metrics, Log: cfg.Log,
+	})
+	client := registries.New(p.upstream, keychain, p.metrics)
+	fetcher := fetch.New(fetch.Config{
+		Mesh: p.mesh, Store: p.blobs, Quota: collector, Replicas: replicas, Holders: assessor, Registries: client,
+		PeerTimeout: cfg.Patience, BackgroundRate: cfg.BackgroundRate, UpstreamBackgroundRate: cfg.UpstreamBackgroundRate,
+		Metrics: p.metrics, Log: cfg.Log,
+	})
+	replicator := replication.New(replication.Config{
+		Mesh: p.mesh, Records: records, Assessor: assessor, Replicas: replicas, Changes: p.changes, Ingester: ingester,
+		Quota: collector, Blobs: p.blobs, Fetcher: fetcher, Registries: client, Expiry: cfg.Expiry, Metrics: p.metrics, Log: cfg.Log,
+	})
+
+	// The pull endpoint.
+	authorizer := authz.New(records, client)
+	resolver := resolve.New(resolve.Config{
+		Self: cfg.Name, Records: records, Registries: client, Authorizer: authorizer, Assessor: assessor, Replicas: replicas,
+		Fetcher: fetcher, Completer: replicator, TagTTL: cfg.TagTTL,
+	})
+	backend := pull.New(pull.Config{
+		Resolver: resolver, Authorizer: authorizer, Fetcher: fetcher, Ingester: ingester, Records: records, Replicas: replicas,
+		Completer: replicator, Allows: p.upstream.Allows, UsedAsMirror: cfg.runtime.Asked, Metrics: p.metrics, Log: cfg.Log,
+	})
+	pullEndpoint := endpoint.New(endpoint.Config{
+		Backend: backend, TokenKey: tokenKey, KuikV1Names: cfg.KuikV1Names, MirrorTimeout: cfg.mirrorTimeout(), Log: cfg.Log,
+	})
+
+	// The status port.
+	router := statusport.NewRouter(p.mesh)
+	reporter := health.New(health.Config{
+		Version: cfg.Version, Policy: policy, Mesh: p.mesh, Records: records, Blobs: p.blobs, Assessor: assessor, Replicas: replicas,
+		Quota: collector, Replication: replicator, Downloads: fetcher, Registries: client.Health, Pins: pinSets.List,
+		Metrics: p.metrics, ExpectsPeers: len(cfg.Join) > 0, OtherProblems: cfg.problems,
+	})
+	reporter.Register(router)
+	examiner := doctor.New(doctor.Config{
+		Mesh: p.mesh, Records: records, Registries: client, Upstream: p.upstream, Quota: collector,
+		Dir: cfg.DataDir, Used: p.blobs.Used, MinFree: minFree,
+		Endpoint: cfg.endpoint, LastPull: backend.LastRequest, Runtime: cfg.runtime.Checks,
+	})
+	routes := &admin.Routes{
+		Records: records, Assessor: assessor, Pins: pinSets, Prefetcher: backend, Availability: advertiser, Replicator: replicator,
+		Containerd: &containerd.Importer{
+			Open: cfg.runtime.ContentStore(), Allows: p.upstream.Allows, Platform: platform(), Records: records, Assessor: assessor,
+			Replicas: replicas, Authorizer: authorizer, Ingester: ingester, Receiver: fetcher, Log: cfg.Log,
+		},
+		Archiver: &archive.Archiver{Records: records, Assessor: assessor, Ingester: ingester, Fetcher: fetcher},
+		Fleet: &fleet.Transferer{
+			Records: records, Assessor: assessor, Replicas: replicas, Authorizer: authorizer, Ingester: ingester,
+			Fetcher: fetcher, Blobs: p.blobs, Credentials: client,
+		},
+		Doctor: examiner, Log: cfg.Log,
+	}
+	routes.Register(router)
+
+	return &components{
+		records: records, availability: advertiser, fetcher: fetcher, resolver: resolver, reporter: reporter,
+		loops:        []func(context.Context){replicator.Run, collector.Run, backend.Run},
+		pullEndpoint: backend.Observe(pullEndpoint), statusPort: router.Mux,
+	}
+}
