@@ -11,6 +11,7 @@ import (
 	"time"
 	"unicode"
 
+	"github.com/kuik-mesh/kuik-mesh/internal/network"
 	"github.com/kuik-mesh/kuik-mesh/node/api"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/runtimes"
 	"github.com/kuik-mesh/kuik-mesh/node/rules/pacing"
@@ -78,6 +79,8 @@ type Config struct {
 	// endpoint is Listen if Serve listens there on a fixed port, and otherwise empty.
 	endpoint string
 	runtime  *runtimes.Node
+	// network, if a test sets it, replaces the operating system's for reaching peers and registries.
+	network network.Network
 }
 
 // DefaultConfig has everything but Name and DataDir.
