@@ -98,8 +98,8 @@ func (rc repoClient) list(ctx context.Context, l listing) ([]json.RawMessage, er
 		if !fits {
 			return nil, tooLong
 		}
-		entries, err = appendEntries(entries, body, l.field, l.limit+1)
-		if err != nil || !rc.isList(body, l.field) {
+		entries, err = rc.appendEntries(entries, body, l.field, l.limit+1)
+		if err != nil {
 			return nil, rc.invalidResponse("what it sent for %s is not such a list", l.what)
 		}
 		if len(entries) > l.limit {
@@ -119,34 +119,23 @@ func (rc repoClient) list(ctx context.Context, l listing) ([]json.RawMessage, er
 	return nil, tooLong
 }
 
-// isList reports whether page is a list, even one that omits its empty field, and not some other JSON such as a
-// gateway's notice.
-func (rc repoClient) isList(page []byte, field string) bool {
+// appendEntries appends a page's entries. It stops at limit entries in total, so that many tiny ones cannot exhaust memory.
+// A page may omit its empty list, but any other JSON, such as a gateway's notice, is an error.
+func (rc repoClient) appendEntries(entries []json.RawMessage, page []byte, field string, limit int) ([]json.RawMessage, error) {
 	var fields struct {
 		Tags, Manifests json.RawMessage
 		Name, MediaType string
 	}
 	if err := json.Unmarshal(page, &fields); err != nil {
-		return false
-	}
-	if field == "manifests" {
-		return fields.Manifests != nil || fields.MediaType == v1.MediaTypeImageIndex
-	}
-	return fields.Tags != nil || fields.Name == rc.path
-}
-
-// appendEntries appends a page's entries. It stops at limit entries in total, so that many tiny ones cannot exhaust
-// memory.
-func appendEntries(entries []json.RawMessage, page []byte, field string, limit int) ([]json.RawMessage, error) {
-	var fields struct{ Tags, Manifests json.RawMessage }
-	if err := json.Unmarshal(page, &fields); err != nil {
 		return nil, err
 	}
 	list := fields.Tags
+	recognized := fields.Name == rc.path
 	if field == "manifests" {
 		list = fields.Manifests
+		recognized = fields.MediaType == v1.MediaTypeImageIndex
 	}
-	if list == nil || string(list) == "null" {
+	if list == nil && recognized || string(list) == "null" {
 		return entries, nil
 	}
 	decoder := json.NewDecoder(bytes.NewReader(list))

@@ -96,7 +96,7 @@ func FuzzDocumentsAndSettings(f *testing.F) {
 	f.Add(`{"tags": null}`, "*.example:5000")
 	f.Fuzz(func(t *testing.T, document, setting string) {
 		for _, field := range []string{"tags", "manifests"} {
-			entries, _ := appendEntries(nil, []byte(document), field, 2)
+			entries, _ := repoClient{}.appendEntries(nil, []byte(document), field, 2)
 			require.LessOrEqual(t, len(entries), 2)
 			for _, entry := range entries {
 				require.True(t, json.Valid(entry))
