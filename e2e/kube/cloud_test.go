@@ -45,7 +45,7 @@ func TestCloudCluster(t *testing.T) {
 	shop, frugal, careful := c.newTenant(t, "2"), c.newTenant(t, "1"), c.newTenant(t, "3")
 	private, lone, triple := c.push(t, privateRegistry+"/cloud/app-"+unique()+":v1", token, nil), c.newImage(t), c.newImage(t)
 	frugal.pod("app", spec(lone.name, "node3"))
-	// For a pod's image the controller may fetch too, and a fourth copy would leave nothing to repair.
+	// For a pod's image the controller may fetch too, and a fourth replica would leave nothing to repair.
 	puller, err := c.peerOn(t.Context(), "node2")
 	require.NoError(t, err)
 	must(t, "kubectl", "exec", "-n", system, puller.Name, "--", "kuik-peer", "pull", triple.name)
@@ -62,18 +62,11 @@ func TestCloudCluster(t *testing.T) {
 		frugal.deployment("idle", 0, spec(lone.name, ""))
 	})
 
-	step("every image keeps a copy on the durable node", func(t *testing.T) {
+	step("every image keeps a replica on the durable node", func(t *testing.T) {
 		c.awaitHolders(t, "node1", func(holders []string) bool { return slices.Contains(holders, "node1") }, private, lone, triple)
 	})
 
 	step("pods of kuik v1 go on pulling", func(t *testing.T) { kuikV1PodsPull(t, c, token) })
-
-	step("a disruption taint drains a peer until it is removed", func(t *testing.T) {
-		must(t, "kubectl", "taint", "node", "node4", "karpenter.sh/disrupted:NoSchedule")
-		awaitState(t, "node1", "node4", "draining")
-		must(t, "kubectl", "taint", "node", "node4", "karpenter.sh/disrupted-")
-		awaitState(t, "node1", "node4", "alive")
-	})
 
 	c.stopRegistry(t)
 	step("a deleted node is repaired without the delay", func(t *testing.T) {
@@ -82,9 +75,17 @@ func TestCloudCluster(t *testing.T) {
 		c.control(t, "stop", "node2")
 		labels, began := c.deleteNode(t, "node2"), time.Now()
 		c.awaitHolders(t, "node1", func(now []string) bool { return slices.Contains(now, c.without(t, holders...)) }, triple)
-		t.Logf("the copy was made again %v after the node had gone", time.Since(began).Round(100*time.Millisecond))
+		t.Logf("the replica was made again %v after the node had gone", time.Since(began).Round(100*time.Millisecond))
 		c.control(t, "start", "node2")
 		c.register(t, "node2", labels)
+	})
+
+	// This must follow the repair above, because a drain may give an image a fourth replica.
+	step("a disruption taint drains a peer until it is removed", func(t *testing.T) {
+		must(t, "kubectl", "taint", "node", "node4", "karpenter.sh/disrupted:NoSchedule")
+		awaitState(t, "node1", "node4", "draining")
+		must(t, "kubectl", "taint", "node", "node4", "karpenter.sh/disrupted-")
+		awaitState(t, "node1", "node4", "alive")
 	})
 
 	// No node that is left at the end has seen the token under which the private image was cached.
