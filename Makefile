@@ -50,3 +50,4 @@ $(LINT):
 	GOBIN='$(@D)' go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(LINT_VERSION)
 
 include release.mk
+include generate.mk
