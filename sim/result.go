@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/dustin/go-humanize"
+	"github.com/dustin/go-humanize/english"
 
 	"github.com/kuik-mesh/kuik-mesh/sim/scenario"
 )
@@ -146,10 +147,7 @@ func Span(seconds float64) string {
 }
 
 func plural(n int, noun string) string {
-	if n != 1 {
-		noun += "s"
-	}
-	return humanize.Comma(int64(n)) + " " + noun
+	return humanize.Comma(int64(n)) + " " + english.PluralWord(n, noun, "")
 }
 
 func summarize(pulls []*pull) (sum Pulls) {

@@ -11,6 +11,7 @@ import (
 	"text/tabwriter"
 
 	"github.com/dustin/go-humanize"
+	"github.com/dustin/go-humanize/english"
 
 	"github.com/kuik-mesh/kuik-mesh/sim"
 )
@@ -27,10 +28,7 @@ type table [][]string
 func count(n int) string { return humanize.Comma(int64(n)) }
 
 func counted(n int, noun string) string {
-	if n != 1 {
-		noun += "s"
-	}
-	return count(n) + " " + noun
+	return count(n) + " " + english.PluralWord(n, noun, "")
 }
 
 func size(bytes int64) string {

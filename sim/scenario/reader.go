@@ -6,7 +6,9 @@ import (
 	"slices"
 	"strings"
 	"unicode"
+	"unicode/utf8"
 
+	"github.com/hbollon/go-edlib"
 	"go.yaml.in/yaml/v3"
 )
 
@@ -213,12 +215,15 @@ func suggest(text string, choices []string) string {
 	}
 }
 
+// suggestAmong proposes the choice that is fewest insertions, deletions, changes and swaps away from text.
+// If none is close, it returns otherwise.
 func suggestAmong(text string, choices []string, otherwise string) string {
-	typed := []rune(strings.ToLower(clip(text)))
+	typed := strings.ToLower(clip(text))
+	length := utf8.RuneCountInString(typed)
 	best := ""
-	least := min(len(typed), len(typed)/3+2)
+	least := min(length, length/3+2)
 	for _, choice := range choices {
-		if d := distance(typed, []rune(strings.ToLower(clip(choice)))); d < least {
+		if d := edlib.OSADamerauLevenshteinDistance(typed, strings.ToLower(clip(choice))); d < least {
 			best = choice
 			least = d
 		}
@@ -227,27 +232,4 @@ func suggestAmong(text string, choices []string, otherwise string) string {
 		return otherwise
 	}
 	return fmt.Sprintf("did you mean %q?", best)
-}
-
-// distance counts the insertions, deletions, changes and swaps that turn a into b.
-func distance(a, b []rune) int {
-	older, last, row := make([]int, len(b)+1), make([]int, len(b)+1), make([]int, len(b)+1)
-	for j := range last {
-		last[j] = j
-	}
-	for i := range a {
-		row[0] = i + 1
-		for j := range b {
-			change := last[j]
-			if a[i] != b[j] {
-				change++
-			}
-			row[j+1] = min(change, last[j+1]+1, row[j]+1)
-			if i > 0 && j > 0 && a[i] == b[j-1] && a[i-1] == b[j] {
-				row[j+1] = min(row[j+1], older[j-1]+1)
-			}
-		}
-		older, last, row = last, row, older
-	}
-	return last[len(b)]
 }
