@@ -35,7 +35,7 @@ func openArchive(ctx context.Context, path string, stdin io.Reader, terminal io.
 		return nil, 0, err
 	}
 	if info.IsDir() {
-		return nil, 0, fmt.Errorf("it is a folder; pack it with 'tar cf images.tar -C %s .' first", path)
+		return nil, 0, fmt.Errorf("it is a directory; pack it with 'tar cf images.tar -C %s .' first", path)
 	}
 	return unpack(ctx, file, terminal)
 }
@@ -49,7 +49,8 @@ func isPlain(archive io.Reader) bool {
 	return !compressed
 }
 
-// scratchDir prefers the data directory to /tmp, which in a peer's pod is a few megabytes of memory.
+// scratchDir returns the directory for an unpacked archive. Unless TMPDIR is set, it prefers the
+// data directory to /tmp, which in a peer's pod is only a few megabytes of memory.
 func scratchDir() string {
 	dataDir := os.Getenv("KUIK_DATA_DIR")
 	if unix.Access(dataDir, unix.W_OK) != nil {
@@ -58,7 +59,7 @@ func scratchDir() string {
 	return cmp.Or(os.Getenv("TMPDIR"), dataDir, os.TempDir())
 }
 
-// unpack decompresses once, to a file that has no name and so vanishes however the command ends.
+// unpack decompresses an archive to a temporary file. It unlinks the file at once, so that none is left however the command ends.
 func unpack(ctx context.Context, from io.Reader, terminal io.Writer) (*os.File, int64, error) {
 	content, _, err := layout.Decompress(from)
 	if err != nil {

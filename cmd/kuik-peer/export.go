@@ -26,11 +26,13 @@ func exportCommand() *cobra.Command {
 	var result exported
 	timeout := time.Hour
 	cmd := &cobra.Command{
-		Use:     "export IMAGE... -f FILE",
-		Short:   "Write images from the mesh to an OCI layout archive",
-		Long:    "Write images from the mesh to an OCI layout archive, with their digests unchanged.\nIt has the platforms that the mesh keeps.",
-		Example: "  kuik-peer export nginx:1.27 redis:7 -f images.tar\n  kubectl -n kuik-system exec ds/kuik-mesh-peer -- kuik-peer export nginx:1.27 -f - > images.tar",
-		Args:    cobra.MinimumNArgs(1),
+		Use:   "export IMAGE... -f FILE",
+		Short: "Write images from the mesh to an OCI layout archive",
+		Long: "Write images from the mesh to an OCI layout archive, with their digests unchanged.\n" +
+			"It has the platforms that the mesh keeps.",
+		Example: "  kuik-peer export nginx:1.27 redis:7 -f images.tar\n" +
+			"  kubectl -n kuik-system exec ds/kuik-mesh-peer -- kuik-peer export nginx:1.27 -f - > images.tar",
+		Args: cobra.MinimumNArgs(1),
 		RunE: func(cmd *cobra.Command, names []string) error {
 			if result.File == "-" && terminalWidth(cmd.OutOrStdout()) > 0 {
 				return misuse(cmd, "an archive is not for a terminal; redirect the output, or give a file")
@@ -41,7 +43,8 @@ func exportCommand() *cobra.Command {
 			}
 			images := make([]ref.Image, len(names))
 			for i, name := range names {
-				if images[i], err = parseImage(name); err != nil {
+				images[i], err = parseImage(name)
+				if err != nil {
 					return err
 				}
 				result.Images = append(result.Images, images[i].String())
@@ -59,12 +62,15 @@ func exportCommand() *cobra.Command {
 			if result.File == "-" {
 				return export(cmd.OutOrStdout())
 			}
-			if result.Size, err = replaceFile(result.File, export); err != nil {
+			result.Size, err = replaceFile(result.File, export)
+			if err != nil {
 				return err
-			} else if remote.json() {
+			}
+			if remote.json() {
 				return printJSON(cmd.OutOrStdout(), result)
 			}
-			_, err = fmt.Fprintf(cmd.OutOrStdout(), "Wrote %s to %s, %s.\n", counted(len(names), "image"), oneLine(result.File), bytesText(result.Size))
+			_, err = fmt.Fprintf(cmd.OutOrStdout(), "Wrote %s to %s, %s.\n", counted(len(names), "image"),
+				oneLine(result.File), bytesText(result.Size))
 			return err
 		},
 	}
@@ -72,11 +78,12 @@ func exportCommand() *cobra.Command {
 	cmd.ValidArgsFunction = remote.completeFrom(imageNames)
 	cmd.Flags().StringVarP(&result.File, "file", "f", "", "the archive to write, or - for standard output")
 	cmd.Flags().Var(durationValue{&timeout}, "timeout", "how long to wait")
-	_ = cmd.MarkFlagRequired("file") // it exists
+	_ = cmd.MarkFlagRequired("file") // fails only for an unknown flag
 	return cmd
 }
 
-// totalSize is an estimate: it counts a shared layer for each image, and is 0 if the peer will not tell.
+// totalSize estimates an export's size for the progress bar. It counts a shared layer
+// once for each image, and returns 0 if the images cannot be listed.
 func totalSize(ctx context.Context, client *api.Client, images []ref.Image) (size int64) {
 	listed, _ := client.Images(ctx)
 	for _, image := range images {
@@ -86,7 +93,7 @@ func totalSize(ctx context.Context, client *api.Client, images []ref.Image) (siz
 	return size
 }
 
-// replaceFile leaves an existing file as it is unless write succeeds.
+// replaceFile writes a file atomically. If write fails, an existing file is left unchanged.
 func replaceFile(path string, write func(io.Writer) error) (size int64, _ error) {
 	if info, err := os.Stat(path); err == nil && !info.Mode().IsRegular() {
 		return 0, fmt.Errorf("%s is not an ordinary file; give a file's path, or - for standard output", path)
@@ -95,7 +102,7 @@ func replaceFile(path string, write func(io.Writer) error) (size int64, _ error)
 	if err != nil {
 		return 0, fmt.Errorf("cannot write %s: %w", path, err)
 	}
-	defer func() { _ = os.Remove(file.Name()) }() // gone already, if all went well
+	defer func() { _ = os.Remove(file.Name()) }() // after a successful rename there is nothing to remove
 	err = write(file)
 	size, seekErr := file.Seek(0, io.SeekCurrent)
 	if err := errors.Join(err, seekErr, file.Sync(), file.Close()); err != nil {

@@ -22,13 +22,14 @@ func importCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "import FILE",
 		Short: "Bring the images of an archive into the mesh",
-		Long: "Bring the images of an archive into the mesh, and return when their copies exist.\n" +
+		Long: "Bring the images of an archive into the mesh, and return when their replicas exist.\n" +
 			"It takes an OCI layout or the output of 'docker save', plain or compressed with gzip or zstd.\n" +
-			"Every pod can read an imported image, without a login. It expires like any other unless it is used or pinned.\n" +
-			"The archive is checked whole first. One that is compressed, or read from standard input as -, needs room for\n" +
+			"Every pod can read an imported image, without a credential. It expires like any other unless it is used or pinned.\n" +
+			"The entire archive is verified first. One that is compressed, or read from standard input as -, needs room for\n" +
 			"an uncompressed copy: in TMPDIR if that is set, else in KUIK_DATA_DIR, else in /tmp.",
-		Example: "  kuik-peer import images.tar\n  kubectl -n kuik-system exec -i ds/kuik-mesh-peer -- kuik-peer import - < k3s-airgap-images-amd64.tar.zst",
-		Args:    cobra.ExactArgs(1),
+		Example: "  kuik-peer import images.tar\n" +
+			"  kubectl -n kuik-system exec -i ds/kuik-mesh-peer -- kuik-peer import - < k3s-airgap-images-amd64.tar.zst",
+		Args: cobra.ExactArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			client, err := remote.client()
 			if err != nil {
@@ -62,8 +63,10 @@ func importCommand() *cobra.Command {
 	return cmd
 }
 
-// awaitImported returns an image's row once its copies exist, or at once if they cannot be complete.
-func awaitImported(ctx context.Context, cmd *cobra.Command, client *api.Client, name ref.Image, result api.ImportResult) (api.Image, error) {
+// awaitImported returns an image's row once its replicas exist, or at once if they cannot be complete.
+func awaitImported(
+	ctx context.Context, cmd *cobra.Command, client *api.Client, name ref.Image, result api.ImportResult,
+) (api.Image, error) {
 	var row api.Image
 	var err error
 	if slices.Contains(result.Incomplete, name.String()) {
@@ -71,7 +74,7 @@ func awaitImported(ctx context.Context, cmd *cobra.Command, client *api.Client, 
 		listed, err = client.Images(ctx)
 		row, _ = findImage(listed, name)
 	} else {
-		row, err = puller{client: client, terminal: cmd.ErrOrStderr()}.awaitCopies(ctx, name)
+		row, err = puller{client: client, terminal: cmd.ErrOrStderr()}.awaitReplicas(ctx, name)
 	}
 	// The row was found by digest, and may be that of another of the image's tags.
 	if name.Tag != "" {
@@ -80,8 +83,10 @@ func awaitImported(ctx context.Context, cmd *cobra.Command, client *api.Client, 
 	return row, err
 }
 
-func sendArchive(ctx context.Context, cmd *cobra.Command, client *api.Client, path, rename string) (*layout.Archive, api.ImportResult, error) {
-	// A large archive takes long to check, which is wasted on a peer that is not there.
+func sendArchive(
+	ctx context.Context, cmd *cobra.Command, client *api.Client, path, rename string,
+) (*layout.Archive, api.ImportResult, error) {
+	// Contact the peer first, because verifying a large archive takes long and is wasted if the peer is unreachable.
 	if _, err := client.Status(ctx); err != nil {
 		return nil, api.ImportResult{}, err
 	}
@@ -93,7 +98,7 @@ func sendArchive(ctx context.Context, cmd *cobra.Command, client *api.Client, pa
 		return nil, api.ImportResult{}, refused(err)
 	}
 	defer file.Close()
-	// Closing the file is what interrupts the check.
+	// layout.Check takes no context, so interrupt it by closing the file.
 	stop := context.AfterFunc(ctx, func() { file.Close() })
 	defer stop()
 	watched := &watchedFile{file, newProgress(cmd.ErrOrStderr(), "Checking", inBytes)}
@@ -115,17 +120,19 @@ func printImportNotes(cmd *cobra.Command, archive *layout.Archive, result api.Im
 		cmd.PrintErrf("Left out %s, which has no name with a repository. Save it by its name, or alone and import it with --name.\n", d)
 	}
 	for _, image := range archive.Images {
-		whole, lacking := archive.Platforms(image)
-		if len(whole) > 0 && len(lacking) > 0 {
-			cmd.PrintErrf("%s is imported for %s only. The archive lacks %s.\n", image.Name, strings.Join(whole, ", "), strings.Join(lacking, ", "))
+		complete, lacking := archive.Platforms(image)
+		if len(complete) > 0 && len(lacking) > 0 {
+			cmd.PrintErrf("%s is imported for %s only. The archive lacks %s.\n", image.Name,
+				strings.Join(complete, ", "), strings.Join(lacking, ", "))
 		}
 	}
 	for _, name := range result.Incomplete {
-		cmd.PrintErrf("Not waiting for the copies of %s: they are not counted until the mesh has all its platforms. "+
+		cmd.PrintErrf("Not waiting for the replicas of %s: they are not counted until the mesh has all its platforms. "+
 			"Import an archive with the others, or run: kuik-peer pull\n", oneLine(name))
 	}
 	if archive.Converted {
-		cmd.PrintErrln("A 'docker save' archive has no registry manifests, so these digests differ from the registry's. Pull the images by tag.")
+		cmd.PrintErrln("A 'docker save' archive has no registry manifests, so these digests differ from the registry's. " +
+			"Pull the images by tag.")
 	}
-	cmd.PrintErrln("Every pod can now read these images, without a login.")
+	cmd.PrintErrln("Every pod can now read these images, without a credential.")
 }

@@ -37,7 +37,7 @@ func importFile(t *testing.T, content []byte) (string, error) {
 	return out.String(), err
 }
 
-func TestAClassicArchiveIsImportedFromZstdOnlyIfItIsWhole(t *testing.T) {
+func TestAClassicArchiveIsImportedFromZstdOnlyIfItIsComplete(t *testing.T) {
 	m := startMesh(t)
 	image, err := random.Image(1000, 2)
 	require.NoError(t, err)

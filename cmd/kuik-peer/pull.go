@@ -119,7 +119,7 @@ func (p puller) pull(ctx context.Context, name string) (_ api.Image, err error) 
 		}()
 	}
 	image.Digest = digest.Digest(fetched.Digest)
-	return p.awaitCopies(ctx, image)
+	return p.awaitReplicas(ctx, image)
 }
 
 func (p puller) fetch(ctx context.Context, request api.FetchRequest) (api.FetchResult, error) {
@@ -143,8 +143,8 @@ func (p puller) fetch(ctx context.Context, request api.FetchRequest) (api.FetchR
 	return p.client.Fetch(ctx, request)
 }
 
-// awaitCopies waits until an image has its wanted replicas, or one on every live peer. name must have a digest.
-func (p puller) awaitCopies(ctx context.Context, name ref.Image) (row api.Image, _ error) {
+// awaitReplicas waits until an image has its wanted replicas, or one on every live peer. name must have a digest.
+func (p puller) awaitReplicas(ctx context.Context, name ref.Image) (row api.Image, _ error) {
 	bar := newProgress(p.terminal, name.Repository.String()+" replicas", inPieces)
 	defer bar.finish()
 	goal := 1

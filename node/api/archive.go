@@ -22,7 +22,7 @@ type ExportRequest struct {
 type ImportResult struct {
 	Images []string `json:"images"`
 	// Incomplete are those of Images that will list no holders until their registry supplies a platform that the
-	// archive lacks. Their other platforms are served and copied all the same.
+	// archive lacks. Their other platforms are still served and replicated.
 	Incomplete []string `json:"incomplete,omitempty"`
 }
 
