@@ -11,7 +11,6 @@ import (
 	_ "crypto/sha512"
 	"errors"
 	"io/fs"
-	"maps"
 	"os"
 	"path/filepath"
 	"slices"
@@ -207,11 +206,8 @@ func (s *Store) Hold(d digest.Digest) (release func()) {
 
 // Audit calls Check for every blob.
 func (s *Store) Audit() {
-	s.mu.Lock()
-	digests := slices.Collect(maps.Keys(s.blobs))
-	s.mu.Unlock()
-	for _, d := range digests {
-		s.Check(d)
+	for _, blob := range s.List() {
+		s.Check(blob.Digest)
 	}
 }
 

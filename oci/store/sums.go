@@ -43,15 +43,13 @@ func (s sums) header(d digest.Digest) []byte {
 	return binary.BigEndian.AppendUint32(out, checksum(append([]byte(d), out...)))
 }
 
-func appendChunks(out []byte, chunks []uint32) []byte {
-	for _, sum := range chunks {
-		out = binary.BigEndian.AppendUint32(out, sum)
-	}
+func encodeChunks(chunks []uint32) []byte {
+	out, _ := binary.Append(nil, binary.BigEndian, chunks) // a slice of numbers always encodes
 	return out
 }
 
 func (s sums) encode(d digest.Digest) []byte {
-	body := appendChunks(nil, s.chunks)
+	body := encodeChunks(s.chunks)
 	if s.complete {
 		body = binary.BigEndian.AppendUint32(body, checksum(body))
 	}

@@ -181,7 +181,7 @@ func (w *Writer) received(length int64) error {
 }
 
 func (w *Writer) saveSums() error {
-	_, err := w.sumsFile.Write(appendChunks(nil, w.chunks[w.saved:]))
+	_, err := w.sumsFile.Write(encodeChunks(w.chunks[w.saved:]))
 	w.saved = len(w.chunks)
 	return err
 }

@@ -174,9 +174,8 @@ func (rc repoClient) inspectBody(ctx context.Context, r apiResponse, want expect
 // sentAsStored reads an encoded body to its end, reports whether it matches the digest without decoding, and requests it
 // again.
 func (rc repoClient) sentAsStored(ctx context.Context, want expectedBlob, got *blobResponse) (bool, error) {
-	limit := want.limit()
 	verifier := want.digest.Verifier()
-	if _, err := io.Copy(verifier, io.LimitReader(got.body, limit)); err != nil {
+	if _, err := io.Copy(verifier, io.LimitReader(got.body, want.limit())); err != nil {
 		return false, rc.interrupted(err)
 	}
 	got.close()

@@ -200,7 +200,7 @@ func (c *Client) registryClient(repo ref.Repository, credential oci.Credential) 
 	host := hostOf(repo.Registry)
 	known, ok := c.hostStates.Get(host)
 	if !ok {
-		fresh := &hostState{host: host, insecure: c.network.insecure.has(withPort(host, "https"))}
+		fresh := c.network.newHostState(host, "https")
 		earlier, _, _ := c.hostStates.PeekOrAdd(host, fresh)
 		known = cmp.Or(earlier, fresh)
 	}
@@ -212,5 +212,12 @@ func (c *Client) repoClientFor(ctx context.Context, via *mirror, op operation) r
 	if via == nil {
 		return c.registryClient(op.repo, op.credential)
 	}
-	return via.withCredential(ctx, via.repoClient(c, op.repo), op.credential)
+	rc := via.repoClient(c, op.repo)
+	// A mirror gets the caller's credential only if the runtime would send it to that mirror too.
+	if via.fromNode && !op.credential.Anonymous() {
+		rc.credential = op.credential
+	} else if c.mirrorCredential != nil {
+		rc.credential = c.mirrorCredential(ctx, ref.Repository{Registry: via.state.host, Path: rc.path})
+	}
+	return rc
 }

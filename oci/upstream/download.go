@@ -133,7 +133,7 @@ func (d *download) recordInterruption(err error) {
 	switch {
 	case via == nil || cappedRange:
 	case errors.Is(err, errTimeout) || slices.Contains(d.interruptedOnce, via):
-		via.recordResult(d.ctx, d.lastErr, time.Now())
+		via.recordResult(d.ctx, d.lastErr)
 		d.operation.failedMirrors = slices.DeleteFunc(d.operation.failedMirrors, func(m *mirror) bool { return m == via })
 		d.operation.failedMirrors = append(d.operation.failedMirrors, via)
 	default:

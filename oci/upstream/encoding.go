@@ -72,18 +72,6 @@ func decodeStart(encoded []byte, encodings []string, limit int64) ([]byte, error
 	return io.ReadAll(io.LimitReader(decoder, limit))
 }
 
-// readDecoded reads and decodes a body, and stops one byte past limit. A body that is labelled as encoded but cannot be
-// decoded is returned as it is.
-func readDecoded(response *http.Response, limit int64) ([]byte, error) {
-	body, err := io.ReadAll(io.LimitReader(response.Body, limit+1))
-	if encodings := encodingsOf(response.Header); err == nil && len(encodings) > 0 {
-		if decoded, err := decodeStart(body, encodings, limit+1); err == nil {
-			return decoded, nil
-		}
-	}
-	return body, err
-}
-
 func startsCompressed(data []byte) bool {
 	return bytes.HasPrefix(data, []byte("\x1f\x8b")) || bytes.HasPrefix(data, []byte("\x28\xb5\x2f\xfd"))
 }

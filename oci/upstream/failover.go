@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -86,7 +87,6 @@ func tryHostsWithRetry[T any](ctx context.Context, c *Client, op operation, try 
 type attempt[T any] struct {
 	via    *mirror // nil for the registry
 	cancel context.CancelFunc
-	ended  bool
 
 	// These fields are set before the attempt is sent on the channel of ended attempts.
 	asCaller bool // the host was offered the same credential as the caller has, which may be none
@@ -111,7 +111,7 @@ func tryHosts[T any](ctx context.Context, c *Client, op operation, try hostFunc[
 		}
 		running.Wait()
 	}()
-	start := func(via *mirror) {
+	start := func(via *mirror) *attempt[T] {
 		ctx, cancel := context.WithCancel(ctx)
 		a := &attempt[T]{via: via, cancel: cancel}
 		attempts = append(attempts, a)
@@ -121,17 +121,18 @@ func tryHosts[T any](ctx context.Context, c *Client, op operation, try hostFunc[
 			a.result, a.err = try(ctx, rc)
 			ended <- a
 		})
+		return a
 	}
 
 	failed := &failures{}
-	for waiting := 0; ; {
+	var pending []*attempt[T] // in the order in which they started
+	for {
 		var slow <-chan time.Time
 		if len(attempts) < len(route) && ctx.Err() == nil {
-			start(route[len(attempts)])
-			waiting++
+			pending = append(pending, start(route[len(attempts)]))
 			slow = time.After(c.timeouts.nextHost)
 		}
-		if waiting == 0 {
+		if len(pending) == 0 {
 			failed.registry = cmp.Or(failed.registry, fmt.Errorf("%s: %w", op.repo, context.Cause(ctx)))
 			return none, failed
 		}
@@ -141,29 +142,18 @@ func tryHosts[T any](ctx context.Context, c *Client, op operation, try hostFunc[
 			failed.registry = cmp.Or(failed.registry, fmt.Errorf("%s does not answer", op.repo))
 			return none, failed
 		case a := <-ended:
-			waiting--
-			a.ended = true
-			if a.via != nil {
-				a.via.recordResult(ctx, a.err, time.Now())
-			}
+			a.via.recordResult(ctx, a.err)
+			at := slices.Index(pending, a)
 			if a.err == nil {
 				winner = a
-				demoteOvertaken(ctx, attempts, winner)
+				// The mirrors that were tried earlier and have not yet responded count as unresponsive.
+				for _, overtaken := range pending[:at] {
+					overtaken.via.recordResult(ctx, errTimeout)
+				}
 				return a.result, nil
 			}
+			pending = slices.Delete(pending, at, at+1)
 			failed.add(ctx, op, a.via, a.asCaller, a.err)
-		}
-	}
-}
-
-// demoteOvertaken marks as unresponsive the mirrors that were tried before the winner and have not yet responded.
-func demoteOvertaken[T any](ctx context.Context, attempts []*attempt[T], winner *attempt[T]) {
-	for _, a := range attempts {
-		if a == winner {
-			return
-		}
-		if a.via != nil && !a.ended {
-			a.via.recordResult(ctx, errTimeout, time.Now())
 		}
 	}
 }

@@ -116,10 +116,9 @@ func (h Host) withAPIHost() Host {
 
 func (r *nodeRoutes) mirrorFor(registry string, host Host) *mirror {
 	name := strings.ToLower(cmp.Or(host.URL.Host, hostOf(registry)))
-	m := &mirror{fromNode: true, noTags: host.NoTags, noContent: host.NoContent, state: &hostState{
-		host: name, plainOnly: host.URL.Scheme == "http", insecure: r.network.insecure.has(withPort(name, "https")),
-		header: host.Header, network: r.network.forHost(name, host),
-	}}
+	m := &mirror{fromNode: true, noTags: host.NoTags, noContent: host.NoContent, state: r.network.newHostState(name, host.URL.Scheme)}
+	m.state.header = host.Header
+	m.state.network = r.network.forHost(name, host)
 	if host.URL.Host != "" {
 		m.state.root = strings.TrimSuffix(host.URL.Path, "/") + "/"
 	}

@@ -141,10 +141,8 @@ func (rc repoClient) headManifest(ctx context.Context, reference string, pinned 
 	// A sign-in page also responds with 200. Only a registry sends both the digest and a manifest's media type.
 	namesIt := found.Digest != "" && (pinned == "" || found.Digest == pinned)
 	confirmed := r.StatusCode == http.StatusOK && namesIt && manifest.IsMediaType(found.MediaType)
-	if !confirmed || found.Size <= 0 || found.Size > manifest.MaxSize || len(encodingsOf(r.Header)) > 0 {
-		return Resolved{}, false, nil
-	}
-	return found, true, nil
+	hasSize := found.Size > 0 && found.Size <= manifest.MaxSize && len(encodingsOf(r.Header)) == 0
+	return found, confirmed && hasSize, nil
 }
 
 // asksToBackOff reports whether a response asks the client not to send another request at once.
@@ -175,7 +173,9 @@ func (rc repoClient) getManifest(ctx context.Context, reference string, pinned d
 		return Resolved{}, rc.notAManifest(reference)
 	}
 	if !fits {
-		return Resolved{}, rc.oversized(reference)
+		// The status is 4xx, because the image is at fault and the registry is not down.
+		return Resolved{}, oci.Errorf(http.StatusUnprocessableEntity, "MANIFEST_INVALID",
+			"%s: manifest %s has more than %d bytes, which is the limit", rc.label, reference, manifest.MaxSize)
 	}
 	mediaType := r.Header.Get("Content-Type")
 	want := cmp.Or(pinned, namedDigest(r), digest.FromBytes(body))
@@ -198,21 +198,21 @@ func (rc repoClient) notAManifest(reference string) error {
 	return rc.invalidResponse("what it sent for %s is not a manifest; is a login page in the way?", reference)
 }
 
-// readDocument reads, decodes and closes a body, unless it has more than limit bytes.
+// readDocument reads, decodes and closes a body, unless it has more than limit bytes. A body that is labelled as encoded
+// but cannot be decoded is returned as it is.
 func (rc repoClient) readDocument(r apiResponse, limit int64) (body []byte, fits bool, err error) {
 	defer r.Body.Close()
 	if r.ContentLength > limit {
 		return nil, false, nil
 	}
-	body, err = readDecoded(r.Response, limit)
+	body, err = io.ReadAll(io.LimitReader(r.Body, limit+1))
 	if err != nil {
 		return nil, false, rc.unreachable(err)
 	}
+	if encodings := encodingsOf(r.Header); len(encodings) > 0 {
+		if decoded, err := decodeStart(body, encodings, limit+1); err == nil {
+			body = decoded
+		}
+	}
 	return body, int64(len(body)) <= limit, nil
-}
-
-// oversized returns a 4xx error, because the image is at fault and the registry is not down.
-func (rc repoClient) oversized(reference string) error {
-	return oci.Errorf(http.StatusUnprocessableEntity, "MANIFEST_INVALID",
-		"%s: manifest %s has more than %d bytes, which is the limit", rc.label, reference, manifest.MaxSize)
 }

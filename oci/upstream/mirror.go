@@ -60,12 +60,8 @@ func (c *Client) addMirror(entry string) error {
 	if err != nil {
 		return fmt.Errorf("%q: %w", address, err)
 	}
-	host := probe.Registry
-	c.network.guard.configured.add(host)
-	c.mirrors[registry] = append(c.mirrors[registry], &mirror{
-		state:  &hostState{host: host, plainOnly: parsed.Scheme == "http", insecure: c.network.insecure.has(withPort(host, "https"))},
-		prefix: prefix,
-	})
+	c.network.guard.configured.add(probe.Registry)
+	c.mirrors[registry] = append(c.mirrors[registry], &mirror{state: c.network.newHostState(probe.Registry, parsed.Scheme), prefix: prefix})
 	return nil
 }
 
@@ -114,22 +110,13 @@ func (m *mirror) repoClient(c *Client, repo ref.Repository) repoClient {
 	return repoClient{client: c, state: m.state, label: "mirror " + mirrored.String(), path: mirrored.Path, ns: repo.Registry, mirror: m}
 }
 
-// withCredential sets the credential for a mirror. It uses the caller's only if the runtime would send it to that mirror
-// too.
-func (m *mirror) withCredential(ctx context.Context, rc repoClient, caller oci.Credential) repoClient {
-	if m.fromNode && !caller.Anonymous() {
-		rc.credential = caller
-	} else if ownCredential := rc.client.mirrorCredential; ownCredential != nil {
-		rc.credential = ownCredential(ctx, ref.Repository{Registry: m.state.host, Path: rc.path})
-	}
-	return rc
-}
-
-func (m *mirror) recordResult(ctx context.Context, err error, now time.Time) {
+// recordResult notes whether a mirror has responded. It does nothing for nil, which stands for the registry.
+func (m *mirror) recordResult(ctx context.Context, err error) {
 	switch {
+	case m == nil:
 	case err == nil || oci.StatusOf(err) != 0:
 		m.unresponsiveAt.Store(nil)
 	case !errors.Is(ctx.Err(), context.Canceled):
-		m.unresponsiveAt.Store(&now)
+		m.unresponsiveAt.Store(new(time.Now()))
 	}
 }

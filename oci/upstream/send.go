@@ -32,6 +32,10 @@ type hostState struct {
 	rateLimit atomic.Pointer[reportedLimit]
 }
 
+func (n *network) newHostState(host, scheme string) *hostState {
+	return &hostState{host: host, plainOnly: scheme == "http", insecure: n.insecure.has(withPort(host, "https"))}
+}
+
 // apiRequest is one request to a registry, before the scheme and the authorization are chosen.
 type apiRequest struct {
 	method    string

@@ -32,7 +32,7 @@ type Index struct {
 }
 
 type entry struct {
-	offset, size int64
+	file File
 	// target is set for a link, and is relative to the archive's root.
 	target string
 }
@@ -75,7 +75,7 @@ func (x *Index) add(header *tar.Header, offset int64) {
 	name := clean(header.Name)
 	switch header.Typeflag {
 	case tar.TypeReg:
-		x.entries[name] = entry{offset: offset, size: header.Size}
+		x.entries[name] = entry{file: File{offset, header.Size}}
 	case tar.TypeLink:
 		x.entries[name] = entry{target: clean(header.Linkname)}
 	case tar.TypeSymlink:
@@ -95,7 +95,7 @@ func (x *Index) Find(name string) (File, bool) {
 	for range maxLinks {
 		found, ok := x.entries[name]
 		if found.target == "" {
-			return File{Offset: found.offset, Size: found.size}, ok
+			return found.file, ok
 		}
 		name = found.target
 	}
