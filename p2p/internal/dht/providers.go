@@ -35,17 +35,12 @@ func newProviderStore() *providerStore {
 	return &providerStore{byKey: byKey}
 }
 
+func (s *providerStore) Delete(ctx context.Context, key datastore.Key) error {
+	return s.Put(ctx, key, nil)
+}
+
+// Put replaces a peer's announcement of a key. A nil value removes it.
 func (s *providerStore) Put(_ context.Context, key datastore.Key, value []byte) error {
-	s.replace(key, value)
-	return nil
-}
-
-func (s *providerStore) Delete(_ context.Context, key datastore.Key) error {
-	s.replace(key, nil)
-	return nil
-}
-
-func (s *providerStore) replace(key datastore.Key, value []byte) {
 	content := key.Parent().String()
 	peer := strings.Clone(key.BaseNamespace()) // a substring would keep the whole key in memory
 	s.mu.Lock()
@@ -56,6 +51,7 @@ func (s *providerStore) replace(key datastore.Key, value []byte) {
 		all = append(all, announcement{peer, value})
 	}
 	s.byKey.Add(content, all[max(0, len(all)-maxProvidersPerKey):])
+	return nil
 }
 
 // Query returns the announcements for one key. The library's periodic sweep over all keys gets no results, and

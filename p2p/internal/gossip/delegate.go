@@ -58,7 +58,7 @@ func (d delegate) NotifyLeave(other *memberlist.Node) {
 
 func (d delegate) NotifyConflict(existing, other *memberlist.Node) {
 	err := fmt.Errorf("two peers are named %q, at %s and %s; give each its own --name", existing.Name, existing.Address(), other.Address())
-	d.node.conflicts.record(err)
+	d.node.recordConflict(err)
 }
 
 // logWriter receives memberlist's log, which is the only place where it reports incoming gossip with another secret.

@@ -12,9 +12,11 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/hashicorp/memberlist"
+	"golang.org/x/time/rate"
 
 	"github.com/kuik-mesh/kuik-mesh/internal/network"
 	"github.com/kuik-mesh/kuik-mesh/p2p/internal/loop"
@@ -48,7 +50,9 @@ type Node struct {
 	keyring    *memberlist.Keyring
 	transport  *transport
 	memberlist *memberlist.Memberlist // nil until Start
-	conflicts  conflictLog
+
+	lastConflict atomic.Pointer[conflict]
+	warnings     *rate.Limiter // of a different secret
 
 	introduced      <-chan struct{}
 	closeIntroduced context.CancelFunc
@@ -78,7 +82,7 @@ func Listen(ctx context.Context, cfg Config) (*Node, error) {
 	introduced, closeIntroduced := context.WithCancel(ctx)
 	return &Node{
 		cfg: cfg, keyring: keyring, transport: transport, introduced: introduced.Done(), closeIntroduced: closeIntroduced,
-		broadcasting: make(chan struct{}, 1), selfChanged: make(chan struct{}, 1),
+		broadcasting: make(chan struct{}, 1), selfChanged: make(chan struct{}, 1), warnings: rate.NewLimiter(rate.Every(warnInterval), 1),
 	}, nil
 }
 

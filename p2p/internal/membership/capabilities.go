@@ -41,71 +41,19 @@ func (s exchangedState) encode() []byte {
 	return data
 }
 
-// negotiation decides which of this peer's capabilities the mesh shares. It reads no clock.
-type negotiation struct {
-	own Capabilities
-	// common is what every live member has now.
-	common Capabilities
-	// notBefore holds, for single capabilities, when the delay ends.
-	notBefore map[Capabilities]time.Time
-}
-
-func newNegotiation(own Capabilities) negotiation {
-	return negotiation{own: own, common: own, notBefore: map[Capabilities]time.Time{}}
-}
-
-// observe records which capabilities every live member now has, and starts the delay for those that have just become common.
-func (n *negotiation) observe(now time.Time, common Capabilities) {
-	common &= n.own
-	for bit := range (common &^ n.common).each() {
-		n.notBefore[bit] = now.Add(sharingDelay)
-	}
-	n.common = common
-}
-
-// remaining returns the delays that would apply if every live member had every capability from now on.
-func (n *negotiation) remaining(now time.Time) delays {
-	remaining := delays{}
-	for bit := range n.own.each() {
-		if !n.common.Has(bit) {
-			remaining[bit] = sharingDelay
-		} else if n.notBefore[bit].After(now) {
-			remaining[bit] = n.notBefore[bit].Sub(now)
-		}
-	}
-	return remaining
-}
-
-// inherit adopts another peer's delays, which account for members that were gone before this peer joined.
-func (n *negotiation) inherit(now time.Time, theirs delays) {
-	for bit := range n.own.each() {
-		if end := now.Add(min(theirs[bit], sharingDelay)); end.After(n.notBefore[bit]) {
-			n.notBefore[bit] = end
-		}
-	}
-}
-
-// shared returns what is shared now, and how soon that changes by itself, or 0 if it does not.
-func (n *negotiation) shared(now time.Time) (shared Capabilities, changesIn time.Duration) {
-	for bit := range n.common.each() {
-		if !n.notBefore[bit].After(now) {
-			shared |= bit
-		} else if left := n.notBefore[bit].Sub(now); changesIn == 0 || left < changesIn {
-			changesIn = left
-		}
-	}
-	return shared, changesIn
-}
-
-// negotiate runs after a change of the live members or of their capabilities. The caller holds mu.
+// negotiate runs after a change of the live members or of their capabilities. It starts
+// the delay for the capabilities that have just become common. The caller holds mu.
 func (l *List) negotiate() {
-	common := l.negotiation.own
+	common := l.own
 	for _, m := range l.members {
 		if m.State.Live() {
 			common &= m.Meta.Capabilities
 		}
 	}
-	l.negotiation.observe(time.Now(), common)
+	for bit := range (common &^ l.common).each() {
+		l.notBefore[bit] = time.Now().Add(sharingDelay)
+	}
+	l.common = common
 	l.share()
 }
 
@@ -114,7 +62,16 @@ func (l *List) share() {
 	if !l.complete || l.closed {
 		return
 	}
-	shared, changesIn := l.negotiation.shared(time.Now())
+	var shared Capabilities
+	var changesIn time.Duration // 0 if no delay is running
+	for bit := range l.common.each() {
+		left := time.Until(l.notBefore[bit])
+		if left <= 0 {
+			shared |= bit
+		} else if changesIn == 0 || left < changesIn {
+			changesIn = left
+		}
+	}
 	if shared != l.shared {
 		l.shared = shared
 		l.epoch++
@@ -144,11 +101,20 @@ func (l *List) Introduced() {
 	}
 }
 
-// LocalState encodes the remaining delays, for another peer's MergeState.
+// LocalState encodes, for another peer's MergeState, the delays that would
+// apply if every live member had every capability from now on.
 func (l *List) LocalState() []byte {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	return exchangedState{Delays: l.negotiation.remaining(time.Now())}.encode()
+	remaining := delays{}
+	for bit := range l.own.each() {
+		if !l.common.Has(bit) {
+			remaining[bit] = sharingDelay
+		} else if left := time.Until(l.notBefore[bit]); left > 0 {
+			remaining[bit] = left
+		}
+	}
+	return exchangedState{Delays: remaining}.encode()
 }
 
 // MergeState adopts the delays of a peer that this one is joining. It ignores those of routine exchanges:
@@ -161,7 +127,12 @@ func (l *List) MergeState(data []byte, joining bool) error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if joining || !l.complete {
-		l.negotiation.inherit(time.Now(), theirs.Delays)
+		// Their delays account for members that were gone before this peer joined.
+		for bit := range l.own.each() {
+			if end := time.Now().Add(min(theirs.Delays[bit], sharingDelay)); end.After(l.notBefore[bit]) {
+				l.notBefore[bit] = end
+			}
+		}
 		l.share()
 	}
 	return nil

@@ -83,18 +83,21 @@ type List struct {
 	epoch    uint64
 	outdated chan struct{} // closed and replaced at each change
 
-	negotiation negotiation
-	shared      Capabilities
-	complete    bool // the members are assumed to be the whole mesh; until then nothing is shared
-	delayTimer  *time.Timer
-	closed      bool
+	own        Capabilities               // this peer's
+	common     Capabilities               // those of own that every live member has now
+	shared     Capabilities               // those of common whose delay has ended
+	notBefore  map[Capabilities]time.Time // for single capabilities, when the delay ends
+	complete   bool                       // the members are assumed to be the entire mesh; until then nothing is shared
+	delayTimer *time.Timer
+	closed     bool
 }
 
 // New returns an empty list. Its owner adds itself with SetAlive.
 func New(cfg Config) *List {
 	l := &List{
 		self: cfg.Name, rememberDead: cfg.RememberDead, started: time.Now(),
-		members: map[string]Member{}, outdated: make(chan struct{}), negotiation: newNegotiation(cfg.Capabilities),
+		members: map[string]Member{}, outdated: make(chan struct{}),
+		own: cfg.Capabilities, common: cfg.Capabilities, notBefore: map[Capabilities]time.Time{},
 	}
 	for _, address := range cfg.Known {
 		l.remember(address)
