@@ -110,6 +110,7 @@ func (w *world) violation(format string, args ...any) {
 
 func clock() string { return time.Now().Format("15:04:05.000") }
 
+// pause paces the load and sets how long a fault lasts. It reports false if ctx ended first.
 func pause(ctx context.Context, d time.Duration) bool {
 	select {
 	case <-ctx.Done():

@@ -21,6 +21,7 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/random"
 	"github.com/google/go-containerregistry/pkg/v1/remote"
 	"github.com/google/go-containerregistry/pkg/v1/types"
+	"github.com/opencontainers/go-digest"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -49,7 +50,8 @@ func TestOCIConformance(t *testing.T) {
 	address := listener.Addr().String()
 	transport := &http.Transport{DialContext: hosts[0].DialContext}
 	defer transport.CloseIdleConnections()
-	settings := append(preload(t, address+"/conformance/repo", transport),
+	images, settings := preload(t, address+"/conformance/repo", transport)
+	settings = append(settings,
 		"OCI_TLS=disabled", "OCI_REPO1="+strings.ReplaceAll(address, ":", "__")+"/conformance/repo",
 		"OCI_API_PUSH=false", "OCI_API_BLOBS_DELETE=false", "OCI_API_MANIFESTS_DELETE=false", "OCI_API_TAGS_DELETE=false",
 		"OCI_API_BLOBS_DIGEST_HEADER=true")
@@ -72,14 +74,15 @@ func TestOCIConformance(t *testing.T) {
 		}
 	}
 	t.Run("online", func(t *testing.T) { run(t, m.Peers[0], "") })
-	time.Sleep(knownEverywhere)
+	require.NoError(t, m.Peers[1].AwaitImages(t.Context(), time.Minute, images...))
 	require.NoError(t, up.Close())
 	// The other groups expect 404 for what does not exist, which only upstream can know.
 	t.Run("on another peer with upstream gone", func(t *testing.T) { run(t, m.Peers[1], "OCI Conformance Test/read-only") })
 }
 
-// preload pushes an image, an index of it and a signature of it, and returns the settings that name them to the suite.
-func preload(t *testing.T, repository string, transport http.RoundTripper) []string {
+// preload pushes an image, an index of it and a signature of it, and returns their digests
+// and the settings that name them to the suite.
+func preload(t *testing.T, repository string, transport http.RoundTripper) (images []digest.Digest, settings []string) {
 	t.Helper()
 	image, err := random.Image(64<<10, 2)
 	require.NoError(t, err)
@@ -100,7 +103,9 @@ func preload(t *testing.T, repository string, transport http.RoundTripper) []str
 		reference, err := name.NewTag(repository+":"+tag, name.Insecure)
 		require.NoError(t, err)
 		require.NoError(t, remote.Push(reference, content, remote.WithTransport(transport), remote.WithContext(t.Context())))
-		tags, manifests = append(tags, tag), append(manifests, digestOf(t, content).String())
+		tags = append(tags, tag)
+		images = append(images, digestOf(t, content))
+		manifests = append(manifests, digestOf(t, content).String())
 	}
 	for _, content := range []v1.Image{image, signature} {
 		manifest, err := content.Manifest()
@@ -109,7 +114,7 @@ func preload(t *testing.T, repository string, transport http.RoundTripper) []str
 			blobs = append(blobs, blob.Digest.String())
 		}
 	}
-	return []string{
+	return images, []string{
 		"OCI_RO_DATA_TAGS=" + strings.Join(tags, " "), "OCI_RO_DATA_MANIFESTS=" + strings.Join(manifests, " "),
 		"OCI_RO_DATA_BLOBS=" + strings.Join(blobs, " "), "OCI_RO_DATA_REFERRERS=" + subject.Digest.String(),
 	}

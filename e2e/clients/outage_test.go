@@ -16,9 +16,6 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/e2e/internal/mesh"
 )
 
-// knownEverywhere is how long a finished pull may take to become known to every peer.
-const knownEverywhere = time.Second
-
 func TestContainerdRunsAnImageWithTheRegistryKilled(t *testing.T) {
 	for form, mirror := range map[string]bool{"rewritten name": false, "hosts.toml mirror": true} {
 		t.Run(form, func(t *testing.T) {
@@ -26,12 +23,13 @@ func TestContainerdRunsAnImageWithTheRegistryKilled(t *testing.T) {
 			up := startUpstream(t, hosts[0], nil)
 			app, from := newProgram(t), target{up, "team/app"}
 			platform := v1.Descriptor{Platform: &v1.Platform{OS: "linux", Architecture: runtime.GOARCH}}
-			up.push(t, "team/app:v1", mutate.AppendManifests(empty.Index, mutate.IndexAddendum{Add: app.image, Descriptor: platform}))
+			index := mutate.AppendManifests(empty.Index, mutate.IndexAddendum{Add: app.image, Descriptor: platform})
+			up.push(t, "team/app:v1", index)
 			m := mesh.Run(t, mesh.Config{Binary: peerBinary, Hosts: hosts[1:], PlainHTTP: []string{up.Address}})
 			a, b := m.Peers[0], m.Peers[1]
 
 			assert.Equal(t, app.message, containerd{a, startContainerd(t, a), mirror}.pullAndRun(t, from, ":v1", anonymous))
-			time.Sleep(knownEverywhere)
+			require.NoError(t, b.AwaitImages(t.Context(), time.Minute, digestOf(t, index)))
 			up.Kill()
 			assert.Equal(t, app.message, containerd{b, startContainerd(t, b), mirror}.pullAndRun(t, from, ":v1", anonymous))
 		})
@@ -53,7 +51,9 @@ func TestEveryClientPullsWithTheRegistryKilled(t *testing.T) {
 		require.Equal(t, app.digest, got, c.name)
 		apps[from] = app
 	}
-	time.Sleep(knownEverywhere)
+	for _, app := range apps {
+		require.NoError(t, m.Peers[1].AwaitImages(t.Context(), time.Minute, app.digest))
+	}
 	up.Kill()
 	for _, c := range clientsOf(t, m.Peers[1]) {
 		t.Run(c.name, func(t *testing.T) {

@@ -15,6 +15,21 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/internal/testregistry"
 )
 
+func TestEveryPeerFindsAnImageASecondAfterItsPull(t *testing.T) {
+	s := onLoopback(t, 6, threeZones, "--replicas", "1")
+	image := s.up.PushNew(repository, "v1", mib)
+	require.NoError(t, s.pull(t.Context(), s.Peers[0], image))
+	time.Sleep(time.Second) // the promise under test
+	s.up.Fail(testregistry.Down)
+	var pulls []<-chan error
+	for _, peer := range s.Peers[1:] {
+		pulls = append(pulls, s.background(t, peer, image))
+	}
+	for _, pull := range pulls {
+		assert.NoError(t, <-pull)
+	}
+}
+
 // Each zone in turn has the only holder left. The peer that first pulled may have a fourth copy, and loses it too.
 func TestNinePeersLoseAnyTwoOfThreeHolders(t *testing.T) {
 	for _, zone := range threeZones {

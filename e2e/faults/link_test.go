@@ -31,14 +31,16 @@ func edgeSite(t *testing.T) (scene, *netlab.Network, *netlab.Host) {
 
 // flap takes the link down for 1.5 s of every 4.5, starting at once. Every other time the connections are lost with it.
 func (s scene) flap(ctx context.Context, network *netlab.Network, upHost *netlab.Host) (drops int, err error) {
-	pause := func(span time.Duration) {
+	// The pauses are the fault itself: how long the link is down, and how long it is up.
+	pause := func(length time.Duration) {
 		select {
 		case <-ctx.Done():
-		case <-time.After(span):
+		case <-time.After(length):
 		}
 	}
 	for ; ctx.Err() == nil && err == nil; drops++ {
-		if err = network.Split(upHost); drops%2 == 1 {
+		err = network.Split(upHost)
+		if drops%2 == 1 {
 			s.up.Fail(testregistry.Down)
 		}
 		pause(1500 * time.Millisecond)

@@ -57,6 +57,7 @@ func TestBothSidesOfAPartitionServeAndThenMerge(t *testing.T) {
 	_, err = island[0].API.SetPins(ctx, api.PinSet{Owner: "island", Pins: []api.Pin{pin}})
 	require.NoError(t, err)
 	s.up.Fail(testregistry.Down)
+	// The length of the partition is what is tested.
 	time.Sleep(pastForgetting - time.Since(apart))
 
 	require.NoError(t, network.Heal(cut...))

@@ -55,7 +55,8 @@ func TestSIGTERMFinishesTheResponsesUnderWay(t *testing.T) {
 func TestTheMeshComesBackFromAPowerCutWithoutItsSeeds(t *testing.T) {
 	s := onLoopback(t, 6, threeZones)
 	image, _ := s.replicated(t, "v1", mib)
-	time.Sleep(knownEverywhere)
+	// The time is part of what is tested: all that a peer has known for a second must be on its disk.
+	time.Sleep(time.Second)
 	s.up.Fail(testregistry.Down)
 	for _, peer := range s.Peers {
 		peer.Kill()

@@ -9,15 +9,14 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/kuik-mesh/kuik-mesh/e2e/internal/mesh"
 	"github.com/kuik-mesh/kuik-mesh/e2e/internal/netlab"
-	"github.com/kuik-mesh/kuik-mesh/e2e/internal/origin"
 	"github.com/kuik-mesh/kuik-mesh/e2e/internal/poll"
 	"github.com/kuik-mesh/kuik-mesh/internal/testregistry"
 	"github.com/kuik-mesh/kuik-mesh/node/api"
@@ -47,7 +46,8 @@ func TestTheSecretChangesWithoutAFailedPullOrALostGrant(t *testing.T) {
 	var load sync.WaitGroup
 	defer load.Wait()
 	defer stop()
-	load.Go(func() { s.keepCrossingPeers(loading, t) })
+	var rounds atomic.Int64
+	load.Go(func() { s.keepCrossingPeers(loading, t, &rounds) })
 	for _, step := range [][]byte{slices.Concat(old, fresh), slices.Concat(fresh, old), fresh} {
 		for _, peer := range s.Peers {
 			awaited := strings.Count(peer.Log(), secretChanged) + 1
@@ -58,7 +58,14 @@ func TestTheSecretChangesWithoutAFailedPullOrALostGrant(t *testing.T) {
 				}
 				return nil
 			}))
-			time.Sleep(300 * time.Millisecond) // the peers now disagree, and pulls go on
+			// The peers now disagree. The round under way may have begun earlier, so wait for the one after it.
+			awaitedRounds := rounds.Load() + 2
+			require.NoError(t, poll.Until(ctx, patience, func(context.Context) error {
+				if rounds.Load() < awaitedRounds {
+					return errors.New("the pulls have stalled")
+				}
+				return nil
+			}))
 		}
 	}
 	stop()
@@ -88,26 +95,21 @@ func clientWith(t *testing.T, peer *mesh.Peer, text []byte) *api.Client {
 }
 
 // keepCrossingPeers pulls each new image on one peer, deletes it upstream, and pulls it on all the others.
-func (s scene) keepCrossingPeers(ctx context.Context, t *testing.T) {
-	var backlog []origin.Image
-	pulls := 0
+// It counts the images in rounds.
+func (s scene) keepCrossingPeers(ctx context.Context, t *testing.T, rounds *atomic.Int64) {
 	for n := 0; ctx.Err() == nil; n++ {
 		image := s.up.PushNew(repository, fmt.Sprint("v", n), 256<<10)
 		assert.NoError(t, s.pull(t.Context(), s.Peers[n%len(s.Peers)], image))
-		backlog = append(backlog, image)
-		const lag = 10
-		time.Sleep(knownEverywhere / lag)
-		if n < lag {
-			continue
-		}
-		s.up.DeleteImage(repository, backlog[n-lag].Image)
 		for _, peer := range s.Peers {
-			assert.NoError(t, s.pull(t.Context(), peer, backlog[n-lag]))
-			pulls++
+			assert.NoError(t, peer.AwaitImages(t.Context(), patience, image.Digest))
 		}
+		s.up.DeleteImage(repository, image.Image)
+		for _, peer := range s.Peers {
+			assert.NoError(t, s.pull(t.Context(), peer, image))
+		}
+		rounds.Add(1)
 	}
-	t.Logf("%d pulls of images that only the mesh had", pulls)
-	assert.Positive(t, pulls)
+	t.Logf("every peer pulled %d images that only the mesh had", rounds.Load())
 }
 
 func TestAPeerWithAnotherSecretGetsNothing(t *testing.T) {
@@ -121,7 +123,7 @@ func TestAPeerWithAnotherSecretGetsNothing(t *testing.T) {
 	require.NoError(t, mesh.AwaitMembers(ctx, patience, members))
 	image := s.up.PushNew(repository, "v1", mib)
 	require.NoError(t, s.pull(ctx, members[0], image))
-	time.Sleep(knownEverywhere)
+	require.NoError(t, members[1].AwaitImages(ctx, patience, image.Digest))
 	s.up.Fail(testregistry.Down)
 
 	assert.NoError(t, s.pull(ctx, members[1], image))

@@ -20,8 +20,6 @@ import (
 const (
 	mib        = 1 << 20
 	repository = "team/app"
-	// knownEverywhere is how long a finished pull may take to become known to every peer.
-	knownEverywhere = time.Second
 	// patience bounds the waits for which nothing is promised.
 	patience = time.Minute
 )

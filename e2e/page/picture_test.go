@@ -48,7 +48,7 @@ func TestPicture(t *testing.T) {
 				earlier := random.IntN(i + 1)
 				s.pull(s.Peers[earlier], workloads[earlier].image)
 			}
-			time.Sleep(15 * time.Second)
+			time.Sleep(15 * time.Second) // spreads the pulls over the chart's time axis
 		}
 	}
 

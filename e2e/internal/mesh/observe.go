@@ -53,6 +53,22 @@ func (p *Peer) AwaitHolders(ctx context.Context, limit time.Duration, d digest.D
 	return holders, err
 }
 
+// AwaitImages waits until the peer lists a complete replica of each image, on whichever peer.
+func (p *Peer) AwaitImages(ctx context.Context, limit time.Duration, images ...digest.Digest) error {
+	return poll.Until(ctx, limit, func(ctx context.Context) error {
+		listed, err := p.API.Images(ctx)
+		if err != nil {
+			return err
+		}
+		for _, image := range images {
+			if len(Holders(listed, image)) == 0 {
+				return fmt.Errorf("%s lists no holder of %s", p.Name, image)
+			}
+		}
+		return nil
+	})
+}
+
 // Bytes counts since the peer started, by where they came from.
 type Bytes struct{ Local, Peer, Upstream int64 }
 
