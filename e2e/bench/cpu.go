@@ -35,7 +35,7 @@ func (b *bench) cpu(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		moved, err := l.wave(ctx, l.allBut(holder), l.throughMesh, what)
+		moved, err := l.rollout(ctx, l.allBut(holder), l.throughMesh, what)
 		if err != nil {
 			return err
 		}

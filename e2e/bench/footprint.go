@@ -54,7 +54,7 @@ func (b *bench) memory(ctx context.Context) error {
 // idle fills five peers with images, restarts them, and watches them do nothing.
 func (b *bench) idle(ctx context.Context) error {
 	return b.inLab(ctx, layout{nodes: 5}, func(l *lab) error {
-		// Copies move to their final places one repair delay after the pulls, and that is not idling.
+		// Replicas move to their final places one repair delay after the pulls, and that is not idling.
 		up, err := l.startOrigin(ctx, "--repair-delay", "1s")
 		if err != nil {
 			return err
@@ -80,7 +80,7 @@ func (b *bench) idle(ctx context.Context) error {
 	})
 }
 
-// fill pulls the images numbered from first up to total, ten tags to a repository, and waits for their copies.
+// fill pulls the images numbered from first up to total, ten tags to a repository, and waits for their replicas.
 func (l *lab) fill(ctx context.Context, up *origin.Origin, first, total int) error {
 	pulls, pulling := errgroup.WithContext(ctx)
 	pulls.SetLimit(8)
@@ -100,17 +100,17 @@ func (l *lab) fill(ctx context.Context, up *origin.Origin, first, total int) err
 	return poll.Until(ctx, 30*time.Minute, func(ctx context.Context) error {
 		time.Sleep(10 * time.Second) // a listing of this size is a load of its own
 		listed, err := l.mesh.Peers[0].API.Images(ctx)
-		whole, copies := 0, 0
+		complete, replicas := 0, 0
 		for _, image := range listed.Images {
-			if copies += len(image.Holders); len(image.Holders) >= image.Wanted {
-				whole++
+			if replicas += len(image.Holders); len(image.Holders) >= image.Wanted {
+				complete++
 			}
 		}
-		if err == nil && (whole < total || copies != before) {
-			err = fmt.Errorf("%d of %d images have their copies, which went from %d to %d", whole, total, before, copies)
+		if err == nil && (complete < total || replicas != before) {
+			err = fmt.Errorf("%d of %d images have their replicas, which went from %d to %d", complete, total, before, replicas)
 			log.Print("idle: ", err)
 		}
-		before = copies
+		before = replicas
 		return err
 	})
 }

@@ -100,10 +100,10 @@ func (l *lab) keepLogs() error {
 	if l.logs == "" || l.mesh == nil {
 		return nil
 	}
-	folder := filepath.Join(l.logs, l.report.section+"-"+time.Now().Format("150405"))
-	err := os.MkdirAll(folder, 0o755)
+	directory := filepath.Join(l.logs, l.report.section+"-"+time.Now().Format("150405"))
+	err := os.MkdirAll(directory, 0o755)
 	for _, peer := range l.mesh.Peers {
-		err = errors.Join(err, os.WriteFile(filepath.Join(folder, peer.Name+".log"), []byte(peer.Log()), 0o644))
+		err = errors.Join(err, os.WriteFile(filepath.Join(directory, peer.Name+".log"), []byte(peer.Log()), 0o644))
 	}
 	return err
 }
@@ -214,17 +214,17 @@ func (l *lab) pull(ctx context.Context, node int, via route, what image) error {
 	return client.Expect(ctx, what.tag, what.digest)
 }
 
-// wave is what it took for some nodes to pull at once.
-type wave struct {
+// rollout is what it took for some nodes to pull at once.
+type rollout struct {
 	seconds       float64 // until the last had the image
 	upstreamBytes float64 // on the wire
 	busy          float64 // percent of all the machine's cores
 }
 
-func (l *lab) wave(ctx context.Context, nodes []int, via route, what image) (wave, error) {
+func (l *lab) rollout(ctx context.Context, nodes []int, via route, what image) (rollout, error) {
 	before, err := l.upHost.Traffic()
 	if err != nil {
-		return wave{}, err
+		return rollout{}, err
 	}
 	spent, started := l.labCPU(), time.Now()
 	var pulls errgroup.Group
@@ -232,36 +232,36 @@ func (l *lab) wave(ctx context.Context, nodes []int, via route, what image) (wav
 		pulls.Go(func() error { return l.pull(ctx, node, via, what) })
 	}
 	if err := pulls.Wait(); err != nil {
-		return wave{}, err
+		return rollout{}, err
 	}
 	took := time.Since(started)
 	busy := 100 * (l.labCPU() - spent).Seconds() / took.Seconds() / float64(runtime.NumCPU())
 	after, err := l.upHost.Traffic()
-	return wave{took.Seconds(), float64(after.Sent - before.Sent), busy}, err
+	return rollout{took.Seconds(), float64(after.Sent - before.Sent), busy}, err
 }
 
 // cold pushes a new image and has the nodes pull it.
-func (l *lab) cold(ctx context.Context, nodes []int, via route, layers []int64) (wave, error) {
+func (l *lab) cold(ctx context.Context, nodes []int, via route, layers []int64) (rollout, error) {
 	what, err := l.push(ctx, layers...)
 	if err != nil {
-		return wave{}, err
+		return rollout{}, err
 	}
-	return l.wave(ctx, nodes, via, what)
+	return l.rollout(ctx, nodes, via, what)
 }
 
 // warm has one node pull a new image, and then measures all the others.
-func (l *lab) warm(ctx context.Context, via route, layers []int64) (wave, error) {
+func (l *lab) warm(ctx context.Context, via route, layers []int64) (rollout, error) {
 	const first = 0
 	what, err := l.push(ctx, layers...)
 	if err != nil {
-		return wave{}, err
+		return rollout{}, err
 	}
 	// That pull is not measured, so it need not wait for upstream's link.
 	if err := errors.Join(l.network.Shape(l.upHost, l.nodeRate), l.pull(ctx, first, via, what), l.network.Shape(l.upHost, l.upstreamRate)); err != nil {
-		return wave{}, err
+		return rollout{}, err
 	}
 	time.Sleep(2 * time.Second) // for a cache to announce what it has
-	return l.wave(ctx, l.allBut(first), via, what)
+	return l.rollout(ctx, l.allBut(first), via, what)
 }
 
 func (l *lab) allBut(nodes ...int) []int {

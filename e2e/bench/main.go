@@ -43,8 +43,8 @@ func run() error {
 	var b bench
 	pattern := flag.String("run", ".", "run the benchmarks whose names match this `pattern`")
 	output := flag.String("json", "", "also write the figures to this `file`")
-	flag.StringVar(&b.tools, "tools", "", "`folder` with spegel, and a containerd and ctr that it supports")
-	flag.StringVar(&b.logs, "logs", "", "keep each run's logs in this `folder`; KUIK_LOG_LEVEL=debug has peers log every blob")
+	flag.StringVar(&b.tools, "tools", "", "`directory` with spegel, and a containerd and ctr that it supports")
+	flag.StringVar(&b.logs, "logs", "", "keep each run's logs in this `directory`; KUIK_LOG_LEVEL=debug has peers log every blob")
 	flag.IntVar(&b.repeat, "repeat", 3, "runs of each timed row")
 	flag.IntVar(&b.rivalRepeat, "repeat-rivals", 1, "runs of the rows without kuik-mesh, which are slow; 0 skips them")
 	flag.Parse()

@@ -22,12 +22,12 @@ func (b *bench) miss(ctx context.Context) error {
 			if err != nil {
 				return err
 			}
-			through, err := l.wave(ctx, []int{i % l.nodes}, l.throughMesh, what)
+			through, err := l.rollout(ctx, []int{i % l.nodes}, l.throughMesh, what)
 			if err != nil {
 				return err
 			}
-			time.Sleep(200 * time.Millisecond) // or making its copies would slow the direct pull
-			straight, err := l.wave(ctx, []int{i % l.nodes}, direct, what)
+			time.Sleep(200 * time.Millisecond) // or making its replicas would slow the direct pull
+			straight, err := l.rollout(ctx, []int{i % l.nodes}, direct, what)
 			if err != nil {
 				return err
 			}

@@ -27,7 +27,7 @@ type goal struct {
 	AtLeast float64 `json:"atLeast,omitempty"`
 }
 
-func (g goal) verdict(value float64) string {
+func (g goal) result(value float64) string {
 	text, met := fmt.Sprintf("at most %g", g.AtMost), value <= g.AtMost
 	switch {
 	case g == goal{}:
@@ -88,7 +88,7 @@ func (r *report) print(to io.Writer) error {
 		if n := len(row.Samples); n > 1 {
 			spread = fmt.Sprintf("%.2f to %.2f, %d runs", slices.Min(row.Samples), slices.Max(row.Samples), n)
 		}
-		fmt.Fprintf(table, "  %s\t%.2f %s\t%s\t%s\n", row.Name, middle, row.Unit, spread, row.Goal.verdict(middle))
+		fmt.Fprintf(table, "  %s\t%.2f %s\t%s\t%s\n", row.Name, middle, row.Unit, spread, row.Goal.result(middle))
 	}
 	return table.Flush()
 }

@@ -55,17 +55,17 @@ func (b *bench) withoutPeers(ctx context.Context, shape layout, layers []int64, 
 
 func (b *bench) spegel(ctx context.Context, shape layout, layers []int64, limit limits) error {
 	if b.tools == "" {
-		b.report.skip("Spegel", "BENCH_TOOLS names no folder with spegel, containerd and ctr")
+		b.report.skip("Spegel", "BENCH_TOOLS names no directory with spegel, containerd and ctr")
 		return nil
 	}
 	via := func(int) string { return "127.0.0.1:5000" }
 	for _, row := range []struct {
 		name   string
 		faster float64
-		run    func(*lab) (wave, error)
+		run    func(*lab) (rollout, error)
 	}{
-		{"cold", 6, func(l *lab) (wave, error) { return l.cold(ctx, l.allBut(), via, layers) }},
-		{"warm", 4, func(l *lab) (wave, error) { return l.warm(ctx, via, layers) }},
+		{"cold", 6, func(l *lab) (rollout, error) { return l.cold(ctx, l.allBut(), via, layers) }},
+		{"warm", 4, func(l *lab) (rollout, error) { return l.warm(ctx, via, layers) }},
 	} {
 		err := b.repeated(ctx, b.rivalRepeat, shape, func(l *lab) error {
 			if err := l.startSpegel(ctx); err != nil {

@@ -70,7 +70,7 @@ func (b *bench) limits(ctx context.Context, shape layout, layers []int64) (limit
 	return limit, err
 }
 
-func (l *lab) coldAndWarm(ctx context.Context, who string, via route, layers []int64, limit limits, copies goal) (cold, warm wave, err error) {
+func (l *lab) coldAndWarm(ctx context.Context, who string, via route, layers []int64, limit limits, copies goal) (cold, warm rollout, err error) {
 	if cold, err = l.cold(ctx, l.allBut(), via, layers); err != nil {
 		return cold, warm, err
 	}

@@ -14,9 +14,9 @@ import (
 )
 
 // calm starts a mesh and measures a cold rollout to the nodes.
-func (l *lab) calm(ctx context.Context, nodes []int, flags ...string) (wave, error) {
+func (l *lab) calm(ctx context.Context, nodes []int, flags ...string) (rollout, error) {
 	if err := l.startMesh(ctx, nil, flags...); err != nil {
-		return wave{}, err
+		return rollout{}, err
 	}
 	calm, err := l.cold(ctx, nodes, l.throughMesh, dominantLayer(l.size))
 	if err == nil {
@@ -25,11 +25,11 @@ func (l *lab) calm(ctx context.Context, nodes []int, flags ...string) (wave, err
 	return calm, err
 }
 
-// waveBeside measures a cold rollout to all nodes but one, whose own pull begins lead earlier and is not waited for.
-func (l *lab) waveBeside(ctx context.Context, odd int, lead time.Duration, meanwhile func(context.Context)) (wave, error) {
+// rolloutBeside measures a cold rollout to all nodes but one, whose own pull begins lead earlier and is not waited for.
+func (l *lab) rolloutBeside(ctx context.Context, odd int, lead time.Duration, meanwhile func(context.Context)) (rollout, error) {
 	what, err := l.push(ctx, dominantLayer(l.size)...)
 	if err != nil {
-		return wave{}, err
+		return rollout{}, err
 	}
 	var beside sync.WaitGroup
 	defer beside.Wait()
@@ -38,7 +38,7 @@ func (l *lab) waveBeside(ctx context.Context, odd int, lead time.Duration, meanw
 	beside.Go(func() { _ = l.pull(ctx, odd, l.throughMesh, what) }) // cut short on purpose
 	time.Sleep(lead)
 	beside.Go(func() { meanwhile(ctx) })
-	return l.wave(ctx, l.allBut(odd), l.throughMesh, what)
+	return l.rollout(ctx, l.allBut(odd), l.throughMesh, what)
 }
 
 func percentMore(value, than float64) float64 { return (value/than - 1) * 100 }
@@ -59,7 +59,7 @@ func (b *bench) slowNode(ctx context.Context, shape layout) error {
 			if err := l.network.Shape(l.hosts[slow], l.nodeRate/10); err != nil {
 				return err
 			}
-			others, err := l.waveBeside(ctx, slow, order.lead, func(context.Context) {})
+			others, err := l.rolloutBeside(ctx, slow, order.lead, func(context.Context) {})
 			if err != nil {
 				return err
 			}
@@ -74,7 +74,7 @@ func (b *bench) slowNode(ctx context.Context, shape layout) error {
 	return nil
 }
 
-// parentDies kills, in mid-wave, the node that asked first and so heads every chain.
+// parentDies kills, in mid-rollout, the node that asked first and so heads every chain.
 func (b *bench) parentDies(ctx context.Context, shape layout) error {
 	const lead = 100 * time.Millisecond
 	return b.repeated(ctx, b.repeat, shape, func(l *lab) error {
@@ -82,7 +82,7 @@ func (b *bench) parentDies(ctx context.Context, shape layout) error {
 		if err != nil {
 			return err
 		}
-		others, err := l.waveBeside(ctx, 0, lead, func(ctx context.Context) {
+		others, err := l.rolloutBeside(ctx, 0, lead, func(ctx context.Context) {
 			select {
 			case <-time.After(time.Duration(0.4 * calm.seconds * float64(time.Second))):
 				l.mesh.Peers[0].Kill()
@@ -150,7 +150,7 @@ func (b *bench) duringRepair(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		// Node 0 pulled the images, and may have a surplus copy that would make repair needless.
+		// Node 0 pulled the images, and may have a surplus replica that would make repair needless.
 		victims := []int{0, slices.Index(l.mesh.Peers, l.mesh.Named(holders...)[len(holders)-1])}
 		survivors := l.allBut(victims...)
 		calm, err := l.cold(ctx, survivors, l.throughMesh, dominantLayer(l.size))
@@ -161,11 +161,11 @@ func (b *bench) duringRepair(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		time.Sleep(5 * time.Second) // for the calm image's own copies
+		time.Sleep(5 * time.Second) // for the calm image's own replicas
 		if err := l.killAndAwaitRepair(ctx, victims); err != nil {
 			return err
 		}
-		disturbed, err := l.wave(ctx, survivors, l.throughMesh, what)
+		disturbed, err := l.rollout(ctx, survivors, l.throughMesh, what)
 		if err != nil {
 			return err
 		}
@@ -182,7 +182,7 @@ func (b *bench) duringRepair(ctx context.Context) error {
 	})
 }
 
-// keep pulls new images on node 0 and waits for their copies. It returns the sorted holders of the last.
+// keep pulls new images on node 0 and waits for their replicas. It returns the sorted holders of the last.
 func (l *lab) keep(ctx context.Context, count int, size int64) (kept []image, holders []string, err error) {
 	for range count {
 		what, err := l.push(ctx, size)

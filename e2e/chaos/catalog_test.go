@@ -33,7 +33,7 @@ type entry struct {
 	// servedBy is the last peer in good order that served a pull of it.
 	servedBy string
 	servedAt time.Time
-	// settled is when it was first seen with all its copies, and holders who had them when last seen.
+	// settled is when it was first seen with all its replicas, and holders who had them when last seen.
 	settled time.Time
 	holders []string
 }
@@ -83,7 +83,7 @@ func (w *world) push(repository string, pinned bool, layers ...int64) entry {
 func moving(i int) string { return fmt.Sprint("moving/app", i) }
 func pinned(i int) string { return fmt.Sprint("pinned/app", i) }
 
-// stock gives every repository an image with all its copies, before any fault.
+// stock gives every repository an image with all its replicas, before any fault.
 func (w *world) stock(ctx context.Context) {
 	pins := api.PinSet{Owner: "chaos"}
 	for i := range movingTags + pinnedImages {

@@ -32,7 +32,7 @@ const (
 	replicas = 3
 	clients  = 8
 	diskSize = 512 << 20
-	// convergenceLimit is how long the mesh may take to merge and to restore its copies.
+	// convergenceLimit is how long the mesh may take to merge and to restore its replicas.
 	convergenceLimit = 90 * time.Second
 )
 
@@ -52,7 +52,7 @@ type world struct {
 }
 
 // TestChaos works in rounds. A round has overlapping faults on at most replicas-1 peers and
-// perhaps on upstream. The next begins when the faults are over and every image has its copies again.
+// perhaps on upstream. The next begins when the faults are over and every image has its replicas again.
 func TestChaos(t *testing.T) {
 	w := newWorld(t)
 	w.stock(t.Context())

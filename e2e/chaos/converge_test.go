@@ -15,7 +15,7 @@ import (
 )
 
 // converge waits until the peers all know each other, the pins are in force, and every image that once had all
-// its copies has them again, intact on disk. With all set, so must every other image that was pulled.
+// its replicas has them again, intact on disk. With all set, so must every other image that was pulled.
 func (w *world) converge(ctx context.Context, all bool) error {
 	if err := mesh.AwaitMembers(ctx, convergenceLimit, w.Peers); err != nil {
 		return err
@@ -72,7 +72,7 @@ func (w *world) audit(e entry, row api.Image) error {
 	return nil
 }
 
-// promised reports whether a peer served the image and has had no damage since, which might have taken the only copy.
+// promised reports whether a peer served the image and has had no damage since, which might have taken the only replica.
 func (w *world) promised(e entry) bool {
 	return e.servedBy != "" && !w.timeline.was(e.servedAt, e.servedBy, unsound)
 }

@@ -114,7 +114,7 @@ func (w *world) play(ctx context.Context, round int, faults []fault) {
 	playing.Wait()
 }
 
-// whileDead kills the victim, lets change at its folder, and starts it again. It owes pulls as soon as it says that it is ready.
+// whileDead kills the victim, lets change at its directory, and starts it again. It owes pulls as soon as it says that it is ready.
 func (w *world) whileDead(ctx context.Context, f fault, change func() error) error {
 	defer w.timeline.begin(down, f.victim.Name)()
 	f.victim.Kill()
@@ -159,7 +159,7 @@ func (w *world) partition(ctx context.Context, f fault) error {
 	return w.rejoined(ctx, f.victim)
 }
 
-// rejoined waits until the peer has the ear of all those that no other fault of the round can have taken.
+// rejoined waits until the peer gets responses from all those that no other fault of the round can have stopped.
 func (w *world) rejoined(ctx context.Context, peer *mesh.Peer) error {
 	return poll.Until(ctx, convergenceLimit, func(ctx context.Context) error {
 		alive, err := peer.Alive(ctx)
@@ -186,7 +186,7 @@ func (w *world) fillDisk(ctx context.Context, f fault) error {
 	return w.disks[f.victim].Free()
 }
 
-// wipe replaces the victim's disk. Until it has found the mesh, it knows of no copy.
+// wipe replaces the victim's disk. Until it has found the mesh, it knows of no replica.
 func (w *world) wipe(ctx context.Context, f fault) error {
 	return w.amnesia(ctx, f, func() error { return os.RemoveAll(f.victim.DataDir) })
 }

@@ -53,7 +53,7 @@ func (w *world) pullTag(ctx context.Context, peer *mesh.Peer, repository string)
 		return
 	}
 	if got.serial < floor.serial && !w.timeline.was(started, anybody, cutOff) && !w.timeline.was(started, peer.Name, down) {
-		w.violation("%s took %s back to %s, though %s had all its copies at %s", peer, repository, d, floor.Digest, floor.settled.Format(time.TimeOnly))
+		w.violation("%s moved %s back to %s, though %s had all its replicas at %s", peer, repository, d, floor.Digest, floor.settled.Format(time.TimeOnly))
 	}
 	w.pullImage(ctx, peer, got, started)
 }
@@ -75,18 +75,18 @@ func (w *world) judge(peer *mesh.Peer, image entry, started time.Time, err error
 	case err != nil && strings.HasSuffix(err.Error(), "wrong bytes"):
 		w.violation("%s served wrong bytes of %s@%s: %v", peer, image.Repository, image.Digest, err)
 	case err != nil && owed:
-		w.violation("%s failed a pull of %s@%s after %v (all copies before it: %t, on %v): %v",
+		w.violation("%s failed a pull of %s@%s after %v (all replicas before it: %t, on %v): %v",
 			peer, image.Repository, image.Digest, time.Since(started).Round(time.Millisecond), image.settledBy(started), image.holders, err)
 	}
 }
 
-// owes reports whether the peer was healthy and could reach a copy, from started until now.
+// owes reports whether the peer was healthy and could reach a replica, from started until now.
 func (w *world) owes(peer *mesh.Peer, image entry, started time.Time) bool {
 	switch {
 	case w.timeline.was(started, peer.Name, down):
 		return false
 	case w.timeline.was(started, peer.Name, cutOff):
-		// Its own copy is the only one that was in reach before, during and after the cut.
+		// Its own replica is the only one that was in reach before, during and after the cut.
 		return image.settledBy(started) && slices.Contains(image.holders, peer.Name)
 	case image.settledBy(started):
 		return true // faults never touch all the holders
@@ -95,7 +95,7 @@ func (w *world) owes(peer *mesh.Peer, image entry, started time.Time) bool {
 	}
 }
 
-// pullEverythingOffline shows that the copies which were counted can be read.
+// pullEverythingOffline shows that the replicas which were counted can be read.
 func (w *world) pullEverythingOffline(ctx context.Context) {
 	w.up.Fail(testregistry.Down)
 	for i, image := range w.catalog.where(func(e entry) bool { return !e.settled.IsZero() }) {

@@ -69,8 +69,8 @@ func (c *tally) summary() string {
 	}
 	return fmt.Sprintf(`faults: %d (%s)
 pulls that had to succeed: %d, of which %d failed; %s
-pulls on a peer that was lost meanwhile or had no copy in reach: %d, of which %d failed
-rounds: %d; from the last fault's end to all copies: %s
+pulls on a peer that was lost meanwhile or had no replica in reach: %d, of which %d failed
+rounds: %d; from the last fault's end to all replicas: %s
 broken promises: %d`,
 		c.totalFaults, strings.Join(kinds, ", "), len(c.owed), c.owedFailed, percentiles(c.owed),
 		c.excused, c.excusedFailed, len(c.convergence), percentiles(c.convergence), c.violations)

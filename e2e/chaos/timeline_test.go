@@ -16,8 +16,8 @@ const (
 	down condition = iota
 	// cutOff is a peer on the far side of a partition from upstream and most peers.
 	cutOff
-	// unsound is a peer with a damaged folder or a full disk. It owes its
-	// clients everything, but its copies cannot be counted on.
+	// unsound is a peer with a damaged directory or a full disk. It owes its
+	// clients everything, but its replicas cannot be counted on.
 	unsound
 	// failing is upstream.
 	failing
@@ -25,7 +25,7 @@ const (
 
 const anybody = ""
 
-type span struct {
+type period struct {
 	condition condition
 	subject   string
 	ended     time.Time // zero while it lasts
@@ -33,15 +33,15 @@ type span struct {
 
 // timeline remembers the faults, so that a finished pull can be judged by what happened during it.
 type timeline struct {
-	mu    sync.Mutex
-	spans []*span
+	mu      sync.Mutex
+	periods []*period
 }
 
 func (l *timeline) begin(c condition, subject string) (end func()) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	s := &span{condition: c, subject: subject}
-	l.spans = append(l.spans, s)
+	s := &period{condition: c, subject: subject}
+	l.periods = append(l.periods, s)
 	return func() {
 		l.mu.Lock()
 		defer l.mu.Unlock()
@@ -51,14 +51,14 @@ func (l *timeline) begin(c condition, subject string) (end func()) {
 
 // was reports whether the subject has been in one of the conditions at any moment since then.
 func (l *timeline) was(since time.Time, subject string, conditions ...condition) bool {
-	return l.any(func(s *span) bool {
+	return l.any(func(s *period) bool {
 		return slices.Contains(conditions, s.condition) && (subject == anybody || s.subject == subject) &&
 			(s.ended.IsZero() || s.ended.After(since))
 	})
 }
 
-func (l *timeline) any(matches func(*span) bool) bool {
+func (l *timeline) any(matches func(*period) bool) bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	return slices.ContainsFunc(l.spans, matches)
+	return slices.ContainsFunc(l.periods, matches)
 }

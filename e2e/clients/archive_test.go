@@ -21,7 +21,7 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/node/api"
 )
 
-// importArchive returns the only image of an archive, once its copies exist.
+// importArchive returns the only image of an archive, once its replicas exist.
 func importArchive(t *testing.T, peer *mesh.Peer, path string) api.Image {
 	t.Helper()
 	out, err := peer.Command(bounded(t), "import", path, "-o", "json")
@@ -97,9 +97,9 @@ func TestAnExportOfOnePlatformImportsIntoAMeshThatKeepsTwo(t *testing.T) {
 	require.NoError(t, err)
 	up.Kill()
 
-	whole, err := os.ReadFile(path)
+	complete, err := os.ReadFile(path)
 	require.NoError(t, err)
-	require.NoError(t, os.WriteFile(path+".cut", whole[:len(whole)/2], 0o600))
+	require.NoError(t, os.WriteFile(path+".cut", complete[:len(complete)/2], 0o600))
 	_, err = importer.Command(bounded(t), "import", path+".cut")
 	require.ErrorContains(t, err, "cut short")
 

@@ -30,10 +30,10 @@ type target struct {
 
 // client is a real program on a peer's host. Each call starts with nothing cached.
 type client interface {
-	// pull fetches a whole image by ":tag" or "@digest", and returns its digest.
-	pull(t *testing.T, from target, reference string, as login) (digest.Digest, error)
+	// pull fetches a complete image by ":tag" or "@digest", and returns its digest.
+	pull(t *testing.T, from target, reference string, as credential) (digest.Digest, error)
 	// blob fetches one blob from a repository that has the tag v1, and returns the digest of what came.
-	blob(t *testing.T, from target, d digest.Digest, as login) (digest.Digest, error)
+	blob(t *testing.T, from target, d digest.Digest, as credential) (digest.Digest, error)
 }
 
 type namedClient struct {
@@ -85,7 +85,7 @@ func startContainerd(t *testing.T, peer *mesh.Peer) *tools.Containerd {
 }
 
 // fetch runs a command of ctr in a new namespace, with the options and name that reach the image.
-func (c containerd) fetch(t *testing.T, command string, from target, reference string, as login) (namespace, image, output string, err error) {
+func (c containerd) fetch(t *testing.T, command string, from target, reference string, as credential) (namespace, image, output string, err error) {
 	t.Helper()
 	words := strings.Fields(command)
 	if as != anonymous {
@@ -103,7 +103,7 @@ func (c containerd) fetch(t *testing.T, command string, from target, reference s
 	return namespace, image, output, err
 }
 
-func (c containerd) pull(t *testing.T, from target, reference string, as login) (digest.Digest, error) {
+func (c containerd) pull(t *testing.T, from target, reference string, as credential) (digest.Digest, error) {
 	namespace, _, _, err := c.fetch(t, "content fetch", from, reference, as)
 	if err != nil {
 		return "", err
@@ -115,13 +115,13 @@ func (c containerd) pull(t *testing.T, from target, reference string, as login) 
 }
 
 // blob relies on containerd looking among the blobs for a digest that is no manifest.
-func (c containerd) blob(t *testing.T, from target, d digest.Digest, as login) (digest.Digest, error) {
+func (c containerd) blob(t *testing.T, from target, d digest.Digest, as credential) (digest.Digest, error) {
 	_, _, content, err := c.fetch(t, "content fetch-object", from, "@"+d.String(), as)
 	return digest.FromString(content), err
 }
 
 // pullAndRun returns what the image printed.
-func (c containerd) pullAndRun(t *testing.T, from target, reference string, as login) string {
+func (c containerd) pullAndRun(t *testing.T, from target, reference string, as credential) string {
 	t.Helper()
 	namespace, image, _, err := c.fetch(t, "images pull --snapshotter native", from, reference, as)
 	require.NoError(t, err)
@@ -130,8 +130,8 @@ func (c containerd) pullAndRun(t *testing.T, from target, reference string, as l
 	return printed
 }
 
-// runIn runs a program in the folder dir, which is also its home and has its only login.
-func runIn(t *testing.T, dir string, peer *mesh.Peer, as login, program string, words ...string) (string, error) {
+// runIn runs a program in the directory dir, which is also its home and has its only credential.
+func runIn(t *testing.T, dir string, peer *mesh.Peer, as credential, program string, words ...string) (string, error) {
 	t.Helper()
 	config := `{"auths":{}}`
 	if as != anonymous {
@@ -149,7 +149,7 @@ type crane struct {
 	binary string
 }
 
-func (c crane) pull(t *testing.T, from target, reference string, as login) (digest.Digest, error) {
+func (c crane) pull(t *testing.T, from target, reference string, as credential) (digest.Digest, error) {
 	dir := t.TempDir()
 	if _, err := runIn(t, dir, c.peer, as, c.binary, "pull", "--format", "oci", rewritten(c.peer, from)+reference, "layout"); err != nil {
 		return "", err
@@ -159,14 +159,14 @@ func (c crane) pull(t *testing.T, from target, reference string, as login) (dige
 	return digest.Parse(string(digest.DigestRegexp.Find(index)))
 }
 
-func (c crane) blob(t *testing.T, from target, d digest.Digest, as login) (digest.Digest, error) {
+func (c crane) blob(t *testing.T, from target, d digest.Digest, as credential) (digest.Digest, error) {
 	content, err := runIn(t, t.TempDir(), c.peer, as, c.binary, "blob", rewritten(c.peer, from)+"@"+d.String())
 	return digest.FromString(content), err
 }
 
 type skopeo struct{ peer *mesh.Peer }
 
-func (s skopeo) pull(t *testing.T, from target, reference string, as login) (digest.Digest, error) {
+func (s skopeo) pull(t *testing.T, from target, reference string, as credential) (digest.Digest, error) {
 	dir := t.TempDir()
 	_, err := runIn(t, dir, s.peer, as, "skopeo", "--insecure-policy", "copy", "--all", "--src-tls-verify=false",
 		"docker://"+rewritten(s.peer, from)+reference, "dir:copy")
@@ -176,7 +176,7 @@ func (s skopeo) pull(t *testing.T, from target, reference string, as login) (dig
 	return digestOfFile(t, filepath.Join(dir, "copy", "manifest.json")), nil
 }
 
-func (s skopeo) blob(t *testing.T, from target, d digest.Digest, as login) (digest.Digest, error) {
+func (s skopeo) blob(t *testing.T, from target, d digest.Digest, as credential) (digest.Digest, error) {
 	dir := t.TempDir()
 	_, err := runIn(t, dir, s.peer, as, "skopeo", "--insecure-policy", "layers", "--tls-verify=false",
 		"docker://"+rewritten(s.peer, from)+":v1", d.String())

@@ -27,10 +27,10 @@ type tenants struct {
 	private, public, merelyLists target
 }
 
-func TestAPrivateImageGoesOnlyToItsLogin(t *testing.T) {
+func TestAPrivateImageGoesOnlyToItsCredential(t *testing.T) {
 	_, hosts := mesh.Hosts(t, 5)
-	logins := startLoginService(t, hosts[0])
-	up, other := startUpstream(t, hosts[0], logins), startUpstream(t, hosts[1], nil)
+	tokens := startTokenService(t, hosts[0])
+	up, other := startUpstream(t, hosts[0], tokens), startUpstream(t, hosts[1], nil)
 	s := tenants{
 		secret: newProgram(t), open: newProgram(t),
 		private: target{up, "alice/app"}, public: target{up, "public/app"}, merelyLists: target{other, "lists/it"},
@@ -43,7 +43,7 @@ func TestAPrivateImageGoesOnlyToItsLogin(t *testing.T) {
 	other.deleteBlob(t, "lists/it", s.secret.secretLayer)
 	m := mesh.Run(t, mesh.Config{
 		Binary: peerBinary, Hosts: hosts[2:], PlainHTTP: []string{other.Address},
-		Flags: []string{"--registry-ca", logins.certFile, "--replicas", "2"},
+		Flags: []string{"--registry-ca", tokens.certFile, "--replicas", "2"},
 	})
 	first := m.Peers[0]
 
@@ -51,7 +51,7 @@ func TestAPrivateImageGoesOnlyToItsLogin(t *testing.T) {
 	_, err = first.AwaitHolders(t.Context(), 30*time.Second, s.secret.digest, 2)
 	require.NoError(t, err)
 	up.Kill()
-	require.NoError(t, logins.server.Close())
+	require.NoError(t, tokens.server.Close())
 	for _, peer := range m.Peers {
 		t.Run("offline on "+peer.Name, func(t *testing.T) { s.check(t, peer) })
 	}
@@ -101,14 +101,14 @@ func (s tenants) checkRefused(t *testing.T, c client) {
 			})
 		})
 	}
-	noImage := func(what string, from target, reference string, as login) {
+	noImage := func(what string, from target, reference string, as credential) {
 		refused(what, func(t *testing.T) (digest.Digest, error) { return c.pull(t, from, reference, as) })
 	}
-	noLayer := func(what string, from target, as login) {
+	noLayer := func(what string, from target, as credential) {
 		refused(what, func(t *testing.T) (digest.Digest, error) { return c.blob(t, from, s.secret.secretLayer, as) })
 	}
 	byDigest := "@" + s.secret.digest.String()
-	for who, as := range map[string]login{"no login": anonymous, "a wrong password": {alice.user, "guess"}, "another account": bob} {
+	for who, as := range map[string]credential{"no credential": anonymous, "a wrong password": {alice.user, "guess"}, "another account": bob} {
 		noImage("tag with "+who, s.private, ":v1", as)
 		noImage("manifest with "+who, s.private, byDigest, as)
 		noLayer("layer with "+who, s.private, as)

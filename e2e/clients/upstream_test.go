@@ -39,18 +39,18 @@ func TestMain(m *testing.M) { os.Exit(mesh.Main(m, &peerBinary)) }
 type upstream struct {
 	*tools.Registry
 	dir    string
-	logins *loginService // nil for plain HTTP without logins
+	tokens *tokenService // nil for plain HTTP without credentials
 	http   *http.Transport
 }
 
-func startUpstream(t *testing.T, host *netlab.Host, logins *loginService) *upstream {
+func startUpstream(t *testing.T, host *netlab.Host, tokens *tokenService) *upstream {
 	t.Helper()
-	u := &upstream{dir: filepath.Join(mesh.Dir(t), "registry"), logins: logins, http: &http.Transport{DialContext: host.DialContext}}
+	u := &upstream{dir: filepath.Join(mesh.Dir(t), "registry"), tokens: tokens, http: &http.Transport{DialContext: host.DialContext}}
 	t.Cleanup(u.http.CloseIdleConnections)
 	var settings []string
-	if logins != nil {
-		settings = logins.registrySettings()
-		cert, err := x509.ParseCertificate(logins.cert)
+	if tokens != nil {
+		settings = tokens.registrySettings()
+		cert, err := x509.ParseCertificate(tokens.cert)
 		require.NoError(t, err)
 		u.http.TLSClientConfig = &tls.Config{RootCAs: x509.NewCertPool()}
 		u.http.TLSClientConfig.RootCAs.AddCert(cert)
@@ -63,7 +63,7 @@ func startUpstream(t *testing.T, host *netlab.Host, logins *loginService) *upstr
 }
 
 func (u *upstream) url() string {
-	if u.logins == nil {
+	if u.tokens == nil {
 		return "http://" + u.Address
 	}
 	return "https://" + u.Address

@@ -86,7 +86,7 @@ func (m mixedMesh) awaitReplicas(image origin.Image) {
 
 func (m mixedMesh) privateImage() {
 	image := m.pushPrivate("private")
-	require.NoError(m.t, m.pull(m.Peers[0], image, login))
+	require.NoError(m.t, m.pull(m.Peers[0], image, credential))
 	m.awaitReplicas(image)
 	m.upstream.Fail(testregistry.Down)
 	for _, peer := range m.Peers {
@@ -152,7 +152,7 @@ func (m mixedMesh) otherCommands() {
 	m.succeed(m.from, peer, "drain", "--cancel")
 }
 
-// The peers of one version die one after the other with upstream down, so only repair can carry the images to the other version.
+// The peers of one version die one after the other with upstream down, so only repair can bring the images to the other version.
 func TestCompatRepairAcrossVersions(t *testing.T) {
 	version.EachDirection(t, func(t *testing.T, from, to version.Version) {
 		t.Parallel()
@@ -161,10 +161,10 @@ func TestCompatRepairAcrossVersions(t *testing.T) {
 		for _, peer := range dying {
 			require.NoError(t, peer.Start(t.Context()))
 		}
-		require.NoError(t, mesh.AwaitMembers(t.Context(), patience, dying))
+		require.NoError(t, mesh.AwaitMembers(t.Context(), waitTimeout, dying))
 		public, private := s.upstream.PushNew("public", "v1", mib), s.pushPrivate("private")
 		require.NoError(t, s.pull(dying[0], public, ""))
-		require.NoError(t, s.pull(dying[0], private, login))
+		require.NoError(t, s.pull(dying[0], private, credential))
 		images := []origin.Image{public, private}
 		for _, image := range images {
 			s.awaitListed(dying, image, heldBy(dying))
@@ -175,7 +175,7 @@ func TestCompatRepairAcrossVersions(t *testing.T) {
 		for i, peer := range dying {
 			peer.Kill()
 			alive := s.Peers[i+1:]
-			require.NoError(t, mesh.AwaitMembers(t.Context(), patience, alive))
+			require.NoError(t, mesh.AwaitMembers(t.Context(), waitTimeout, alive))
 			for _, image := range images {
 				s.awaitListed(alive, image, func(row api.Image) bool { return len(row.Holders) >= 2 })
 			}

@@ -47,7 +47,7 @@ func TestCompatSurfaceRunningPeer(t *testing.T) {
 			Flags: []string{"--replicas", "1"},
 		}).Peers[0]
 		o := observedPeer{t: t, found: surface.Surface{}, peer: peer, upstream: registries.At[registry]}
-		o.client = &http.Client{Transport: &http.Transport{DisableKeepAlives: true}, Timeout: patience}
+		o.client = &http.Client{Transport: &http.Transport{DisableKeepAlives: true}, Timeout: waitTimeout}
 		o.image = o.upstream.PushNew("app", "v1", 1000)
 		o.cli = recorder{
 			shell: newShell(t, netlab.Local()), found: o.found, binary: binary,
@@ -146,7 +146,7 @@ func (o observedPeer) recordFailingCommands() {
 	stranger.record("drain --cancel", "with a wrong secret")
 
 	o.upstream.Fail(testregistry.Hang)
-	o.cli.record("pull registry.example/other:v1 --timeout 200ms", "from a silent registry")
+	o.cli.record("pull registry.example/other:v1 --timeout 200ms", "from a registry that does not respond")
 	o.peer.Kill()
 	o.cli.record("images", "after the peer has stopped")
 }

@@ -21,7 +21,7 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/node/api"
 )
 
-const login = "alice:secret"
+const credential = "alice:secret"
 
 // scene is a registry and a mesh in which each peer has a version of its own.
 type scene struct {
@@ -47,20 +47,20 @@ func (s scene) name(image origin.Image) string {
 }
 
 func (s scene) pushPrivate(repository string) origin.Image {
-	s.upstream.Restrict(repository, login)
+	s.upstream.Restrict(repository, credential)
 	return s.upstream.PushNew(repository, "v1", mib)
 }
 
-func (s scene) pull(peer *mesh.Peer, image origin.Image, login string) error {
+func (s scene) pull(peer *mesh.Peer, image origin.Image, credential string) error {
 	client := peer.Client(s.upstream.Address(), image.Repository)
-	client.Login = login
+	client.Login = credential
 	return client.Expect(s.t.Context(), image.Tag, image.Digest)
 }
 
-// checkPrivate fails unless the peer serves the image to its login, and refuses its tag and its layer to others.
+// checkPrivate fails unless the peer serves the image to its credential, and refuses its tag and its layer to others.
 func (s scene) checkPrivate(peer *mesh.Peer, image origin.Image) {
 	s.t.Helper()
-	require.NoError(s.t, s.pull(peer, image, login), "through %s", peer)
+	require.NoError(s.t, s.pull(peer, image, credential), "through %s", peer)
 	for _, stranger := range []string{"", "alice:wrong"} {
 		client := peer.Client(s.upstream.Address(), image.Repository)
 		client.Login = stranger
@@ -99,7 +99,7 @@ func (s scene) awaitListed(peers []*mesh.Peer, image origin.Image, wanted func(a
 				row = listed.Images[i]
 			}
 			if len(listed.Silent) > 0 || !wanted(row) {
-				return fmt.Errorf("%s lists %s as %+v, with %v silent", peer, image.Repository, row, listed.Silent)
+				return fmt.Errorf("%s lists %s as %+v, with no response from %v", peer, image.Repository, row, listed.Silent)
 			}
 			return nil
 		})
@@ -122,7 +122,7 @@ func pinnedWith(replicas int) func(api.Image) bool {
 func (s scene) restart(peer *mesh.Peer, v version.Version) {
 	s.t.Helper()
 	require.NoError(s.t, peer.Process().Signal(syscall.SIGTERM))
-	require.NoError(s.t, peer.Process().Wait(patience))
+	require.NoError(s.t, peer.Process().Wait(waitTimeout))
 	peer.Binary = v.Program("kuik-peer")
 	require.NoError(s.t, s.Start(s.t.Context()))
 	s.awaitVersion(peer, v)

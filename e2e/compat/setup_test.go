@@ -21,8 +21,8 @@ import (
 
 const (
 	mib = 1 << 20
-	// patience is far longer than any step takes.
-	patience = time.Minute
+	// waitTimeout is far longer than any step takes.
+	waitTimeout = time.Minute
 )
 
 // compareSurfaces observes each release and the checkout in the same way, and fails for what was removed or changed.
@@ -34,7 +34,7 @@ func compareSurfaces(t *testing.T, observe func(t *testing.T, observed, release 
 
 func await(t *testing.T, check func(context.Context) error) {
 	t.Helper()
-	require.NoError(t, poll.Until(t.Context(), patience, check))
+	require.NoError(t, poll.Until(t.Context(), waitTimeout, check))
 }
 
 // shell runs programs in an empty home directory, with no variables but those given.
@@ -68,7 +68,7 @@ func (s shell) command(ctx context.Context, program string, arguments ...string)
 
 func (s shell) run(program string, arguments ...string) result {
 	s.t.Helper()
-	ctx, cancel := context.WithTimeout(s.t.Context(), patience)
+	ctx, cancel := context.WithTimeout(s.t.Context(), waitTimeout)
 	defer cancel()
 	var stdout, stderr bytes.Buffer
 	cmd := s.command(ctx, program, arguments...)

@@ -35,7 +35,7 @@ func (s scene) store(v version.Version, peer *mesh.Peer, prefix string) stored {
 		evicted: s.upstream.PushNew(prefix+"/evicted", "v1", 1000),
 	}
 	s.succeed(v, peer, "pull", s.name(images.pinned), "--pin", "--replicas", strconv.Itoa(len(s.Peers)))
-	require.NoError(s.t, s.pull(peer, images.private, login))
+	require.NoError(s.t, s.pull(peer, images.private, credential))
 	s.succeed(v, peer, "pull", s.name(images.evicted))
 	s.succeed(v, peer, "evict", s.name(images.evicted))
 	s.awaitListed(s.Peers, images.private, heldBy(s.Peers))
@@ -122,7 +122,7 @@ func TestCompatHandover(t *testing.T) {
 		layer := image.Layers[0]
 		gate := s.upstream.Hold(layer, 4*mib)
 		defer gate.Release()
-		ctx, cancel := context.WithTimeout(t.Context(), 2*patience)
+		ctx, cancel := context.WithTimeout(t.Context(), 2*waitTimeout)
 		defer cancel()
 		response, err := peer.Client(s.upstream.Address(), image.Repository).OpenBlob(ctx, layer)
 		require.NoError(t, err)
@@ -139,7 +139,7 @@ func TestCompatHandover(t *testing.T) {
 		_, err = io.Copy(verifier, response)
 		assert.NoError(t, err, "the response that was in flight")
 		assert.True(t, verifier.Verified(), "the response that was in flight has wrong bytes")
-		assert.NoError(t, predecessor.Wait(patience), "the exit status of the replaced process")
+		assert.NoError(t, predecessor.Wait(waitTimeout), "the exit status of the replaced process")
 		stopPulling()
 
 		s.upstream.Fail(testregistry.Down)

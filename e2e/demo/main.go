@@ -21,8 +21,8 @@ import (
 )
 
 const (
-	mib      = 1 << 20
-	patience = time.Minute
+	mib         = 1 << 20
+	waitTimeout = time.Minute
 )
 
 type demo struct {
@@ -74,7 +74,7 @@ func run(ctx context.Context) error {
 	}{
 		{"Start a registry, and nine peers in three zones", d.start},
 		{"Pull a new image on two peers at once", d.rollOut},
-		{"The mesh keeps a copy in each zone", d.replicate},
+		{"The mesh keeps a replica in each zone", d.replicate},
 		{"Kill the registry, and holders until only two are left", d.kill},
 		{"The mesh repairs itself", d.repair},
 		{"Pull by tag on a peer that has never seen the image", d.pullAgain},
@@ -113,7 +113,7 @@ func (d *demo) start(ctx context.Context) error {
 }
 
 func (d *demo) pull(ctx context.Context, peer *mesh.Peer) error {
-	ctx, cancel := context.WithTimeout(ctx, patience)
+	ctx, cancel := context.WithTimeout(ctx, waitTimeout)
 	defer cancel()
 	started := time.Now()
 	if err := peer.Client(d.upstream.Address(), d.image.Repository).Expect(ctx, d.image.Tag, d.image.Digest); err != nil {
@@ -145,7 +145,7 @@ func (d *demo) rollOut(ctx context.Context) error {
 func (d *demo) alive() []*mesh.Peer { return d.Except(d.killed...) }
 
 func (d *demo) awaitEveryZone(ctx context.Context) error {
-	return poll.Until(ctx, patience, func(ctx context.Context) error {
+	return poll.Until(ctx, waitTimeout, func(ctx context.Context) error {
 		listed, err := d.alive()[0].API.Images(ctx)
 		d.holders = d.Named(mesh.Holders(listed, d.image.Digest)...)
 		if err == nil && mesh.CountZones(d.holders) < 3 {
@@ -156,7 +156,7 @@ func (d *demo) awaitEveryZone(ctx context.Context) error {
 }
 
 func (d *demo) replicate(ctx context.Context) error {
-	// A copy still on its way would later pass for the repair.
+	// A replica still on its way would later pass for the repair.
 	for before := -1; before != len(d.holders); {
 		before = len(d.holders)
 		time.Sleep(time.Second)
@@ -181,7 +181,7 @@ func (d *demo) kill(context.Context) error {
 
 func (d *demo) repair(ctx context.Context) error {
 	started := time.Now()
-	names, err := d.alive()[0].AwaitHolders(ctx, patience, d.image.Digest, 3)
+	names, err := d.alive()[0].AwaitHolders(ctx, waitTimeout, d.image.Digest, 3)
 	if err != nil {
 		return err
 	}

@@ -26,7 +26,7 @@ func TestAFullDiskFailsNoPull(t *testing.T) {
 	require.NoError(t, s.pull(ctx, peer, s.up.PushNew(repository, "larger-than-the-disk", 48*mib)))
 	earlier := s.up.PushNew(repository, "earlier", mib)
 	require.NoError(t, s.pull(ctx, peer, earlier))
-	_, err := peer.AwaitHolders(ctx, patience, earlier.Digest, 1)
+	_, err := peer.AwaitHolders(ctx, waitTimeout, earlier.Digest, 1)
 	require.NoError(t, err)
 
 	require.NoError(t, disk.Fill())
@@ -41,11 +41,11 @@ func TestAFullDiskFailsNoPull(t *testing.T) {
 	require.NoError(t, disk.Free())
 	later := s.up.PushNew(repository, "later", 4*mib)
 	require.NoError(t, s.pull(ctx, peer, later))
-	_, err = peer.AwaitHolders(ctx, patience, later.Digest, 1)
+	_, err = peer.AwaitHolders(ctx, waitTimeout, later.Digest, 1)
 	assert.NoError(t, err, "caching resumes")
 }
 
-func TestADiskThatFillsInMidBlobFailsNoPullOfTheWave(t *testing.T) {
+func TestADiskThatFillsInMidBlobFailsNoPullOfTheRollout(t *testing.T) {
 	const size = 16 * mib
 	s := prepare(t, netlab.Local(), mesh.Config{Hosts: mesh.Loopback(3), Flags: []string{"--max-size", "1GiB"}})
 	disk := mesh.OwnDisk(t, s.Peers[0], 64*mib)
@@ -78,7 +78,7 @@ func TestCopiesPassOverAPeerWithAFullDisk(t *testing.T) {
 		require.NoError(t, s.pull(ctx, s.Peers[0], images[i]))
 	}
 	for _, image := range images {
-		holders, err := s.Peers[0].AwaitHolders(ctx, patience, image.Digest, 3)
+		holders, err := s.Peers[0].AwaitHolders(ctx, waitTimeout, image.Digest, 3)
 		require.NoError(t, err)
 		assert.NotContains(t, holders, full.Name)
 	}

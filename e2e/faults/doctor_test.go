@@ -26,7 +26,7 @@ func TestDoctorNamesThePortThatAFirewallCloses(t *testing.T) {
 	assert.Contains(t, out, "all open, both ways, with 2 of 2 other peers")
 	assert.Regexp(t, `ok +endpoint`, out)
 
-	// Gossip still passes, so the mesh looks whole.
+	// Gossip still passes, so the mesh looks healthy.
 	blobs := int(netip.MustParseAddrPort(s.Peers[2].MeshAddress).Port()) + 2
 	require.NoError(t, s.Peers[2].Host.Block(blobs))
 	for peer, direction := range map[int]string{0: "from this peer to n2", 2: "to this peer from n0, n1"} {

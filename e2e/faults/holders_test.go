@@ -30,12 +30,12 @@ func TestEveryPeerFindsAnImageASecondAfterItsPull(t *testing.T) {
 	}
 }
 
-// Each zone in turn has the only holder left. The peer that first pulled may have a fourth copy, and loses it too.
+// Each zone in turn has the only holder left. The peer that first pulled may have a fourth replica, and loses it too.
 func TestNinePeersLoseAnyTwoOfThreeHolders(t *testing.T) {
 	for _, zone := range threeZones {
 		t.Run("the survivor is in zone "+zone, func(t *testing.T) {
 			s := onLoopback(t, 9, threeZones, "--repair-delay", "1s")
-			// Pulls make copies of their own, so repair is seen on an image that nobody pulls.
+			// Pulls make replicas of their own, so repair is seen on an image that nobody pulls.
 			idle, idleHolders := s.replicated(t, "idle", mib)
 			image, holders := s.replicated(t, "wanted", 8*mib, mib)
 			s.up.Fail(testregistry.Down)
@@ -56,7 +56,7 @@ func TestNinePeersLoseAnyTwoOfThreeHolders(t *testing.T) {
 			}
 			repaired, err := survivor.AwaitHolders(t.Context(), 30*time.Second-time.Since(killed), idle.Digest, 3)
 			require.NoError(t, err)
-			t.Logf("three copies again after %v", time.Since(killed).Round(100*time.Millisecond))
+			t.Logf("three replicas again after %v", time.Since(killed).Round(100*time.Millisecond))
 			for _, holder := range s.Named(repaired...) {
 				assert.True(t, holder.Running(), "%s is dead, and counted", holder)
 				assert.NoError(t, holder.CheckBlob(idle.Layers[0]))
@@ -70,7 +70,7 @@ func TestFrozenHoldersCostAPullUnderThreeSeconds(t *testing.T) {
 	for round := range 3 {
 		t.Run(fmt.Sprint("holder ", round, " is left"), func(t *testing.T) {
 			s.up.Fail(testregistry.Healthy)
-			require.NoError(t, mesh.AwaitMembers(t.Context(), patience, s.Peers))
+			require.NoError(t, mesh.AwaitMembers(t.Context(), waitTimeout, s.Peers))
 			image, holders := s.replicated(t, fmt.Sprint("v", round), 4*mib, mib, mib)
 			s.up.Fail(testregistry.Down)
 			for i, holder := range holders {

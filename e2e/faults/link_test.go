@@ -98,7 +98,7 @@ func TestBackgroundFetchingLeavesRoomOnTheLink(t *testing.T) {
 	share := float64(traffic.Sent) * 8 / time.Since(began).Seconds() / (linkMbit * 1e6)
 	t.Logf("the fetch took %.0f%% of the link", 100*share)
 	assert.Less(t, share, 0.5)
-	_, err = s.Peers[1].AwaitHolders(t.Context(), patience, image.Digest, 3)
+	_, err = s.Peers[1].AwaitHolders(t.Context(), waitTimeout, image.Digest, 3)
 	require.NoError(t, err)
 	assert.LessOrEqual(t, s.up.Counts().BlobBytes, image.Size)
 }

@@ -40,7 +40,7 @@ func TestBothSidesOfAPartitionServeAndThenMerge(t *testing.T) {
 		assert.NoError(t, s.pull(ctx, peer, old))
 	}
 	for _, side := range [][]*mesh.Peer{island, mainland} {
-		require.NoError(t, mesh.AwaitMembers(ctx, patience, side))
+		require.NoError(t, mesh.AwaitMembers(ctx, waitTimeout, side))
 	}
 	apart := time.Now()
 	for _, side := range [][]*mesh.Peer{island, mainland} {
@@ -51,7 +51,7 @@ func TestBothSidesOfAPartitionServeAndThenMerge(t *testing.T) {
 	// Each side writes something that the other cannot hear of.
 	moved := s.up.PushNew(repository, "prod", mib)
 	require.NoError(t, s.pull(ctx, mainland[0], moved))
-	_, err := mainland[0].AwaitHolders(ctx, patience, moved.Digest, 3)
+	_, err := mainland[0].AwaitHolders(ctx, waitTimeout, moved.Digest, 3)
 	require.NoError(t, err)
 	pin := api.Pin{Image: s.up.Address() + "/" + repository + "@" + old.Digest.String(), Copies: api.AllPeers}
 	_, err = island[0].API.SetPins(ctx, api.PinSet{Owner: "island", Pins: []api.Pin{pin}})
@@ -62,13 +62,13 @@ func TestBothSidesOfAPartitionServeAndThenMerge(t *testing.T) {
 
 	require.NoError(t, network.Heal(cut...))
 	healed := time.Now()
-	require.NoError(t, mesh.AwaitMembers(ctx, patience, s.Peers))
+	require.NoError(t, mesh.AwaitMembers(ctx, waitTimeout, s.Peers))
 	t.Logf("merged after %v", time.Since(healed).Round(100*time.Millisecond))
 	for _, peer := range s.Peers {
 		assert.NoError(t, s.pull(ctx, peer, moved), "the tag went back")
 	}
 	for _, peer := range s.Peers {
-		assert.NoError(t, poll.Until(ctx, patience, func(ctx context.Context) error {
+		assert.NoError(t, poll.Until(ctx, waitTimeout, func(ctx context.Context) error {
 			pins, err := peer.API.Pins(ctx)
 			if err == nil && !slices.ContainsFunc(pins.Sets, func(set api.PinSet) bool { return slices.Contains(set.Pins, pin) }) {
 				return fmt.Errorf("%s has not heard of the island's pin", peer)
@@ -76,6 +76,6 @@ func TestBothSidesOfAPartitionServeAndThenMerge(t *testing.T) {
 			return err
 		}))
 	}
-	_, err = mainland[0].AwaitHolders(ctx, patience, old.Digest, len(s.Peers))
+	_, err = mainland[0].AwaitHolders(ctx, waitTimeout, old.Digest, len(s.Peers))
 	assert.NoError(t, err)
 }

@@ -49,7 +49,7 @@ func TestSIGTERMFinishesTheResponsesUnderWay(t *testing.T) {
 	assert.NoError(t, <-own)
 	assert.NoError(t, <-child)
 	assert.NoError(t, leaving.Process().Wait(30*time.Second), "the exit status")
-	assert.NoError(t, mesh.AwaitMembers(t.Context(), patience, []*mesh.Peer{staying}))
+	assert.NoError(t, mesh.AwaitMembers(t.Context(), waitTimeout, []*mesh.Peer{staying}))
 }
 
 func TestTheMeshComesBackFromAPowerCutWithoutItsSeeds(t *testing.T) {
@@ -66,7 +66,7 @@ func TestTheMeshComesBackFromAPowerCutWithoutItsSeeds(t *testing.T) {
 	for _, peer := range slices.Backward(rest) {
 		require.NoError(t, peer.Start(t.Context()))
 	}
-	require.NoError(t, mesh.AwaitMembers(t.Context(), patience, rest))
+	require.NoError(t, mesh.AwaitMembers(t.Context(), waitTimeout, rest))
 	for _, peer := range rest {
 		assert.NoError(t, s.pull(t.Context(), peer, image))
 	}

@@ -24,7 +24,7 @@ import (
 )
 
 func TestTheSecretChangesWithoutAFailedPullOrALostGrant(t *testing.T) {
-	const login = "alice:her-password"
+	const credential = "alice:her-password"
 	ctx := t.Context()
 	s := prepare(t, netlab.Local(), mesh.Config{Hosts: mesh.Loopback(4), Flags: []string{"--replicas", "1"}})
 	old, fresh := secret.Generate(), secret.Generate()
@@ -34,13 +34,13 @@ func TestTheSecretChangesWithoutAFailedPullOrALostGrant(t *testing.T) {
 	}
 	require.NoError(t, s.Start(ctx))
 	private := s.up.PushNew("alice/app", "v1", mib)
-	s.up.Restrict(private.Repository, login)
+	s.up.Restrict(private.Repository, credential)
 	pullPrivate := func(peer *mesh.Peer, as string) error {
 		client := peer.Client(s.up.Address(), private.Repository)
 		client.Login = as
 		return client.Expect(ctx, private.Tag, private.Digest)
 	}
-	require.NoError(t, pullPrivate(s.Peers[0], login))
+	require.NoError(t, pullPrivate(s.Peers[0], credential))
 
 	loading, stop := context.WithCancel(ctx)
 	var load sync.WaitGroup
@@ -52,7 +52,7 @@ func TestTheSecretChangesWithoutAFailedPullOrALostGrant(t *testing.T) {
 		for _, peer := range s.Peers {
 			awaited := strings.Count(peer.Log(), secretChanged) + 1
 			require.NoError(t, peer.WriteSecret(step))
-			require.NoError(t, poll.Until(ctx, patience, func(context.Context) error {
+			require.NoError(t, poll.Until(ctx, waitTimeout, func(context.Context) error {
 				if strings.Count(peer.Log(), secretChanged) < awaited {
 					return fmt.Errorf("%s has not logged %q", peer, secretChanged)
 				}
@@ -60,7 +60,7 @@ func TestTheSecretChangesWithoutAFailedPullOrALostGrant(t *testing.T) {
 			}))
 			// The peers now disagree. The round under way may have begun earlier, so wait for the one after it.
 			awaitedRounds := rounds.Load() + 2
-			require.NoError(t, poll.Until(ctx, patience, func(context.Context) error {
+			require.NoError(t, poll.Until(ctx, waitTimeout, func(context.Context) error {
 				if rounds.Load() < awaitedRounds {
 					return errors.New("the pulls have stalled")
 				}
@@ -80,7 +80,7 @@ func TestTheSecretChangesWithoutAFailedPullOrALostGrant(t *testing.T) {
 	s.Peers[3].Kill()
 	require.NoError(t, s.Start(ctx))
 	for _, peer := range s.Peers {
-		assert.NoError(t, pullPrivate(peer, login), "on %s", peer)
+		assert.NoError(t, pullPrivate(peer, credential), "on %s", peer)
 		assert.Error(t, pullPrivate(peer, "alice:guess"), "on %s", peer)
 	}
 }
@@ -101,7 +101,7 @@ func (s scene) keepCrossingPeers(ctx context.Context, t *testing.T, rounds *atom
 		image := s.up.PushNew(repository, fmt.Sprint("v", n), 256<<10)
 		assert.NoError(t, s.pull(t.Context(), s.Peers[n%len(s.Peers)], image))
 		for _, peer := range s.Peers {
-			assert.NoError(t, peer.AwaitImages(t.Context(), patience, image.Digest))
+			assert.NoError(t, peer.AwaitImages(t.Context(), waitTimeout, image.Digest))
 		}
 		s.up.DeleteImage(repository, image.Image)
 		for _, peer := range s.Peers {
@@ -120,16 +120,16 @@ func TestAPeerWithAnotherSecretGetsNothing(t *testing.T) {
 	for _, peer := range s.Peers {
 		require.NoError(t, peer.Start(ctx))
 	}
-	require.NoError(t, mesh.AwaitMembers(ctx, patience, members))
+	require.NoError(t, mesh.AwaitMembers(ctx, waitTimeout, members))
 	image := s.up.PushNew(repository, "v1", mib)
 	require.NoError(t, s.pull(ctx, members[0], image))
-	require.NoError(t, members[1].AwaitImages(ctx, patience, image.Digest))
+	require.NoError(t, members[1].AwaitImages(ctx, waitTimeout, image.Digest))
 	s.up.Fail(testregistry.Down)
 
 	assert.NoError(t, s.pull(ctx, members[1], image))
 	assert.Error(t, s.pull(ctx, stranger, image))
 	assert.Error(t, stranger.Client(s.up.Address(), repository).Blob(ctx, image.Layers[0]))
-	assert.NoError(t, poll.Until(ctx, patience, func(context.Context) error {
+	assert.NoError(t, poll.Until(ctx, waitTimeout, func(context.Context) error {
 		if !strings.Contains(stranger.Log(), "different mesh secret") {
 			return errors.New("the stranger's log does not say why it is alone")
 		}

@@ -20,8 +20,8 @@ import (
 const (
 	mib        = 1 << 20
 	repository = "team/app"
-	// patience bounds the waits for which nothing is promised.
-	patience = time.Minute
+	// waitTimeout bounds the waits for which nothing is promised.
+	waitTimeout = time.Minute
 )
 
 var (
@@ -57,7 +57,7 @@ func onLoopback(t *testing.T, n int, zones []string, flags ...string) scene {
 
 // pull pulls an image by its tag, and fails unless exactly that image comes.
 func (s scene) pull(ctx context.Context, peer *mesh.Peer, image origin.Image) error {
-	ctx, cancel := context.WithTimeout(ctx, patience)
+	ctx, cancel := context.WithTimeout(ctx, waitTimeout)
 	defer cancel()
 	if err := peer.Client(s.up.Address(), image.Repository).Expect(ctx, image.Tag, image.Digest); err != nil {
 		return fmt.Errorf("pulling %s on %s: %w", image.Tag, peer.Name, err)
@@ -85,7 +85,7 @@ func (s scene) background(t *testing.T, peer *mesh.Peer, image origin.Image) <-c
 // awaitSent waits until upstream has sent this many blob bytes in all.
 func (s scene) awaitSent(t *testing.T, bytes int64) {
 	t.Helper()
-	require.NoError(t, poll.Until(t.Context(), patience, func(context.Context) error {
+	require.NoError(t, poll.Until(t.Context(), waitTimeout, func(context.Context) error {
 		if sent := s.up.Counts().BlobBytes; sent < bytes {
 			return fmt.Errorf("upstream has sent %d bytes, not %d", sent, bytes)
 		}
@@ -99,7 +99,7 @@ func (s scene) replicated(t *testing.T, tag string, layers ...int64) (origin.Ima
 	image := s.up.PushNew(repository, tag, layers...)
 	require.NoError(t, s.pull(t.Context(), s.Peers[0], image))
 	var holders []*mesh.Peer
-	require.NoError(t, poll.Until(t.Context(), patience, func(ctx context.Context) error {
+	require.NoError(t, poll.Until(t.Context(), waitTimeout, func(ctx context.Context) error {
 		listed, err := s.Peers[0].API.Images(ctx)
 		holders = s.Named(mesh.Holders(listed, image.Digest)...)
 		if err == nil && mesh.CountZones(holders) < 3 {

@@ -36,9 +36,9 @@ func TestABadStartStopsWithItsCause(t *testing.T) {
 		wordsWanted []string
 	}{
 		{"unknown flag", []string{"--replica", "3"}, nil, []string{"--replica"}},
-		{"no copies", []string{"--replicas", "0"}, nil, []string{"--replicas"}},
+		{"no replicas", []string{"--replicas", "0"}, nil, []string{"--replicas"}},
 		{"size", []string{"--max-size", "plenty"}, nil, []string{"--max-size", "plenty", "%"}},
-		{"share over the whole", []string{"--max-size", "150%"}, nil, []string{"--max-size", "150%"}},
+		{"share over 100%", []string{"--max-size", "150%"}, nil, []string{"--max-size", "150%"}},
 		{"duration", []string{"--expiry", "soon"}, nil, []string{"--expiry", "soon"}},
 		{"negative duration", []string{"--repair-delay=-1s"}, nil, []string{"--repair-delay"}},
 		{"bad variable", nil, []string{"KUIK_TAG_TTL=never"}, []string{"KUIK_TAG_TTL", "never"}},
@@ -52,10 +52,10 @@ func TestABadStartStopsWithItsCause(t *testing.T) {
 		{"endpoint in use", []string{"--listen", running.Endpoint}, nil, []string{running.Endpoint, "in use", "--listen"}},
 		{"status port in use", []string{"--status-listen", running.StatusAddress}, nil, []string{running.StatusAddress, "in use", "--status-listen"}},
 		{"mesh port in use", []string{"--mesh-listen", running.MeshAddress}, nil, []string{"in use", "--mesh-listen"}},
-		{"folder that is a file", []string{"--data-dir", plainFile}, nil, []string{plainFile, "--data-dir"}},
-		{"folder that cannot be made", []string{"--data-dir", plainFile + "/below"}, nil, []string{plainFile, "--data-dir"}},
-		{"folder of another peer", []string{"--data-dir", running.DataDir}, nil, []string{running.DataDir, "another", "--data-dir"}},
-		{"folder of a later version", []string{"--data-dir", future}, nil, []string{future, "format"}},
+		{"directory that is a file", []string{"--data-dir", plainFile}, nil, []string{plainFile, "--data-dir"}},
+		{"directory that cannot be made", []string{"--data-dir", plainFile + "/below"}, nil, []string{plainFile, "--data-dir"}},
+		{"directory of another peer", []string{"--data-dir", running.DataDir}, nil, []string{running.DataDir, "another", "--data-dir"}},
+		{"directory of a later version", []string{"--data-dir", future}, nil, []string{future, "format"}},
 	} {
 		t.Run(c.name, func(t *testing.T) {
 			ctx, cancel := context.WithTimeout(t.Context(), 20*time.Second)

@@ -31,9 +31,9 @@ import (
 )
 
 const (
-	hub      = "hub.example"
-	mib      = 1 << 20
-	patience = time.Minute
+	hub         = "hub.example"
+	mib         = 1 << 20
+	waitTimeout = time.Minute
 )
 
 var peerBinary string
@@ -93,10 +93,10 @@ func startPrometheus(t *testing.T, peers []*mesh.Peer) prometheus {
 // await waits until a query has a result, and returns its first value.
 func (p prometheus) await(query string) (value float64) {
 	p.Helper()
-	require.NoError(p, poll.Until(p.Context(), patience, func(ctx context.Context) error {
+	require.NoError(p, poll.Until(p.Context(), waitTimeout, func(ctx context.Context) error {
 		result, _, _, err := p.api.Query(ctx, query, time.Now())
 		if err != nil {
-			return fmt.Errorf("%w: %s: %w", poll.ErrHopeless, query, err)
+			return fmt.Errorf("%w: %s: %w", poll.ErrPermanent, query, err)
 		}
 		samples, _ := result.(model.Vector)
 		if len(samples) == 0 {

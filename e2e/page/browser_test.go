@@ -59,7 +59,7 @@ func open(t testing.TB, url string) tab {
 
 func (b tab) do(steps ...chromedp.Action[chromedp.Void]) {
 	b.Helper()
-	ctx, cancel := context.WithTimeout(b.ctx, patience)
+	ctx, cancel := context.WithTimeout(b.ctx, waitTimeout)
 	defer cancel()
 	require.NoError(b, chromedp.Do(ctx, steps...))
 }
@@ -99,7 +99,7 @@ func (b tab) texts(selector string) []string {
 // await waits until what matches shows all the phrases.
 func (b tab) await(selector string, phrases ...string) {
 	b.Helper()
-	require.NoError(b, poll.Until(b.ctx, patience, func(context.Context) error {
+	require.NoError(b, poll.Until(b.ctx, waitTimeout, func(context.Context) error {
 		shown := strings.Join(b.texts(selector), "\n")
 		for _, phrase := range phrases {
 			if !strings.Contains(shown, phrase) {
@@ -154,9 +154,9 @@ func (b tab) inspect(state string) {
 
 func (b tab) photograph(name string) {
 	b.Helper()
-	if folder := os.Getenv("E2E_SCREENSHOTS"); folder != "" {
+	if directory := os.Getenv("E2E_SCREENSHOTS"); directory != "" {
 		picture, err := chromedp.Run(b.ctx, chromedp.FullScreenshot(100))
 		require.NoError(b, err)
-		require.NoError(b, os.WriteFile(filepath.Join(folder, name+".png"), picture, 0o600))
+		require.NoError(b, os.WriteFile(filepath.Join(directory, name+".png"), picture, 0o600))
 	}
 }

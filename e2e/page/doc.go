@@ -1,4 +1,4 @@
 // Package page tests the status page in Chromium, against real peers.
 //
-// With E2E_SCREENSHOTS=FOLDER the tests leave there a picture of each state.
+// With E2E_SCREENSHOTS=DIRECTORY the tests leave there a picture of each state.
 package page

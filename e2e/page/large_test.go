@@ -48,11 +48,11 @@ func largeMesh(t testing.TB) string {
 			Name: fmt.Sprintf("%s/team-%d/app-%d:v%d", ours, i%200, i/10, i%10), Digest: digest.FromString(fmt.Sprint(i)).String(), Wanted: 3,
 			Size: random.Int64N(1 << 30), Pinned: true, PinnedBy: []string{fmt.Sprint("namespace/team-", i%200)}, LastUsed: now.Add(-time.Duration(i) * time.Minute),
 		}
-		copies := 3 + random.IntN(8)
+		replicas := 3 + random.IntN(8)
 		if i%500 == 0 {
-			copies = 500 // a DaemonSet's
+			replicas = 500 // a DaemonSet's
 		}
-		for _, at := range random.Perm(500)[:copies] {
+		for _, at := range random.Perm(500)[:replicas] {
 			image.Holders = append(image.Holders, status.Peers[at].Name)
 		}
 		listed.Images = append(listed.Images, image)

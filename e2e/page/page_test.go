@@ -69,7 +69,7 @@ func TestAnImageWhoseHolderDiedCannotStart(t *testing.T) {
 	t.Parallel()
 	const app = ours + "/shop/app:v1"
 	s := prepare(t, 2)
-	s.Peers[0].Flags = append(s.Peers[0].Flags, "--max-size", "4MiB") // too small for a copy
+	s.Peers[0].Flags = append(s.Peers[0].Flags, "--max-size", "4MiB") // too small for a replica
 	require.NoError(t, s.Start(t.Context()))
 	s.push(app, 6*mib)
 	s.pin("shop", 2, app)

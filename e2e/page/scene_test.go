@@ -16,10 +16,10 @@ import (
 )
 
 const (
-	kib, mib = 1 << 10, 1 << 20
-	patience = time.Minute
-	hub      = "hub.example"
-	ours     = "registry.example"
+	kib, mib    = 1 << 10, 1 << 20
+	waitTimeout = time.Minute
+	hub         = "hub.example"
+	ours        = "registry.example"
 )
 
 var peerBinary string

@@ -14,7 +14,7 @@ import (
 // Disk is a small file system that can really be filled.
 type Disk struct{ filler string }
 
-// OwnDisk moves the data folder of a peer that has not started yet to a new tmpfs of size bytes.
+// OwnDisk moves the data directory of a peer that has not started yet to a new tmpfs of size bytes.
 func OwnDisk(t *testing.T, p *Peer, size int64) Disk {
 	t.Helper()
 	root := p.DataDir

@@ -1,5 +1,5 @@
 // Package mesh runs real kuik-peer processes, and knows them only as a user
-// does: by their flags, ports, logs and data folders.
+// does: by their flags, ports, logs and data directories.
 package mesh
 
 import (
@@ -19,7 +19,7 @@ import (
 type Config struct {
 	// Binary is the result of Build.
 	Binary string
-	// Dir is an existing folder for the peers' data, logs and secrets.
+	// Dir is an existing directory for the peers' data, logs and secrets.
 	Dir string
 	// Hosts has one entry for each peer.
 	Hosts []*netlab.Host
@@ -116,7 +116,7 @@ func Names(peers []*Peer) []string {
 	return names
 }
 
-// AwaitMembers waits until each of the peers takes exactly those for alive.
+// AwaitMembers waits until each of the peers sees exactly those as alive.
 func AwaitMembers(ctx context.Context, limit time.Duration, peers []*Peer) error {
 	want := slices.Sorted(slices.Values(Names(peers)))
 	return poll.Until(ctx, limit, func(ctx context.Context) error {
@@ -126,7 +126,7 @@ func AwaitMembers(ctx context.Context, limit time.Duration, peers []*Peer) error
 				return err
 			}
 			if !slices.Equal(alive, want) {
-				return fmt.Errorf("%s takes %v for alive, not %v", peer.Name, alive, want)
+				return fmt.Errorf("%s sees %v as alive, not %v", peer.Name, alive, want)
 			}
 		}
 		return nil

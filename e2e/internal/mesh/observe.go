@@ -18,7 +18,7 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/node/api"
 )
 
-// Alive returns the sorted names of the peers that this one takes for alive, itself included.
+// Alive returns the sorted names of the peers that this one sees as alive, itself included.
 func (p *Peer) Alive(ctx context.Context) ([]string, error) {
 	status, err := p.API.Status(ctx)
 	var alive []string

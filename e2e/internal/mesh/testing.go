@@ -27,7 +27,7 @@ func Main(m *testing.M, binary *string) int {
 	return m.Run()
 }
 
-// Dir makes a folder with a short path. If the test fails, the ends of the logs
+// Dir makes a directory with a short path. If the test fails, the ends of the logs
 // in it are shown and the logs are kept.
 func Dir(t testing.TB) string {
 	t.Helper()

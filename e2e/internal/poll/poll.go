@@ -10,8 +10,8 @@ import (
 
 const interval = 25 * time.Millisecond
 
-// ErrHopeless ends the wait at once when a check wraps it in its error.
-var ErrHopeless = errors.New("giving up")
+// ErrPermanent ends the wait at once when a check wraps it in its error.
+var ErrPermanent = errors.New("giving up")
 
 // Until repeats check until it returns nil. Past the limit it fails with the last reason given.
 func Until(ctx context.Context, limit time.Duration, check func(context.Context) error) error {
@@ -21,7 +21,7 @@ func Until(ctx context.Context, limit time.Duration, check func(context.Context)
 	for {
 		started := time.Now()
 		err := check(ctx)
-		if err == nil || errors.Is(err, ErrHopeless) {
+		if err == nil || errors.Is(err, ErrPermanent) {
 			return err
 		}
 		if reason == nil || ctx.Err() == nil {

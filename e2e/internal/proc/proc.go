@@ -47,7 +47,7 @@ func Start(host *netlab.Host, log string, cmd *exec.Cmd) (*Process, error) {
 func (p *Process) AwaitReady(ctx context.Context, ready func(context.Context) error) error {
 	err := poll.Until(ctx, time.Minute, func(ctx context.Context) error {
 		if !p.Running() {
-			return fmt.Errorf("%w: %s", poll.ErrHopeless, p.cmd.ProcessState)
+			return fmt.Errorf("%w: %s", poll.ErrPermanent, p.cmd.ProcessState)
 		}
 		return ready(ctx)
 	})

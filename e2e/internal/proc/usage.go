@@ -16,8 +16,8 @@ type Usage struct {
 
 // Usage reads the process's cost from Linux's /proc.
 func (p *Process) Usage() (Usage, error) {
-	folder := fmt.Sprintf("/proc/%d", p.cmd.Process.Pid)
-	status, err := os.ReadFile(folder + "/status")
+	directory := fmt.Sprintf("/proc/%d", p.cmd.Process.Pid)
+	status, err := os.ReadFile(directory + "/status")
 	if err != nil {
 		return Usage{}, err
 	}
@@ -25,14 +25,14 @@ func (p *Process) Usage() (Usage, error) {
 	for field, into := range map[string]*int64{"VmRSS:": &usage.Resident, "VmHWM:": &usage.PeakResident} {
 		_, value, _ := strings.Cut(string(status), field)
 		if _, err := fmt.Sscan(value, into); err != nil {
-			return Usage{}, fmt.Errorf("%s/status has no %s %w", folder, field, err)
+			return Usage{}, fmt.Errorf("%s/status has no %s %w", directory, field, err)
 		}
 		*into <<= 10
 	}
 	// The scheduler's counts are in nanoseconds; those in stat are too coarse for an idle process.
-	threads, err := filepath.Glob(folder + "/task/*/schedstat")
+	threads, err := filepath.Glob(directory + "/task/*/schedstat")
 	if err != nil || len(threads) == 0 {
-		return Usage{}, fmt.Errorf("%s has no scheduler statistics", folder)
+		return Usage{}, fmt.Errorf("%s has no scheduler statistics", directory)
 	}
 	for _, thread := range threads {
 		var ran time.Duration

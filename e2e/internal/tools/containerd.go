@@ -14,7 +14,7 @@ import (
 // Containerd is a running containerd that shares nothing with the machine's own.
 type Containerd struct {
 	*proc.Process
-	// Socket is its API, and Content the folder of its blobs.
+	// Socket is its API, and Content the directory of its blobs.
 	Socket, Content string
 
 	host *netlab.Host
@@ -22,8 +22,8 @@ type Containerd struct {
 	ctr  string
 }
 
-// StartContainerd runs containerd on a host, with its state in the new folder dir, whose
-// path must be short enough for a socket. Programs come from the folder bin, or from PATH if that is "".
+// StartContainerd runs containerd on a host, with its state in the new directory dir, whose
+// path must be short enough for a socket. Programs come from the directory bin, or from PATH if that is "".
 // Its namespaces do not share content, so each starts with nothing.
 func StartContainerd(ctx context.Context, host *netlab.Host, dir, bin string) (*Containerd, error) {
 	c := &Containerd{

@@ -48,13 +48,13 @@ func goInstall(ctx context.Context, program, version string) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	folder := filepath.Join(root, path.Base(program)+"-"+version)
-	binary := filepath.Join(folder, path.Base(program))
+	directory := filepath.Join(root, path.Base(program)+"-"+version)
+	binary := filepath.Join(directory, path.Base(program))
 	if _, err := os.Stat(binary); err == nil {
 		return binary, nil
 	}
 	install := exec.CommandContext(ctx, "go", "install", program+"@"+version)
-	install.Env = append(os.Environ(), "GOBIN="+folder)
+	install.Env = append(os.Environ(), "GOBIN="+directory)
 	_, err = proc.Output(netlab.Local(), install)
 	return binary, err
 }

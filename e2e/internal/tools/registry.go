@@ -18,7 +18,7 @@ type Registry struct {
 	Address string
 }
 
-// StartRegistry runs docker-registry on a host, with its data and log in the new folder dir.
+// StartRegistry runs docker-registry on a host, with its data and log in the new directory dir.
 // Each setting overrides one of its configuration, as in "HTTP_TLS_KEY=file".
 func StartRegistry(ctx context.Context, host *netlab.Host, dir string, settings ...string) (*Registry, error) {
 	probe, err := host.Listen()

@@ -26,20 +26,20 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/e2e/internal/netlab"
 )
 
-type login struct{ user, password string }
+type credential struct{ user, password string }
 
 var (
-	anonymous = login{}
-	alice     = login{"alice", "correct:horse@battery"}
+	anonymous = credential{}
+	alice     = credential{"alice", "correct:horse@battery"}
 	// bob has an account, but no right to alice's repositories.
-	bob = login{"bob", "another-good-password"}
+	bob = credential{"bob", "another-good-password"}
 )
 
-func (l login) String() string { return l.user + ":" + l.password }
+func (c credential) String() string { return c.user + ":" + c.password }
 
-// loginService is the token service that docker-registry relies on for rights that differ
+// tokenService is what docker-registry relies on for rights that differ
 // between repositories: alice may do anything, and anybody may pull from "public/".
-type loginService struct {
+type tokenService struct {
 	certFile, keyFile, realm string
 
 	cert   []byte
@@ -47,11 +47,11 @@ type loginService struct {
 	server *http.Server
 }
 
-// startLoginService makes one self-signed certificate, for the host's TLS and for signing tokens.
-func startLoginService(t *testing.T, host *netlab.Host) *loginService {
+// startTokenService makes one self-signed certificate, for the host's TLS and for signing tokens.
+func startTokenService(t *testing.T, host *netlab.Host) *tokenService {
 	t.Helper()
 	dir := t.TempDir()
-	s := &loginService{certFile: filepath.Join(dir, "cert.pem"), keyFile: filepath.Join(dir, "key.pem")}
+	s := &tokenService{certFile: filepath.Join(dir, "cert.pem"), keyFile: filepath.Join(dir, "key.pem")}
 	var err error
 	s.key, err = ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
 	require.NoError(t, err)
@@ -75,11 +75,11 @@ func startLoginService(t *testing.T, host *netlab.Host) *loginService {
 	return s
 }
 
-func (s *loginService) registrySettings() []string {
+func (s *tokenService) registrySettings() []string {
 	return []string{
 		"HTTP_TLS_CERTIFICATE=" + s.certFile, "HTTP_TLS_KEY=" + s.keyFile,
 		"AUTH=token", "AUTH_TOKEN_REALM=" + s.realm, "AUTH_TOKEN_ROOTCERTBUNDLE=" + s.certFile,
-		"AUTH_TOKEN_SERVICE=registry", "AUTH_TOKEN_ISSUER=logins",
+		"AUTH_TOKEN_SERVICE=registry", "AUTH_TOKEN_ISSUER=tokens",
 	}
 }
 
@@ -89,15 +89,15 @@ type access struct {
 	Actions []string `json:"actions"`
 }
 
-func (s *loginService) ServeHTTP(w http.ResponseWriter, r *http.Request) {
-	var caller login
+func (s *tokenService) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	var caller credential
 	caller.user, caller.password, _ = r.BasicAuth()
 	if r.Method != http.MethodGet {
 		http.NotFound(w, r)
 		return
 	}
 	if caller != anonymous && caller != alice && caller != bob {
-		http.Error(w, "wrong login", http.StatusUnauthorized)
+		http.Error(w, "wrong credential", http.StatusUnauthorized)
 		return
 	}
 	granted := []access{}
@@ -119,14 +119,14 @@ func (s *loginService) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 }
 
 // sign returns a JSON web token.
-func (s *loginService) sign(user string, granted []access) (string, error) {
+func (s *tokenService) sign(user string, granted []access) (string, error) {
 	rights, err := json.Marshal(granted)
 	if err != nil {
 		return "", err
 	}
 	encode, now := base64.RawURLEncoding.EncodeToString, time.Now().Unix()
 	header := fmt.Appendf(nil, `{"typ":"JWT","alg":"ES256","x5c":[%q]}`, base64.StdEncoding.EncodeToString(s.cert))
-	claims := fmt.Appendf(nil, `{"iss":"logins","aud":"registry","sub":%q,"nbf":%d,"exp":%d,"access":%s}`, user, now, now+300, rights)
+	claims := fmt.Appendf(nil, `{"iss":"tokens","aud":"registry","sub":%q,"nbf":%d,"exp":%d,"access":%s}`, user, now, now+300, rights)
 	signed := encode(header) + "." + encode(claims)
 	sum := sha256.Sum256([]byte(signed))
 	left, right, err := ecdsa.Sign(rand.Reader, s.key, sum[:])

@@ -24,7 +24,7 @@ func TestEightPeersCostUpstreamOneCopy(t *testing.T) {
 	// Upstream stops half-way until every peer has had bytes.
 	gate := s.up.Hold(image.Layers[0], 12*mib)
 	defer gate.Release()
-	ctx, cancel := context.WithTimeout(t.Context(), patience/2)
+	ctx, cancel := context.WithTimeout(t.Context(), waitTimeout/2)
 	defer cancel()
 	var pulls []<-chan error
 	for _, peer := range s.Peers {
@@ -48,12 +48,12 @@ func TestEightPeersCostUpstreamOneCopy(t *testing.T) {
 	assert.Equal(t, 2, s.up.Counts().ManifestGets, "one for the index and one for the manifest")
 }
 
-// Four peers join a wave one after another, so the first has the lease and the next two are parents.
-func TestAWaveSurvivesLosingAnyPeerInMidBlob(t *testing.T) {
+// Four peers join a distribution tree one after another, so the first has the lease and the next two are parents.
+func TestADistributionTreeSurvivesLosingAnyPeerInMidBlob(t *testing.T) {
 	const size = 12 * mib
 	s := onLoopback(t, 5, nil)
 	s.up.SetRate(6 * mib)
-	wave := s.Peers[:4]
+	tree := s.Peers[:4]
 	kill := func(p *mesh.Peer) error { p.Kill(); return nil }
 	for i, c := range []struct {
 		name                string
@@ -77,14 +77,14 @@ func TestAWaveSurvivesLosingAnyPeerInMidBlob(t *testing.T) {
 			image := s.coordinatedBy(t, s.Peers[c.coordinator], fmt.Sprint("v", i), size)
 			before, started := s.up.Counts().BlobBytes, time.Now()
 			var pulls []<-chan error
-			for i, peer := range wave {
+			for i, peer := range tree {
 				pulls = append(pulls, s.background(t, peer, image))
 				s.awaitSent(t, before+int64(i+1)*mib)
 			}
 			require.NoError(t, c.fault(victim))
 			require.Less(t, s.up.Counts().BlobBytes-before, int64(size), "the fault came too late to test anything")
 			for i, pull := range pulls {
-				if wave[i] != victim {
+				if tree[i] != victim {
 					assert.NoError(t, <-pull)
 				}
 			}
@@ -93,7 +93,7 @@ func TestAWaveSurvivesLosingAnyPeerInMidBlob(t *testing.T) {
 	}
 }
 
-// coordinatedBy pushes images with one layer until that layer's wave is the peer's to arrange.
+// coordinatedBy pushes images with one layer until the peer is that layer's coordinator.
 func (s scene) coordinatedBy(t *testing.T, coordinator *mesh.Peer, tag string, size int64) origin.Image {
 	t.Helper()
 	for range 200 {
