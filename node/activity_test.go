@@ -25,32 +25,34 @@ func (p *peer) awaitActivity(what string, holds func(api.Activity) bool) (activi
 }
 
 func TestAnyPeerTellsWhatAnotherIsDoing(t *testing.T) {
-	c := newCluster(t, 2, replicas(1))
-	image := c.push("app:v1", testregistry.Spec{Seed: 1, Layers: []int64{4 << 20}})
-	layer := image.Blobs[0]
-	gate := c.up.Hold(layer.Digest, 2<<20)
-	defer gate.Release()
-	wait := pullTogether(c.peers[1:], "app:v1", image)
-	c.peers[0].awaitActivity("the transfer is listed", func(a api.Activity) bool {
-		return slices.ContainsFunc(a.Transfers, func(t api.Transfer) bool {
-			return t.Peer == "n1" && t.Digest == layer.Digest.String() && t.Upstream && t.Size == layer.Size && t.Done > 0 && t.Done <= 2<<20
+	inBubble(t, func(t *testing.T) {
+		c := newCluster(t, 2, replicas(1))
+		image := c.push("app:v1", testregistry.Spec{Seed: 1, Layers: []int64{4 << 20}})
+		layer := image.Blobs[0]
+		gate := c.up.Hold(layer.Digest, 2<<20)
+		defer gate.Release()
+		wait := pullTogether(c.peers[1:], "app:v1", image)
+		c.peers[0].awaitActivity("the transfer is listed", func(a api.Activity) bool {
+			return slices.ContainsFunc(a.Transfers, func(t api.Transfer) bool {
+				return t.Peer == "n1" && t.Digest == layer.Digest.String() && t.Upstream && t.Size == layer.Size && t.Done > 0 && t.Done <= 2<<20
+			})
 		})
-	})
-	gate.Release()
-	wait()
+		gate.Release()
+		wait()
 
-	c.up.Fail(http.StatusTooManyRequests)
-	c.peers[1].pull("app:v1", image)
-	activity := c.peers[0].awaitActivity("the registry is limited", func(a api.Activity) bool {
-		return len(a.Upstreams) == 1 && a.Upstreams[0].State == api.UpstreamLimited && total(a.Hour.Served) > 2*layer.Size
+		c.up.Fail(http.StatusTooManyRequests)
+		c.peers[1].pull("app:v1", image)
+		activity := c.peers[0].awaitActivity("the registry is limited", func(a api.Activity) bool {
+			return len(a.Upstreams) == 1 && a.Upstreams[0].State == api.UpstreamLimited && total(a.Hour.Served) > 2*layer.Size
+		})
+		assert.InDelta(t, layer.Size, total(activity.Day.Upstream), 16<<10)
+		assert.Len(t, activity.Peers, 2)
+		require.Len(t, activity.Problems, 1)
+		assert.Equal(t, api.CodeUpstreamFailing, activity.Problems[0].Code)
+		assert.Contains(t, activity.Problems[0].Peers, "n1")
+		assert.EqualValues(t, 1, c.peers[1].metric(`kuik_problem{code="UpstreamFailing"}`))
+		assert.EqualValues(t, 1, c.peers[1].metric(`kuik_upstream_failing{registry="`+c.up.Address()+`"}`))
 	})
-	assert.InDelta(t, layer.Size, total(activity.Day.Upstream), 16<<10)
-	assert.Len(t, activity.Peers, 2)
-	require.Len(t, activity.Problems, 1)
-	assert.Equal(t, api.CodeUpstreamFailing, activity.Problems[0].Code)
-	assert.Contains(t, activity.Problems[0].Peers, "n1")
-	assert.EqualValues(t, 1, c.peers[1].metric(`kuik_problem{code="UpstreamFailing"}`))
-	assert.EqualValues(t, 1, c.peers[1].metric(`kuik_upstream_failing{registry="`+c.up.Address()+`"}`))
 }
 
 func total(values []int64) (sum int64) {
@@ -61,29 +63,33 @@ func total(values []int64) (sum int64) {
 }
 
 func TestPinsThatNothingSatisfiesAreListedAsMissing(t *testing.T) {
-	c := newCluster(t, 1)
-	p, image := c.peers[0], c.push("app:v1", testregistry.Spec{Seed: 1})
-	p.pull("app:v1", image)
-	c.awaitCopies(image, 1)
-	p.pin("namespace/shop", api.Pin{Image: c.fullName("app:v1")}, api.Pin{Image: c.fullName("app:v1") + "@" + image.Digest.String()}, api.Pin{Image: c.fullName("app:v2")})
-	p.pin("cli", api.Pin{Image: c.fullName("app:v2")})
-	listed, err := p.api.Images(t.Context())
-	require.NoError(t, err)
-	assert.Equal(t, []api.MissingImage{{Name: c.fullName("app:v2"), PinnedBy: []string{"cli", "namespace/shop"}}}, listed.Missing)
+	inBubble(t, func(t *testing.T) {
+		c := newCluster(t, 1)
+		p, image := c.peers[0], c.push("app:v1", testregistry.Spec{Seed: 1})
+		p.pull("app:v1", image)
+		c.awaitCopies(image, 1)
+		p.pin("namespace/shop", api.Pin{Image: c.fullName("app:v1")}, api.Pin{Image: c.fullName("app:v1") + "@" + image.Digest.String()}, api.Pin{Image: c.fullName("app:v2")})
+		p.pin("cli", api.Pin{Image: c.fullName("app:v2")})
+		listed, err := p.api.Images(t.Context())
+		require.NoError(t, err)
+		assert.Equal(t, []api.MissingImage{{Name: c.fullName("app:v2"), PinnedBy: []string{"cli", "namespace/shop"}}}, listed.Missing)
+	})
 }
 
 func TestEveryCodeHasASeriesAndEveryMetricIsInTheManual(t *testing.T) {
-	c := newCluster(t, 1)
-	c.peers[0].pull("app:v1", c.push("app:v1", testregistry.Spec{Seed: 1}))
-	_, scraped := get(t, c.peers[0].status.URL+"/metrics", http.Header{})
-	for _, kind := range api.PeerKinds() {
-		assert.Contains(t, scraped, `kuik_problem{code="`+string(kind.Code)+`"} `)
-	}
-	manual, err := os.ReadFile("../docs/operations.md")
-	require.NoError(t, err)
-	families := regexp.MustCompile(`(?m)^# TYPE (kuik_\w+)`).FindAllStringSubmatch(scraped, -1)
-	require.NotEmpty(t, families)
-	for _, family := range families {
-		assert.True(t, regexp.MustCompile("`"+family[1]+"[`{]").Match(manual), "docs/operations.md does not explain %s", family[1])
-	}
+	inBubble(t, func(t *testing.T) {
+		c := newCluster(t, 1)
+		c.peers[0].pull("app:v1", c.push("app:v1", testregistry.Spec{Seed: 1}))
+		_, scraped := c.peers[0].get("/metrics", http.Header{})
+		for _, kind := range api.PeerKinds() {
+			assert.Contains(t, scraped, `kuik_problem{code="`+string(kind.Code)+`"} `)
+		}
+		manual, err := os.ReadFile("../docs/operations.md")
+		require.NoError(t, err)
+		families := regexp.MustCompile(`(?m)^# TYPE (kuik_\w+)`).FindAllStringSubmatch(scraped, -1)
+		require.NotEmpty(t, families)
+		for _, family := range families {
+			assert.True(t, regexp.MustCompile("`"+family[1]+"[`{]").Match(manual), "docs/operations.md does not explain %s", family[1])
+		}
+	})
 }

@@ -47,33 +47,35 @@ func (f findings) failOnlyAt(t *testing.T, step api.Step, words string) {
 }
 
 func TestDoctorPassesEveryStepOfAGoodPullAndKeepsNothing(t *testing.T) {
-	c := newCluster(t, 3)
-	image, p := c.push("v1", testregistry.Spec{}), c.peers[0]
-	found := p.examine(api.FetchRequest{Image: c.fullName("v1")})
-	assert.Empty(t, found.with(api.ResultFailed))
-	for _, step := range []api.Step{api.StepPorts, api.StepClock, api.StepRegistry, api.StepLogin, api.StepManifest, api.StepLayer} {
-		assert.Contains(t, found.with(api.ResultOK), step, "%+v", found)
-	}
-	assert.Contains(t, found.with(api.ResultOK)[api.StepPorts], "2 of 2")
-	assert.Contains(t, found.with(api.ResultSkipped), api.StepRuntime)
-	assert.Empty(t, c.listed(image).Name)
-	assert.False(t, p.stores(image.Digest))
+	inBubble(t, func(t *testing.T) {
+		c := newCluster(t, 3)
+		image, p := c.push("v1", testregistry.Spec{}), c.peers[0]
+		found := p.examine(api.FetchRequest{Image: c.fullName("v1")})
+		assert.Empty(t, found.with(api.ResultFailed))
+		for _, step := range []api.Step{api.StepPorts, api.StepClock, api.StepRegistry, api.StepLogin, api.StepManifest, api.StepLayer} {
+			assert.Contains(t, found.with(api.ResultOK), step, "%+v", found)
+		}
+		assert.Contains(t, found.with(api.ResultOK)[api.StepPorts], "2 of 2")
+		assert.Contains(t, found.with(api.ResultSkipped), api.StepRuntime)
+		assert.Empty(t, c.listed(image).Name)
+		assert.False(t, p.stores(image.Digest))
 
-	p.pull("v1", image)
-	c.awaitCopies(image, 3)
-	c.up.ResetCounts()
-	assert.Contains(t, p.examine(api.FetchRequest{Image: c.fullName("v1")}).with(api.ResultOK), api.StepRuntime)
-	assert.Zero(t, c.up.Counts().ManifestGets, "registries count these against the rate limit")
+		p.pull("v1", image)
+		c.awaitCopies(image, 3)
+		c.up.ResetCounts()
+		assert.Contains(t, p.examine(api.FetchRequest{Image: c.fullName("v1")}).with(api.ResultOK), api.StepRuntime)
+		assert.Zero(t, c.up.Counts().ManifestGets, "registries count these against the rate limit")
 
-	c.up.Close()
-	found = p.examine(api.FetchRequest{})
-	assert.Empty(t, found.with(api.ResultFailed), "an outage is what the mesh is for")
-	assert.Contains(t, found.with(api.ResultWarning)[api.StepRegistry], c.up.Address())
-	p.examine(api.FetchRequest{Image: c.fullName("v1")}).failOnlyAt(t, api.StepRegistry, "does not answer")
+		c.up.Close()
+		found = p.examine(api.FetchRequest{})
+		assert.Empty(t, found.with(api.ResultFailed), "an outage is what the mesh is for")
+		assert.Contains(t, found.with(api.ResultWarning)[api.StepRegistry], c.up.Address())
+		p.examine(api.FetchRequest{Image: c.fullName("v1")}).failOnlyAt(t, api.StepRegistry, "does not answer")
+	})
 }
 
 func TestDoctorNamesTheStepAtWhichARegistryFails(t *testing.T) {
-	c := newCluster(t, 1, func(cfg *node.Config) { cfg.Upstream.Insecure = cfg.Upstream.Insecure[:1] })
+	c := newLoopbackCluster(t, 1, func(cfg *node.Config) { cfg.Upstream.Insecure = cfg.Upstream.Insecure[:1] })
 	p := c.peers[0]
 	c.push("v1", testregistry.Spec{})
 	c.push("arm", testregistry.Spec{Platforms: []string{"linux/s390x"}})
@@ -108,7 +110,7 @@ func TestDoctorTellsAnUnknownCAFromATrustedOne(t *testing.T) {
 	ca := filepath.Join(t.TempDir(), "ca.pem")
 	require.NoError(t, os.WriteFile(ca, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: secure.Certificate().Raw}), 0o600))
 	host := secure.Listener.Addr().String()
-	c := newCluster(t, 1, func(cfg *node.Config) { cfg.Upstream.Allowed = []string{host} })
+	c := newLoopbackCluster(t, 1, func(cfg *node.Config) { cfg.Upstream.Allowed = []string{host} })
 	request := api.FetchRequest{Image: host + "/app:v1"}
 
 	c.peers[0].examine(request).failOnlyAt(t, api.StepCA, "--registry-ca")
@@ -118,36 +120,40 @@ func TestDoctorTellsAnUnknownCAFromATrustedOne(t *testing.T) {
 }
 
 func TestDoctorFindsAFullDiskAndADeadPeer(t *testing.T) {
-	c := newCluster(t, 2)
-	full := c.add(func(cfg *node.Config) { cfg.MinFree = node.Size{Bytes: 1 << 60} })
-	c.await("it knows the others", func() bool { return len(full.Peers()) == 3 && len(c.peers[0].Peers()) == 3 })
-	full.examine(api.FetchRequest{}).failOnlyAt(t, api.StepDisk, "--min-free")
+	inBubble(t, func(t *testing.T) {
+		c := newCluster(t, 2)
+		full := c.add(func(cfg *node.Config) { cfg.MinFree = node.Size{Bytes: 1 << 60} })
+		c.await("it knows the others", func() bool { return len(full.Peers()) == 3 && len(c.peers[0].Peers()) == 3 })
+		full.examine(api.FetchRequest{}).failOnlyAt(t, api.StepDisk, "--min-free")
 
-	full.crash()
-	assert.Contains(t, c.peers[0].examine(api.FetchRequest{}).with(api.ResultWarning)[api.StepPorts], "no port answers on n2")
-	c.peers[1].crash()
-	c.peers[0].examine(api.FetchRequest{}).failOnlyAt(t, api.StepPorts, "no port answers on n1")
+		full.crash()
+		assert.Contains(t, c.peers[0].examine(api.FetchRequest{}).with(api.ResultWarning)[api.StepPorts], "no port answers on n2")
+		c.peers[1].crash()
+		c.peers[0].examine(api.FetchRequest{}).failOnlyAt(t, api.StepPorts, "no port answers on n1")
+	})
 }
 
 func TestProgressFollowsAFetch(t *testing.T) {
-	c := newCluster(t, 1)
-	image, p := c.push("v1", testregistry.Spec{Layers: []int64{4 * mib}}), c.peers[0]
-	gate := c.up.Hold(image.Largest.Digest, mib)
-	defer gate.Release()
-	fetched := make(chan error, 1)
-	go func() {
-		_, err := p.api.Fetch(t.Context(), api.FetchRequest{Image: c.fullName("v1")})
-		fetched <- err
-	}()
-	progress := func() api.Progress {
-		now, err := p.api.Progress(t.Context(), c.fullName("v1"))
-		require.NoError(t, err)
-		return now
-	}
-	c.await("the first MiB", func() bool { return progress().Bytes >= mib })
-	assert.Less(t, progress().Bytes, int64(2*mib))
-	assert.Greater(t, progress().Size, int64(4*mib))
-	gate.Release()
-	require.NoError(t, <-fetched)
-	assert.Equal(t, progress().Size, progress().Bytes)
+	inBubble(t, func(t *testing.T) {
+		c := newCluster(t, 1)
+		image, p := c.push("v1", testregistry.Spec{Layers: []int64{4 * mib}}), c.peers[0]
+		gate := c.up.Hold(image.Largest.Digest, mib)
+		defer gate.Release()
+		fetched := make(chan error, 1)
+		go func() {
+			_, err := p.api.Fetch(t.Context(), api.FetchRequest{Image: c.fullName("v1")})
+			fetched <- err
+		}()
+		progress := func() api.Progress {
+			now, err := p.api.Progress(t.Context(), c.fullName("v1"))
+			require.NoError(t, err)
+			return now
+		}
+		c.await("the first MiB", func() bool { return progress().Bytes >= mib })
+		assert.Less(t, progress().Bytes, int64(2*mib))
+		assert.Greater(t, progress().Size, int64(4*mib))
+		gate.Release()
+		require.NoError(t, <-fetched)
+		assert.Equal(t, progress().Size, progress().Bytes)
+	})
 }

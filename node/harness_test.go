@@ -6,10 +6,8 @@ import (
 	"fmt"
 	"io"
 	"log/slog"
-	"math/rand/v2"
 	"net"
 	"net/http"
-	"net/http/httptest"
 	"os"
 	"path/filepath"
 	"slices"
@@ -17,12 +15,16 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/opencontainers/go-digest"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"go.uber.org/goleak"
 
+	"github.com/kuik-mesh/kuik-mesh/internal/network"
+	"github.com/kuik-mesh/kuik-mesh/internal/network/memnet"
 	"github.com/kuik-mesh/kuik-mesh/internal/testregistry"
 	"github.com/kuik-mesh/kuik-mesh/node"
 	"github.com/kuik-mesh/kuik-mesh/node/api"
@@ -32,13 +34,48 @@ import (
 const (
 	kib = 1 << 10
 	mib = 1 << 20
-	// eventually is far longer than anything takes, so that a busy machine fails no test.
+	// eventually is far longer than anything takes, and shorter than the repair delay.
 	eventually = time.Minute
+	// windDown is how long memberlist's last probe may outlive a peer. A goroutine that is left after it has leaked.
+	windDown = 10 * time.Second
 )
 
-// cluster is real peers on real sockets, in this process.
+var (
+	peerLink     = memnet.Link{Latency: 250 * time.Microsecond}
+	registryLink = memnet.Link{Latency: 20 * time.Millisecond}
+)
+
+// TestMain looks for goroutines that the tests on real sockets have leaked. A bubble does that for itself.
+func TestMain(m *testing.M) {
+	code := m.Run()
+	leaks := goleak.Find()
+	for deadline := time.Now().Add(eventually); code == 0 && leaks != nil && time.Now().Before(deadline); {
+		leaks = goleak.Find() // it pauses between its own attempts
+	}
+	if code == 0 && leaks != nil {
+		fmt.Fprintln(os.Stderr, leaks)
+		code = 1
+	}
+	os.Exit(code)
+}
+
+// inBubble runs a test in the fake time of testing/synctest. That time passes only while every goroutine waits,
+// so a busy machine cannot make a peer time out, and waiting for minutes costs little.
+func inBubble(t *testing.T, test func(*testing.T)) {
+	t.Helper()
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		t.Cleanup(func() { time.Sleep(windDown) })
+		test(t)
+	})
+}
+
+// cluster is two registries, and real peers with their production settings, in this process.
 type cluster struct {
-	t      *testing.T
+	t *testing.T
+	// lan and upHost are nil on real sockets.
+	lan    *memnet.Network
+	upHost *memnet.Host
 	up     *testregistry.Registry
 	other  *testregistry.Registry
 	secret string
@@ -49,10 +86,14 @@ type cluster struct {
 type peer struct {
 	*node.Peer
 	*cluster
-	cfg              node.Config
-	registry, status *httptest.Server
-	api              *api.Client
-	log              *logBuffer
+	cfg  node.Config
+	host *memnet.Host // nil on real sockets
+	// endpoint and statusAddress are on the peer's loopback interface, which http reaches.
+	endpoint, statusAddress string
+	servers                 []*http.Server
+	http                    *http.Client
+	api                     *api.Client
+	log                     *logBuffer
 }
 
 type logBuffer struct {
@@ -72,23 +113,55 @@ func (b *logBuffer) String() string {
 	return b.text.String()
 }
 
+// newCluster starts a cluster on an in-memory network. Call it from inBubble.
 func newCluster(t *testing.T, peers int, adjust ...func(*node.Config)) *cluster {
 	t.Helper()
+	c := &cluster{t: t, lan: memnet.New(), adjust: adjust}
+	c.upHost = c.lan.AddHost("upstream", registryLink)
+	c.up = startRegistry(t, c.upHost, "upstream:5000")
+	c.other = startRegistry(t, c.lan.AddHost("other", registryLink), "other:5000")
+	c.startMesh(peers)
+	return c
+}
+
+// newLoopbackCluster starts a cluster on real sockets and in real time. On a busy machine its peers
+// may time out and suspect each other, so a test must assert only what holds even then.
+func newLoopbackCluster(t *testing.T, peers int, adjust ...func(*node.Config)) *cluster {
+	t.Helper()
 	t.Parallel()
-	c := &cluster{t: t, secret: filepath.Join(t.TempDir(), "secret"), adjust: adjust}
-	for _, registry := range []**testregistry.Registry{&c.up, &c.other} {
-		var err error
-		*registry, err = testregistry.Start(testregistry.Options{})
-		require.NoError(t, err)
-		t.Cleanup((*registry).Close)
-	}
-	require.NoError(t, os.WriteFile(c.secret, secret.Generate(), 0o600))
-	t.Cleanup(c.stopAll)
+	c := &cluster{t: t, adjust: adjust}
+	c.up = startRegistry(t, network.System{}, "127.0.0.1:0")
+	c.other = startRegistry(t, network.System{}, "127.0.0.1:0")
+	c.startMesh(peers)
+	return c
+}
+
+// anotherMesh returns a second mesh with a secret of its own, and the same registries.
+func (c *cluster) anotherMesh(peers int, adjust ...func(*node.Config)) *cluster {
+	other := &cluster{t: c.t, lan: c.lan, upHost: c.upHost, up: c.up, other: c.other, adjust: adjust}
+	other.startMesh(peers)
+	return other
+}
+
+func startRegistry(t *testing.T, host network.Network, address string) *testregistry.Registry {
+	t.Helper()
+	listener, err := host.Listen(t.Context(), "tcp", address)
+	require.NoError(t, err)
+	registry, err := testregistry.Start(testregistry.Options{Listener: listener})
+	require.NoError(t, err)
+	t.Cleanup(registry.Close)
+	return registry
+}
+
+func (c *cluster) startMesh(peers int) {
+	c.t.Helper()
+	c.secret = filepath.Join(c.t.TempDir(), "secret")
+	require.NoError(c.t, os.WriteFile(c.secret, secret.Generate(), 0o600))
+	c.t.Cleanup(c.stopAll)
 	for range peers {
 		c.add()
 	}
 	c.awaitFormed()
-	return c
 }
 
 func replicas(n int) func(*node.Config) { return func(cfg *node.Config) { cfg.Replicas = n } }
@@ -101,53 +174,90 @@ func maxSize(bytes int64) func(*node.Config) {
 func (c *cluster) add(adjust ...func(*node.Config)) *peer {
 	c.t.Helper()
 	p := &peer{cluster: c, cfg: node.DefaultConfig(), log: &logBuffer{}}
-	cfg, n := &p.cfg, len(c.peers)
-	cfg.Name, cfg.Zone = "n"+strconv.Itoa(n), string(rune('a'+n%3))
-	cfg.DataDir, cfg.SecretFile = filepath.Join(filepath.Dir(c.secret), cfg.Name), c.secret
-	cfg.MaxSize, cfg.MinFree, cfg.Patience, cfg.RepairDelay = node.Size{Bytes: 1 << 30}, node.Size{}, 5*time.Second, time.Hour
-	cfg.Upstream.Insecure = []string{c.up.Address(), c.up.StorageAddress(), c.other.Address()}
+	cfg := &p.cfg
+	cfg.Name = "n" + strconv.Itoa(len(c.peers))
+	cfg.Zone = string(rune('a' + len(c.peers)%3))
+	cfg.DataDir = filepath.Join(filepath.Dir(c.secret), cfg.Name)
+	cfg.SecretFile = c.secret
+	// These two default to shares of the disk, which would make the results depend on the machine.
+	cfg.MaxSize = node.Size{Bytes: 1 << 30}
+	cfg.MinFree = node.Size{}
+	cfg.Upstream.Insecure = []string{c.up.Address(), c.other.Address()}
 	cfg.Log = slog.New(slog.NewTextHandler(p.log, &slog.HandlerOptions{Level: slog.LevelDebug}))
 	for _, running := range c.running() {
 		cfg.Join = append(cfg.Join, running.MeshAddress())
 	}
+	if c.lan != nil {
+		p.host = c.lan.AddHost(cfg.Name, peerLink)
+		cfg.SetNetwork(p.host)
+	} else {
+		cfg.MeshListen = "127.0.0.1:0"
+		cfg.Upstream.Insecure = append(cfg.Upstream.Insecure, c.up.StorageAddress())
+	}
+	dial := func(ctx context.Context, _, address string) (net.Conn, error) {
+		return p.network().Dial(ctx, address, nil)
+	}
+	p.http = &http.Client{Transport: &http.Transport{DialContext: dial, DisableKeepAlives: true, DisableCompression: true}}
 	for _, change := range slices.Concat(c.adjust, adjust) {
 		change(cfg)
 	}
 	c.peers = append(c.peers, p)
-	// Ports below the ephemeral range stay free while the peer restarts.
-	var err error
-	for range 50 {
-		cfg.MeshListen = "127.0.0.1:" + strconv.Itoa(10000+3*rand.IntN(3000))
-		if err = p.open(); err == nil || !strings.Contains(err.Error(), "address already in use") {
-			break
-		}
-	}
-	require.NoError(c.t, err)
+	p.start()
 	return p
 }
 
-func (p *peer) open() (err error) {
-	if p.Peer, err = node.Open(p.cfg); err != nil {
-		return err
+func (p *peer) network() network.Network {
+	if p.host == nil {
+		return network.System{}
 	}
-	p.registry, p.status = httptest.NewServer(p.Registry()), httptest.NewServer(p.Status())
-	ring, err := secret.Load(p.cfg.SecretFile)
-	p.api = api.NewClient(p.status.Listener.Addr().String(), ring)
-	return err
+	return p.host
 }
 
-func (p *peer) start() { require.NoError(p.t, p.open()) }
+func (p *peer) start() {
+	p.t.Helper()
+	var err error
+	p.Peer, err = node.Open(p.cfg)
+	require.NoError(p.t, err)
+	p.endpoint = p.serve(p.Registry())
+	p.statusAddress = p.serve(p.Status())
+	ring, err := secret.Load(p.cfg.SecretFile)
+	require.NoError(p.t, err)
+	p.api = p.apiWith(ring)
+}
 
-// stop leaves the mesh in good order, and crash says nothing to anybody.
-func (p *peer) stop()  { p.end(p.Close) }
+// serve returns the loopback address at which it serves a handler until the peer ends.
+func (p *peer) serve(handler http.Handler) string {
+	p.t.Helper()
+	listener, err := p.network().Listen(p.t.Context(), "tcp", "127.0.0.1:0")
+	require.NoError(p.t, err)
+	server := &http.Server{Handler: handler}
+	p.servers = append(p.servers, server)
+	go func() { _ = server.Serve(listener) }() // it ends with Close
+	return listener.Addr().String()
+}
+
+func (p *peer) apiWith(ring secret.Ring) *api.Client {
+	return api.NewClient(p.statusAddress, ring).WithTransport(p.http.Transport)
+}
+
+// stop leaves the mesh in good order.
+func (p *peer) stop() { p.end(p.Close) }
+
+// crash closes the peer's connections without telling the mesh.
 func (p *peer) crash() { p.end(p.Release) }
+
+// cutPower stops the peer so that the others get no sign of it, not even a closed connection.
+func (p *peer) cutPower() {
+	p.lan.Isolate(p.host)
+	p.crash()
+}
 
 func (p *peer) end(how func()) {
 	how()
-	for _, server := range []*httptest.Server{p.registry, p.status} {
-		server.CloseClientConnections()
-		server.Close()
+	for _, server := range p.servers {
+		_ = server.Close()
 	}
+	p.servers = nil
 	p.Peer = nil
 }
 
@@ -173,19 +283,26 @@ func (c *cluster) named(name string) *peer {
 	return c.peers[slices.IndexFunc(c.peers, func(p *peer) bool { return p.cfg.Name == name })]
 }
 
+// await polls less and less often, since a check costs CPU time even where waiting is free.
 func (c *cluster) await(what string, holds func() bool) {
 	c.t.Helper()
-	for deadline := time.Now().Add(eventually); !holds(); time.Sleep(20 * time.Millisecond) {
-		require.True(c.t, time.Now().Before(deadline), "never happened: %s", what)
+	for start := time.Now(); !holds(); time.Sleep(20*time.Millisecond + time.Since(start)/10) {
+		require.Less(c.t, time.Since(start), eventually, "never happened: %s", what)
 	}
 }
 
 func (c *cluster) awaitFormed() {
 	c.t.Helper()
-	c.await("every peer sees exactly the running ones", func() bool {
-		return !slices.ContainsFunc(c.running(), func(p *peer) bool {
-			alive := slices.DeleteFunc(p.Peers(), func(m api.Peer) bool { return m.State != "alive" && m.State != "draining" })
-			return len(alive) != len(c.running()) || slices.ContainsFunc(alive, func(m api.Peer) bool { return m.Capacity == 0 })
+	c.awaitMembers(c.running())
+}
+
+// awaitMembers waits until each of the peers sees exactly that many members.
+func (c *cluster) awaitMembers(peers []*peer) {
+	c.t.Helper()
+	c.await("the peers see exactly each other", func() bool {
+		return !slices.ContainsFunc(peers, func(p *peer) bool {
+			members := slices.DeleteFunc(p.Peers(), func(m api.Peer) bool { return m.State != "alive" && m.State != "draining" })
+			return len(members) != len(peers) || slices.ContainsFunc(members, func(m api.Peer) bool { return m.Capacity == 0 })
 		})
 	})
 }
@@ -209,7 +326,12 @@ func (c *cluster) fullName(name string) string {
 }
 
 func (p *peer) client(repo, login string) *testregistry.Client {
-	return &testregistry.Client{Address: p.registry.Listener.Addr().String(), Repository: p.up.Prefix() + "/" + repo, Login: login}
+	return &testregistry.Client{Address: p.endpoint, Repository: p.up.Prefix() + "/" + repo, Login: login, HTTP: p.http}
+}
+
+// mirrorClient asks as a runtime does that has the peer as upstream's mirror.
+func (p *peer) mirrorClient(repo string) *testregistry.Client {
+	return &testregistry.Client{Address: p.endpoint, Repository: repo, Namespace: p.up.Address(), HTTP: p.http}
 }
 
 func (p *peer) try(name, login string) (digest.Digest, error) {
@@ -244,11 +366,17 @@ func pullTogether(peers []*peer, name string, want *testregistry.Image) (wait fu
 	return pulls.Wait
 }
 
-// listed returns the image's row in the whole mesh's list, which is empty if it has none.
+// listed returns the image's row in the mesh's list, which is empty if it has none.
 func (c *cluster) listed(image *testregistry.Image) api.Image {
 	c.t.Helper()
-	all, err := c.running()[0].api.Images(c.t.Context())
-	require.NoError(c.t, err)
+	return c.running()[0].listing(image)
+}
+
+// listing is listed, as this peer reports it.
+func (p *peer) listing(image *testregistry.Image) api.Image {
+	p.t.Helper()
+	all, err := p.api.Images(p.t.Context())
+	require.NoError(p.t, err)
 	for _, row := range all.Images {
 		if row.Digest == image.Digest.String() {
 			return row
@@ -302,22 +430,24 @@ func (p *peer) pin(owner string, pins ...api.Pin) api.PinSet {
 	return set
 }
 
-func get(t *testing.T, url string, header http.Header) (int, string) {
-	t.Helper()
-	request, err := http.NewRequestWithContext(t.Context(), http.MethodGet, url, nil)
-	require.NoError(t, err)
-	request.Header, request.Host, request.Close = header, header.Get("Host"), true
-	response, err := (&http.Client{Transport: &http.Transport{DialContext: (&net.Dialer{}).DialContext}}).Do(request)
-	require.NoError(t, err)
+// get reads a path of the status port.
+func (p *peer) get(path string, header http.Header) (int, string) {
+	p.t.Helper()
+	request, err := http.NewRequestWithContext(p.t.Context(), http.MethodGet, "http://"+p.statusAddress+path, nil)
+	require.NoError(p.t, err)
+	request.Header = header
+	request.Host = header.Get("Host")
+	response, err := p.http.Do(request)
+	require.NoError(p.t, err)
 	defer response.Body.Close()
 	body, err := io.ReadAll(response.Body)
-	require.NoError(t, err)
+	require.NoError(p.t, err)
 	return response.StatusCode, string(body)
 }
 
 func (p *peer) metric(series string) float64 {
 	p.t.Helper()
-	_, text := get(p.t, p.status.URL+"/metrics", http.Header{})
+	_, text := p.get("/metrics", http.Header{})
 	for line := range strings.Lines(text) {
 		if value, found := strings.CutPrefix(line, series+" "); found {
 			number, err := strconv.ParseFloat(strings.TrimSpace(value), 64)

@@ -19,63 +19,69 @@ func (p *peer) sees(name string) api.Peer {
 }
 
 func TestALeavingMachineAndTheDrainCommandDoNotUndoEachOther(t *testing.T) {
-	c := newCluster(t, 2, replicas(1))
-	image, p := c.push("v1", spec{Seed: 1}), c.peers[0]
-	p.pull("v1", image)
-	require.Equal(t, []string{"n0"}, c.awaitCopies(image, 1))
-	c.up.Close()
+	inBubble(t, func(t *testing.T) {
+		c := newCluster(t, 2, replicas(1))
+		image, p := c.push("v1", spec{Seed: 1}), c.peers[0]
+		p.pull("v1", image)
+		require.Equal(t, []string{"n0"}, c.awaitCopies(image, 1))
+		c.up.Close()
 
-	p.SetMachine(false, "is cordoned")
-	c.awaitCopies(image, 2)
-	_, err := p.api.Drain(t.Context(), api.DrainRequest{})
-	require.ErrorContains(t, err, "because its node is cordoned")
-	p.SetMachine(false, "")
-	assert.Equal(t, "alive", p.sees("n0").State)
+		p.SetMachine(false, "is cordoned")
+		c.awaitCopies(image, 2)
+		_, err := p.api.Drain(t.Context(), api.DrainRequest{})
+		require.ErrorContains(t, err, "because its node is cordoned")
+		p.SetMachine(false, "")
+		assert.Equal(t, "alive", p.sees("n0").State)
 
-	_, err = p.api.Drain(t.Context(), api.DrainRequest{Draining: true})
-	require.NoError(t, err)
-	p.SetMachine(false, "is cordoned")
-	p.SetMachine(false, "")
-	assert.Equal(t, "draining", p.sees("n0").State)
+		_, err = p.api.Drain(t.Context(), api.DrainRequest{Draining: true})
+		require.NoError(t, err)
+		p.SetMachine(false, "is cordoned")
+		p.SetMachine(false, "")
+		assert.Equal(t, "draining", p.sees("n0").State)
+	})
 }
 
 func TestADurablePeerGetsACopyOrSaysWhyNot(t *testing.T) {
-	c := newCluster(t, 1, replicas(1))
-	small, large := c.push("small:v1", spec{Seed: 1}), c.push("large:v1", spec{Seed: 2, Layers: []int64{8 * mib}})
-	c.peers[0].pull("small:v1", small)
-	c.peers[0].pull("large:v1", large)
-	c.awaitCopies(small, 1)
-	c.awaitCopies(large, 1)
-	c.add(maxSize(6*mib), func(cfg *node.Config) { cfg.Durable = true })
-	assert.Contains(t, c.awaitCopies(small, 2), "n1")
-	assert.Contains(t, c.peers[0].awaitProblem(api.CodeNoDurableCopy).Message, "large")
-	c.peers[1].SetMachine(false, "")
-	c.peers[0].awaitHealthy()
+	inBubble(t, func(t *testing.T) {
+		c := newCluster(t, 1, replicas(1))
+		small, large := c.push("small:v1", spec{Seed: 1}), c.push("large:v1", spec{Seed: 2, Layers: []int64{8 * mib}})
+		c.peers[0].pull("small:v1", small)
+		c.peers[0].pull("large:v1", large)
+		c.awaitCopies(small, 1)
+		c.awaitCopies(large, 1)
+		c.add(maxSize(6*mib), func(cfg *node.Config) { cfg.Durable = true })
+		assert.Contains(t, c.awaitCopies(small, 2), "n1")
+		assert.Contains(t, c.peers[0].awaitProblem(api.CodeNoDurableCopy).Message, "large")
+		c.peers[1].SetMachine(false, "")
+		c.peers[0].awaitHealthy()
+	})
 }
 
 func TestARemovedMachineIsRepairedWithoutTheDelay(t *testing.T) {
-	var asked atomic.Int32
-	removed := make(chan struct{})
-	c := newCluster(t, 4, func(cfg *node.Config) {
-		cfg.AwaitRemoval = func(ctx context.Context, _ string) bool {
-			asked.Add(1)
-			select {
-			case <-removed:
-				return true
-			case <-ctx.Done():
-				return false
+	inBubble(t, func(t *testing.T) {
+		var asked atomic.Int32
+		removed := make(chan struct{})
+		c := newCluster(t, 4, func(cfg *node.Config) {
+			cfg.AwaitRemoval = func(ctx context.Context, _ string) bool {
+				asked.Add(1)
+				select {
+				case <-removed:
+					return true
+				case <-ctx.Done():
+					return false
+				}
 			}
-		}
-	})
-	image := c.push("v1", spec{Seed: 1})
-	c.peers[0].pull("v1", image)
-	c.named(c.awaitCopies(image, 3)[1]).stop()
-	c.up.Close()
-	c.awaitFormed()
-	c.running()[0].awaitProblem(api.CodeUnderReplicated)
-	require.Len(t, c.listed(image).Holders, 2, "the delay is an hour")
+		})
+		image := c.push("v1", spec{Seed: 1})
+		c.peers[0].pull("v1", image)
+		c.named(c.awaitCopies(image, 3)[1]).stop()
+		c.up.Close()
+		c.awaitFormed()
+		c.running()[0].awaitProblem(api.CodeUnderReplicated)
+		require.Len(t, c.listed(image).Holders, 2, "the repair delay has not passed")
 
-	close(removed)
-	c.awaitCopies(image, 3)
-	assert.EqualValues(t, 1, asked.Load(), "one peer asks for all")
+		close(removed)
+		c.awaitCopies(image, 3)
+		assert.EqualValues(t, 1, asked.Load(), "one peer asks for all")
+	})
 }

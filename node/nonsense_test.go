@@ -42,7 +42,7 @@ func (c *cluster) addFronted(adjust ...func(*node.Config)) fronted {
 }
 
 func (f fronted) client(repo, login string) *testregistry.Client {
-	return &testregistry.Client{Address: f.registry.Listener.Addr().String(), Repository: f.front.Prefix() + "/" + repo, Login: login}
+	return &testregistry.Client{Address: f.endpoint, Repository: f.front.Prefix() + "/" + repo, Login: login}
 }
 
 func (f fronted) try(login, reference string) (digest.Digest, error) {
@@ -88,7 +88,7 @@ func declaring(body []byte, headers map[string]string) http.HandlerFunc {
 func hangUp(http.ResponseWriter, *http.Request) { panic(http.ErrAbortHandler) }
 
 func TestAPageIsAnOutageAndChangesNoRecord(t *testing.T) {
-	c := newCluster(t, 0, replicas(1))
+	c := newLoopbackCluster(t, 0, replicas(1))
 	f := c.addFronted()
 	image := c.push("v1", spec{Seed: 1})
 	c.up.Restrict("team/app", alice)
@@ -130,7 +130,7 @@ func TestAPageIsAnOutageAndChangesNoRecord(t *testing.T) {
 }
 
 func TestAPageDoesNotUnlockWhatAnotherRepositoryLeftUnfinished(t *testing.T) {
-	c := newCluster(t, 0, replicas(1))
+	c := newLoopbackCluster(t, 0, replicas(1))
 	f := c.addFronted()
 	layer := c.push("v1", spec{Seed: 1, Layers: []int64{mib}, NoIndex: true}).Largest
 	c.up.Restrict("team/app", alice)
@@ -158,7 +158,7 @@ func TestAPageDoesNotUnlockWhatAnotherRepositoryLeftUnfinished(t *testing.T) {
 }
 
 func TestAWrongHeadFailsNoPull(t *testing.T) {
-	c := newCluster(t, 0, replicas(1))
+	c := newLoopbackCluster(t, 0, replicas(1))
 	f := c.addFronted()
 	for seed, wrong := range []map[string]string{
 		{"Content-Length": "7"}, {"Content-Length": "9000"}, {"Content-Length": "9000000"},
@@ -198,7 +198,7 @@ func TestAHostRevokesALoginWhileTheServerHasNoAnswer(t *testing.T) {
 		"hangs": func(_ http.ResponseWriter, r *http.Request) { <-r.Context().Done() },
 	} {
 		t.Run(name, func(t *testing.T) {
-			c := newCluster(t, 0, replicas(1))
+			c := newLoopbackCluster(t, 0, replicas(1))
 			f := withHostBefore(c)
 			image := c.push("v1", spec{Seed: 1})
 			c.up.Restrict("team/app", alice)
@@ -217,7 +217,7 @@ func TestAHostRevokesALoginWhileTheServerHasNoAnswer(t *testing.T) {
 }
 
 func TestAHostsRefusalOfAnAnonymousCallerChangesNoRecord(t *testing.T) {
-	c := newCluster(t, 0, replicas(1))
+	c := newLoopbackCluster(t, 0, replicas(1))
 	f := withHostBefore(c)
 	image := c.push("v1", spec{Seed: 1})
 	f.keep("")
@@ -232,7 +232,7 @@ func TestAHostsRefusalOfAnAnonymousCallerChangesNoRecord(t *testing.T) {
 }
 
 func TestAHostsRateLimitPausesQuestionsWhileTheServerHangs(t *testing.T) {
-	c := newCluster(t, 0, replicas(1))
+	c := newLoopbackCluster(t, 0, replicas(1))
 	f := withHostBefore(c)
 	image := c.push("v1", spec{Seed: 1})
 	f.keep(alice)
@@ -246,7 +246,7 @@ func TestAHostsRateLimitPausesQuestionsWhileTheServerHangs(t *testing.T) {
 }
 
 func TestTheDoctorNamesAPageInTheRegistrysPlace(t *testing.T) {
-	f := newCluster(t, 0, replicas(1)).addFronted()
+	f := newLoopbackCluster(t, 0, replicas(1)).addFronted()
 	f.front.Intercept("/", gatewayPage(200, "text/html", "<p>Sign in</p>"))
 	f.examine(api.FetchRequest{Image: f.front.Address() + "/team/app:v1"}).failOnlyAt(t, api.StepRegistry, "not a registry")
 }
