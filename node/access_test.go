@@ -25,22 +25,22 @@ const (
 	bob   = "bob:an0ther-value"
 )
 
-// pullGranted pulls a private image, and waits until the mesh has recorded the login's grant.
-func (p *peer) pullGranted(login, name string, image *testregistry.Image) {
+// pullGranted pulls a private image, and waits until the mesh has recorded the credential's grant.
+func (p *peer) pullGranted(credential, name string, image *testregistry.Image) {
 	p.t.Helper()
-	p.pullAs(login, name, image)
+	p.pullAs(credential, name, image)
 	p.up.Fail(testregistry.Down)
 	defer p.up.Fail(testregistry.Healthy)
-	p.await("the grant", func() bool { _, err := p.try(name, login); return err == nil })
+	p.await("the grant", func() bool { _, err := p.try(name, credential); return err == nil })
 }
 
-func (p *peer) refuses(login, name string) {
+func (p *peer) refuses(credential, name string) {
 	p.t.Helper()
-	_, err := p.try(name, login)
-	require.NotZero(p.t, testregistry.StatusOf(err), "%q was not refused %s on %s: %v", login, name, p.cfg.Name, err)
+	_, err := p.try(name, credential)
+	require.NotZero(p.t, testregistry.StatusOf(err), "%q was not refused %s on %s: %v", credential, name, p.cfg.Name, err)
 }
 
-func TestAPrivateImageGoesOnlyToLoginsThatUpstreamAccepted(t *testing.T) {
+func TestAPrivateImageGoesOnlyToCredentialsThatUpstreamAccepted(t *testing.T) {
 	inBubble(t, func(t *testing.T) {
 		c := newCluster(t, 4)
 		private := c.push("team/secret:v1", spec{Seed: 1})
@@ -52,27 +52,27 @@ func TestAPrivateImageGoesOnlyToLoginsThatUpstreamAccepted(t *testing.T) {
 		c.other.SetQuirks(testregistry.ClaimsEveryBlob)
 		c.peers[0].pullGranted(alice, "team/secret:v1", private)
 		c.peers[0].pull("team/open:v1", open)
-		holders := c.awaitCopies(private, 3)
+		holders := c.awaitReplicas(private, 3)
 		assert.True(t, c.listed(private).Private)
 		assert.False(t, c.listed(open).Private)
 
 		for _, fault := range []testregistry.Fault{testregistry.Healthy, testregistry.Down, http.StatusNotFound} {
 			c.up.Fail(fault)
 			for _, p := range []*peer{c.outside(holders), c.peers[0]} {
-				for _, login := range []string{"", "alice:guess"} {
-					p.refuses(login, "team/secret:v1")
-					_, err := p.client("team/secret", login).Manifest(t.Context(), private.Manifests[0].Digest)
+				for _, credential := range []string{"", "alice:guess"} {
+					p.refuses(credential, "team/secret:v1")
+					_, err := p.client("team/secret", credential).Manifest(t.Context(), private.Manifests[0].Digest)
 					require.Error(t, err)
 					for _, repo := range []string{"team/secret", "team/open", "team/lists-it"} {
-						require.Error(t, p.client(repo, login).Blob(t.Context(), layer.Digest), repo)
+						require.Error(t, p.client(repo, credential).Blob(t.Context(), layer.Digest), repo)
 					}
 				}
 				p.refuses("", "team/lists-it:v1")
-				liar := p.client("", "")
-				liar.Repository = c.other.Prefix() + "/lists-it"
-				_, err := liar.Pull(t.Context(), "v1")
+				dishonest := p.client("", "")
+				dishonest.Repository = c.other.Prefix() + "/lists-it"
+				_, err := dishonest.Pull(t.Context(), "v1")
 				require.Error(t, err)
-				require.Error(t, liar.Blob(t.Context(), layer.Digest))
+				require.Error(t, dishonest.Blob(t.Context(), layer.Digest))
 				if fault != testregistry.Healthy {
 					p.refuses(bob, "team/secret:v1") // upstream has never been asked about him
 					p.pullAs(alice, "team/secret:v1", private)
@@ -97,7 +97,7 @@ func TestAPrivateImageGoesOnlyToLoginsThatUpstreamAccepted(t *testing.T) {
 	})
 }
 
-func TestARefusedLoginLosesItsGrantAndOthersKeepTheirs(t *testing.T) {
+func TestARefusedCredentialLosesItsGrantAndOthersKeepTheirs(t *testing.T) {
 	inBubble(t, func(t *testing.T) {
 		c := newCluster(t, 2)
 		image := c.push("v1", spec{Seed: 1})
@@ -112,7 +112,7 @@ func TestARefusedLoginLosesItsGrantAndOthersKeepTheirs(t *testing.T) {
 	})
 }
 
-func TestNotFoundIsARefusalOnceAnotherLoginSucceeds(t *testing.T) {
+func TestNotFoundIsARefusalOnceAnotherCredentialSucceeds(t *testing.T) {
 	inBubble(t, func(t *testing.T) {
 		c := newCluster(t, 2)
 		image := c.push("v1", spec{Seed: 1})
@@ -147,7 +147,7 @@ func TestVisibilityBelongsToADigest(t *testing.T) {
 	})
 }
 
-func TestAPrivateLayerCrossesOnlyWithProof(t *testing.T) {
+func TestAPrivateLayerIsSharedOnlyOnceVerified(t *testing.T) {
 	inBubble(t, func(t *testing.T) {
 		c := newCluster(t, 1)
 		p, private := c.peers[0], c.push("alice/app:v1", spec{Seed: 1, Layers: []int64{mib}})
@@ -160,13 +160,13 @@ func TestAPrivateLayerCrossesOnlyWithProof(t *testing.T) {
 		p.pullGranted(bob, "bob/app:v1", sibling)
 		assert.Equal(t, 1, c.up.Counts().Gets[layer.Digest], "the same registry needs only to confirm it")
 
-		abroad := c.other.Push("app", "v1", testregistry.NewImage(spec{Seed: 3, Shared: []testregistry.Blob{layer}}))
+		elsewhere := c.other.Push("app", "v1", testregistry.NewImage(spec{Seed: 3, Shared: []testregistry.Blob{layer}}))
 		client := p.client("", "")
 		client.Repository = c.other.Prefix() + "/app"
 		_, err := client.Pull(t.Context(), "v1")
 		require.NoError(t, err)
 		assert.Positive(t, c.other.Counts().Gets[layer.Digest], "another registry must deliver it")
-		c.awaitCopies(abroad, 1)
+		c.awaitReplicas(elsewhere, 1)
 		c.other.Close()
 		_, err = client.Pull(t.Context(), "v1")
 		require.NoError(t, err)
@@ -188,9 +188,9 @@ func TestOneTenantsTroubleIsNotAnothers(t *testing.T) {
 		c.other.Push("app", "v1", moved)
 		c.other.SetQuirks(testregistry.WrongBytes)
 		gate := c.other.Hold(moved.Largest.Digest, 900*kib)
-		liar := p.client("", "")
-		liar.Repository = c.other.Prefix() + "/app"
-		_, err := liar.Resolve(t.Context(), "v1")
+		dishonest := p.client("", "")
+		dishonest.Repository = c.other.Prefix() + "/app"
+		_, err := dishonest.Resolve(t.Context(), "v1")
 		require.NoError(t, err)
 		<-gate.Reached()
 		p.pullAs(bob, "v1", moved)
@@ -198,7 +198,7 @@ func TestOneTenantsTroubleIsNotAnothers(t *testing.T) {
 	})
 }
 
-func TestALentLoginRecordsAGrant(t *testing.T) {
+func TestTheCallersCredentialRecordsAGrant(t *testing.T) {
 	inBubble(t, func(t *testing.T) {
 		c := newCluster(t, 2)
 		image := c.push("v1", spec{Seed: 1})
@@ -242,7 +242,7 @@ providers:
 			c.up.Restrict("team/app", "node:"+token)
 			image = c.push("v1", spec{Seed: i})
 			p.pullGranted("", "v1", image)
-			c.awaitCopies(image, 2)
+			c.awaitReplicas(image, 2)
 		}
 		c.up.Close()
 		require.NoError(t, os.Remove(filepath.Join(dir, "token"))) // the cloud is down too
@@ -253,8 +253,8 @@ providers:
 	})
 }
 
-func (p *peer) read(repo, login, tail string) (string, error) {
-	response, err := p.client(repo, login).Open(p.t.Context(), http.MethodGet, tail, nil)
+func (p *peer) read(repo, credential, tail string) (string, error) {
+	response, err := p.client(repo, credential).Open(p.t.Context(), http.MethodGet, tail, nil)
 	if err != nil {
 		return "", err
 	}
@@ -288,11 +288,11 @@ func TestSignaturesAndTagListsWorkInAnOutageOnceSeen(t *testing.T) {
 			tags, err = p.read("team/secret", alice, "tags/list")
 			require.NoError(t, err)
 			assert.Contains(t, tags, `"v1"`)
-			for _, login := range []string{"", bob} {
-				_, err = p.read("team/secret", login, "tags/list")
+			for _, credential := range []string{"", bob} {
+				_, err = p.read("team/secret", credential, "tags/list")
 				require.Error(t, err)
 			}
-			c.awaitCopies(sbom, 2)
+			c.awaitReplicas(sbom, 2)
 			c.up.Fail(testregistry.Down)
 		}
 	})
@@ -319,10 +319,10 @@ func TestTheSecretChangesWithoutLosingPeersOrGrants(t *testing.T) {
 
 		stale := filepath.Join(t.TempDir(), "secret")
 		require.NoError(t, os.WriteFile(stale, old, 0o600))
-		stranger := c.add(func(cfg *node.Config) { cfg.SecretFile = stale })
-		assert.Equal(t, api.HealthDegraded, stranger.awaitProblem("PeerRefused").Health)
-		assert.Contains(t, stranger.log.String(), "different mesh secret")
-		stranger.refuses(alice, "v1")
+		outsider := c.add(func(cfg *node.Config) { cfg.SecretFile = stale })
+		assert.Equal(t, api.HealthDegraded, outsider.awaitProblem("PeerRefused").Health)
+		assert.Contains(t, outsider.log.String(), "different mesh secret")
+		outsider.refuses(alice, "v1")
 		assert.Len(t, c.peers[0].Peers(), 3)
 	})
 }

@@ -67,8 +67,9 @@ func TestPinsThatNothingSatisfiesAreListedAsMissing(t *testing.T) {
 		c := newCluster(t, 1)
 		p, image := c.peers[0], c.push("app:v1", testregistry.Spec{Seed: 1})
 		p.pull("app:v1", image)
-		c.awaitCopies(image, 1)
-		p.pin("namespace/shop", api.Pin{Image: c.fullName("app:v1")}, api.Pin{Image: c.fullName("app:v1") + "@" + image.Digest.String()}, api.Pin{Image: c.fullName("app:v2")})
+		c.awaitReplicas(image, 1)
+		p.pin("namespace/shop", api.Pin{Image: c.fullName("app:v1")}, api.Pin{Image: c.fullName("app:v1") + "@" + image.Digest.String()},
+			api.Pin{Image: c.fullName("app:v2")})
 		p.pin("cli", api.Pin{Image: c.fullName("app:v2")})
 		listed, err := p.api.Images(t.Context())
 		require.NoError(t, err)

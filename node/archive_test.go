@@ -30,9 +30,11 @@ func TestImagesCrossAnAirGapWithTheirDigests(t *testing.T) {
 		c.peers[0].pull("team/copy:v1", open)
 		c.up.Close()
 		var archive bytes.Buffer
-		request := api.ExportRequest{Images: []string{c.fullName("team/secret:v1"), c.fullName("v1"), c.up.Address() + "/team/copy@" + open.Digest.String()}}
+		request := api.ExportRequest{Images: []string{c.fullName("team/secret:v1"), c.fullName("v1"),
+			c.up.Address() + "/team/copy@" + open.Digest.String()}}
 		c.await("the export", func() bool { archive.Reset(); return c.peers[1].api.Export(t.Context(), request, &archive) == nil })
-		require.ErrorContains(t, c.peers[1].api.Export(t.Context(), api.ExportRequest{Images: []string{c.fullName("v2")}}, &archive), "no complete replica")
+		require.ErrorContains(t, c.peers[1].api.Export(t.Context(), api.ExportRequest{Images: []string{c.fullName("v2")}}, &archive),
+			"no complete replica")
 		checked, err := layout.Check(bytes.NewReader(archive.Bytes()), int64(archive.Len()), "")
 		require.NoError(t, err)
 		c.stopAll()
@@ -51,7 +53,7 @@ func TestImagesCrossAnAirGapWithTheirDigests(t *testing.T) {
 		result, err := first.api.Import(t.Context(), checked)
 		require.NoError(t, err)
 		assert.Len(t, result.Images, 3)
-		c.awaitCopies(private, 2)
+		c.awaitReplicas(private, 2)
 		second.pull("team/secret:v1", private)
 		second.pull("v1", open)
 		second.pull("team/copy:"+open.Digest.String(), open)
@@ -91,7 +93,7 @@ func TestArchivesOfOnePlatformEachAddUp(t *testing.T) {
 		result, err := c.peers[0].api.Import(t.Context(), c.archiveOf(image, amd64))
 		require.NoError(t, err)
 		assert.Empty(t, result.Incomplete)
-		c.awaitCopies(image, 2)
+		c.awaitReplicas(image, 2)
 		assert.Equal(t, []string{"linux/arm64"}, c.listed(image).MissingPlatforms)
 		c.peers[1].pull("v1", image)
 
@@ -99,8 +101,8 @@ func TestArchivesOfOnePlatformEachAddUp(t *testing.T) {
 		require.NoError(t, c.peers[1].api.Export(t.Context(), api.ExportRequest{Images: []string{c.fullName("v1")}}, &exported))
 		checked, err := layout.Check(bytes.NewReader(exported.Bytes()), int64(exported.Len()), "")
 		require.NoError(t, err)
-		whole, _ := checked.Platforms(checked.Images[0])
-		assert.Equal(t, []string{"linux/amd64"}, whole)
+		complete, _ := checked.Platforms(checked.Images[0])
+		assert.Equal(t, []string{"linux/amd64"}, complete)
 
 		result, err = c.peers[1].api.Import(t.Context(), c.archiveOf(image, arm64))
 		require.NoError(t, err)
@@ -112,12 +114,12 @@ func TestArchivesOfOnePlatformEachAddUp(t *testing.T) {
 	})
 }
 
-func TestImportSaysWhenTheCopiesCannotBeComplete(t *testing.T) {
+func TestImportSaysWhenTheReplicasCannotBeComplete(t *testing.T) {
 	inBubble(t, func(t *testing.T) {
 		c, image, amd64, arm64 := newTwoPlatformCluster(t)
 		_, err := c.peers[0].api.Import(t.Context(), c.archiveOf(image, image.Blobs))
 		require.NoError(t, err)
-		c.awaitCopies(image, 2)
+		c.awaitReplicas(image, 2)
 		_, err = c.peers[0].api.Evict(t.Context(), api.EvictRequest{Image: c.fullName("v1")})
 		require.NoError(t, err)
 		c.await("the eviction", func() bool { return !c.peers[0].stores(arm64[0].Digest) && !c.peers[1].stores(arm64[0].Digest) })

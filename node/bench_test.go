@@ -18,13 +18,13 @@ import (
 )
 
 // benchMesh returns a registry, and a function that makes a client of the nth peer.
-func benchMesh(b *testing.B, peers, copies int) (*testregistry.Registry, func(n int, repo string) *testregistry.Client) {
+func benchMesh(b *testing.B, peers, replicas int) (*testregistry.Registry, func(n int, repo string) *testregistry.Client) {
 	b.Helper()
 	up, err := testregistry.Start(testregistry.Options{})
 	require.NoError(b, err)
 	b.Cleanup(up.Close)
 	cfg := node.DefaultConfig()
-	cfg.MeshListen, cfg.MinFree, cfg.Replicas, cfg.ScrubRate = "127.0.0.1:0", node.Size{}, copies, 0
+	cfg.MeshListen, cfg.MinFree, cfg.Replicas, cfg.ScrubRate = "127.0.0.1:0", node.Size{}, replicas, 0
 	cfg.SecretFile, cfg.Upstream.Insecure = filepath.Join(b.TempDir(), "secret"), []string{up.Address()}
 	require.NoError(b, os.WriteFile(cfg.SecretFile, secret.Generate(), 0o600))
 	var addresses []string

@@ -61,7 +61,7 @@ func TestDoctorPassesEveryStepOfAGoodPullAndKeepsNothing(t *testing.T) {
 		assert.False(t, p.stores(image.Digest))
 
 		p.pull("v1", image)
-		c.awaitCopies(image, 3)
+		c.awaitReplicas(image, 3)
 		c.up.ResetCounts()
 		assert.Contains(t, p.examine(api.FetchRequest{Image: c.fullName("v1")}).with(api.ResultOK), api.StepRuntime)
 		assert.Zero(t, c.up.Counts().ManifestGets, "registries count these against the rate limit")
@@ -90,7 +90,8 @@ func TestDoctorNamesTheStepAtWhichARegistryFails(t *testing.T) {
 	text, err := json.Marshal(found)
 	require.NoError(t, err)
 	assert.NotContains(t, string(text)+p.log.String(), "wrong-password")
-	assert.Empty(t, p.examine(api.FetchRequest{Image: c.fullName("private:v1"), Username: "me", Password: "right-password"}).with(api.ResultFailed))
+	found = p.examine(api.FetchRequest{Image: c.fullName("private:v1"), Username: "me", Password: "right-password"})
+	assert.Empty(t, found.with(api.ResultFailed))
 
 	c.up.SetQuirks(testregistry.Redirect) // to a host that this peer may not reach
 	found = p.examine(api.FetchRequest{Image: c.fullName("v1")})

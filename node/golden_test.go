@@ -26,8 +26,8 @@ import (
 
 // The golden data directory names a registry that does not exist. Peers reach it only through a proxy of the test's.
 const (
-	goldenRegistry = "registry.test"
-	goldenLogin    = "user:password"
+	goldenRegistry   = "registry.test"
+	goldenCredential = "user:password"
 )
 
 // goldenPeer is a mesh of one with a secret of its own.
@@ -68,15 +68,15 @@ func openGoldenPeer(t *testing.T, dir string, proxy http.Handler) goldenPeer {
 	return goldenPeer{Peer: opened, address: registry.Listener.Addr().String(), api: api.NewClient(status.Listener.Addr().String(), ring)}
 }
 
-func (p goldenPeer) client(repo, login string) *testregistry.Client {
-	return &testregistry.Client{Address: p.address, Repository: goldenRegistry + "/" + repo, Login: login}
+func (p goldenPeer) client(repo, credential string) *testregistry.Client {
+	return &testregistry.Client{Address: p.address, Repository: goldenRegistry + "/" + repo, Login: credential}
 }
 
 // use pulls the images, which verifies every byte, and describes what the peer served and holds.
 func (p goldenPeer) use(t *testing.T) string {
 	t.Helper()
 	var text strings.Builder
-	for _, client := range []*testregistry.Client{p.client("team/public", ""), p.client("team/private", goldenLogin)} {
+	for _, client := range []*testregistry.Client{p.client("team/public", ""), p.client("team/private", goldenCredential)} {
 		pulled, err := client.Pull(t.Context(), "v1")
 		require.NoError(t, err, client.Repository)
 		response, err := client.Open(t.Context(), http.MethodGet, "tags/list", nil)
@@ -126,7 +126,7 @@ func TestGoldenDataDirectoryServesInAnOutage(t *testing.T) {
 		defer up.Close()
 		up.Push("team/public", "v1", testregistry.NewImage(testregistry.Spec{Seed: 1, Layers: []int64{2000, 100}}))
 		up.Push("team/private", "v1", testregistry.NewImage(testregistry.Spec{Seed: 2, Layers: []int64{1000}, NoIndex: true}))
-		up.Restrict("team/private", goldenLogin)
+		up.Restrict("team/private", goldenCredential)
 		p := openGoldenPeer(t, dir, proxyTo(up.Address()))
 		defer p.Close()
 		_, err = p.api.SetPins(t.Context(), api.PinSet{Owner: "cli", Pins: []api.Pin{{Image: goldenRegistry + "/team/public:v1"}}})
@@ -136,8 +136,8 @@ func TestGoldenDataDirectoryServesInAnOutage(t *testing.T) {
 
 	p := openGoldenPeer(t, dir, http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusBadGateway) }))
 	golden.Equal(t, "served", p.use(t))
-	for _, login := range []string{"", "user:wrong"} {
-		_, err := p.client("team/private", login).Pull(t.Context(), "v1")
-		assert.Error(t, err, "the private image was served to %q", login)
+	for _, credential := range []string{"", "user:wrong"} {
+		_, err := p.client("team/private", credential).Pull(t.Context(), "v1")
+		assert.Error(t, err, "the private image was served to %q", credential)
 	}
 }

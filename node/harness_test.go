@@ -325,8 +325,8 @@ func (c *cluster) fullName(name string) string {
 	return fmt.Sprintf("%s/%s:%s", c.up.Address(), repo, tag)
 }
 
-func (p *peer) client(repo, login string) *testregistry.Client {
-	return &testregistry.Client{Address: p.endpoint, Repository: p.up.Prefix() + "/" + repo, Login: login, HTTP: p.http}
+func (p *peer) client(repo, credential string) *testregistry.Client {
+	return &testregistry.Client{Address: p.endpoint, Repository: p.up.Prefix() + "/" + repo, Login: credential, HTTP: p.http}
 }
 
 // mirrorClient asks as a runtime does that has the peer as upstream's mirror.
@@ -334,16 +334,16 @@ func (p *peer) mirrorClient(repo string) *testregistry.Client {
 	return &testregistry.Client{Address: p.endpoint, Repository: repo, Namespace: p.up.Address(), HTTP: p.http}
 }
 
-func (p *peer) try(name, login string) (digest.Digest, error) {
+func (p *peer) try(name, credential string) (digest.Digest, error) {
 	ctx, cancel := context.WithTimeout(p.t.Context(), eventually)
 	defer cancel()
 	repo, tag := split(name)
-	return p.client(repo, login).Pull(ctx, tag)
+	return p.client(repo, credential).Pull(ctx, tag)
 }
 
-func (p *peer) pullAs(login, name string, want *testregistry.Image) {
+func (p *peer) pullAs(credential, name string, want *testregistry.Image) {
 	p.t.Helper()
-	got, err := p.try(name, login)
+	got, err := p.try(name, credential)
 	require.NoError(p.t, err, "pulling %s on %s", name, p.cfg.Name)
 	require.Equal(p.t, want.Digest, got, "pulling %s on %s", name, p.cfg.Name)
 }
@@ -385,10 +385,10 @@ func (p *peer) listing(image *testregistry.Image) api.Image {
 	return api.Image{}
 }
 
-func (c *cluster) awaitCopies(image *testregistry.Image, n int) []string {
+func (c *cluster) awaitReplicas(image *testregistry.Image, n int) []string {
 	c.t.Helper()
 	var holders []string
-	c.await(fmt.Sprintf("%d copies", n), func() bool {
+	c.await(fmt.Sprintf("%d replicas", n), func() bool {
 		holders = c.listed(image).Holders
 		return len(holders) >= n
 	})

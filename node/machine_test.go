@@ -23,11 +23,11 @@ func TestALeavingMachineAndTheDrainCommandDoNotUndoEachOther(t *testing.T) {
 		c := newCluster(t, 2, replicas(1))
 		image, p := c.push("v1", spec{Seed: 1}), c.peers[0]
 		p.pull("v1", image)
-		require.Equal(t, []string{"n0"}, c.awaitCopies(image, 1))
+		require.Equal(t, []string{"n0"}, c.awaitReplicas(image, 1))
 		c.up.Close()
 
 		p.SetMachine(false, "is cordoned")
-		c.awaitCopies(image, 2)
+		c.awaitReplicas(image, 2)
 		_, err := p.api.Drain(t.Context(), api.DrainRequest{})
 		require.ErrorContains(t, err, "because its node is cordoned")
 		p.SetMachine(false, "")
@@ -41,16 +41,16 @@ func TestALeavingMachineAndTheDrainCommandDoNotUndoEachOther(t *testing.T) {
 	})
 }
 
-func TestADurablePeerGetsACopyOrSaysWhyNot(t *testing.T) {
+func TestADurablePeerGetsAReplicaOrSaysWhyNot(t *testing.T) {
 	inBubble(t, func(t *testing.T) {
 		c := newCluster(t, 1, replicas(1))
 		small, large := c.push("small:v1", spec{Seed: 1}), c.push("large:v1", spec{Seed: 2, Layers: []int64{8 * mib}})
 		c.peers[0].pull("small:v1", small)
 		c.peers[0].pull("large:v1", large)
-		c.awaitCopies(small, 1)
-		c.awaitCopies(large, 1)
+		c.awaitReplicas(small, 1)
+		c.awaitReplicas(large, 1)
 		c.add(maxSize(6*mib), func(cfg *node.Config) { cfg.Durable = true })
-		assert.Contains(t, c.awaitCopies(small, 2), "n1")
+		assert.Contains(t, c.awaitReplicas(small, 2), "n1")
 		assert.Contains(t, c.peers[0].awaitProblem(api.CodeNoDurableCopy).Message, "large")
 		c.peers[1].SetMachine(false, "")
 		c.peers[0].awaitHealthy()
@@ -74,14 +74,14 @@ func TestARemovedMachineIsRepairedWithoutTheDelay(t *testing.T) {
 		})
 		image := c.push("v1", spec{Seed: 1})
 		c.peers[0].pull("v1", image)
-		c.named(c.awaitCopies(image, 3)[1]).stop()
+		c.named(c.awaitReplicas(image, 3)[1]).stop()
 		c.up.Close()
 		c.awaitFormed()
 		c.running()[0].awaitProblem(api.CodeUnderReplicated)
 		require.Len(t, c.listed(image).Holders, 2, "the repair delay has not passed")
 
 		close(removed)
-		c.awaitCopies(image, 3)
+		c.awaitReplicas(image, 3)
 		assert.EqualValues(t, 1, asked.Load(), "one peer asks for all")
 	})
 }

@@ -59,7 +59,7 @@ func TestRepairWaitsForTheDelayAndNeedsNoUpstream(t *testing.T) {
 		c := newCluster(t, 20)
 		image := c.push("v1", twoLayers(1))
 		c.peers[5].pull("v1", image)
-		assert.Len(t, c.awaitCopies(image, 3), 3)
+		assert.Len(t, c.awaitReplicas(image, 3), 3)
 
 		c.lan.Isolate(c.upHost)
 		c.peers[5].cutPower()
@@ -70,7 +70,7 @@ func TestRepairWaitsForTheDelayAndNeedsNoUpstream(t *testing.T) {
 		assert.Len(t, c.listed(image).Holders, 2)
 		assert.Less(t, c.blobBytes()-before, int64(1000), "only idle connections are closed while the peer may still come back")
 
-		assert.Len(t, c.awaitCopies(image, 3), 3)
+		assert.Len(t, c.awaitReplicas(image, 3), 3)
 		assert.Less(t, time.Since(lostAt), 3*time.Minute)
 		assert.InEpsilon(t, image.Size, c.blobBytes()-before, 0.1, "one new replica is made")
 
@@ -96,7 +96,7 @@ func TestBothSidesOfAPartitionServeAndThenMerge(t *testing.T) {
 		c.lan.Isolate(c.upHost)
 		heal()
 		c.awaitFormed()
-		c.awaitCopies(onBothSides, len(c.peers))
+		c.awaitReplicas(onBothSides, len(c.peers))
 		pullTogether(left, "right", onTheRight)()
 	})
 }

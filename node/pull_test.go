@@ -27,9 +27,9 @@ func (p *peer) openBlob(blob testregistry.Blob) (finish func() error) {
 	return p.openBlobAs("", blob)
 }
 
-func (p *peer) openBlobAs(login string, blob testregistry.Blob) (finish func() error) {
+func (p *peer) openBlobAs(credential string, blob testregistry.Blob) (finish func() error) {
 	p.t.Helper()
-	client := p.client("team/app", login)
+	client := p.client("team/app", credential)
 	top, err := client.Resolve(p.t.Context(), "v1")
 	require.NoError(p.t, err)
 	_, err = client.Manifest(p.t.Context(), top)
@@ -61,7 +61,7 @@ func TestARolloutCostsUpstreamOneCopy(t *testing.T) {
 	})
 }
 
-func TestBytesFlowDownTheChainBeforeTheBlobIsWhole(t *testing.T) {
+func TestBytesFlowDownTheTreeBeforeTheBlobIsComplete(t *testing.T) {
 	inBubble(t, func(t *testing.T) {
 		c := newCluster(t, 5)
 		image := c.push("v1", spec{Seed: 2, Layers: []int64{2 * mib}, NoIndex: true})
@@ -102,8 +102,9 @@ func TestLosingAnyPeerInMidBlobFailsNoOtherPull(t *testing.T) {
 						require.NoError(t, err, name)
 					}
 				}
-				// Only losing the coordinator's memory may cost a second download, and that from where the first stood.
-				assert.LessOrEqual(t, c.up.Counts().BlobBytes, map[string]int64{"parent": 4 * mib, "lease holder": 6 * mib, "coordinator": 6 * mib}[role]+kib)
+				// Only losing the coordinator's memory may cost a second download, and that resumes where the first stopped.
+				limit := map[string]int64{"parent": 4 * mib, "lease holder": 6 * mib, "coordinator": 6 * mib}[role]
+				assert.LessOrEqual(t, c.up.Counts().BlobBytes, limit+kib)
 			})
 		})
 	}
@@ -114,7 +115,7 @@ func TestATagResolvesEverywhereWithUpstreamDeadAlsoAfterARestart(t *testing.T) {
 		c := newCluster(t, 7)
 		image := c.push("blobs/manifests/app:v1", spec{Seed: 4})
 		c.peers[6].pull("blobs/manifests/app:v1", image)
-		c.awaitCopies(image, 3)
+		c.awaitReplicas(image, 3)
 		c.up.Close()
 		pullTogether(c.peers[:3], "blobs/manifests/app:v1", image)()
 
@@ -155,7 +156,7 @@ func TestContentIsServedAsUpstreamGaveIt(t *testing.T) {
 			s.Seed = len(images) + 10
 			images[name] = c.push(name, s)
 			c.peers[0].pull(name, images[name])
-			c.awaitCopies(images[name], 2)
+			c.awaitReplicas(images[name], 2)
 		}
 		c.up.Close()
 		c.peers[0].stop()
@@ -182,14 +183,14 @@ func TestRangesOfBlobsCachedOrNot(t *testing.T) {
 	inBubble(t, func(t *testing.T) {
 		c := newCluster(t, 1)
 		blob := c.push("v1", spec{Seed: 20, Layers: []int64{20 * mib}}).Largest
-		for _, span := range [][2]int64{{19 * mib, 19*mib + 99}, {5, 200 * kib}, {20*mib - 1, 20*mib - 1}} {
-			header := http.Header{"Range": {fmt.Sprintf("bytes=%d-%d", span[0], span[1])}}
+		for _, byteRange := range [][2]int64{{19 * mib, 19*mib + 99}, {5, 200 * kib}, {20*mib - 1, 20*mib - 1}} {
+			header := http.Header{"Range": {fmt.Sprintf("bytes=%d-%d", byteRange[0], byteRange[1])}}
 			response, err := c.peers[0].client("team/app", "").Open(t.Context(), http.MethodGet, "blobs/"+blob.Digest.String(), header)
 			require.NoError(t, err)
 			got, err := io.ReadAll(response.Body)
 			require.NoError(t, err)
 			require.NoError(t, response.Body.Close())
-			want, _ := io.ReadAll(io.LimitReader(blob.Reader(span[0]), span[1]-span[0]+1))
+			want, _ := io.ReadAll(io.LimitReader(blob.Reader(byteRange[0]), byteRange[1]-byteRange[0]+1))
 			assert.Equal(t, http.StatusPartialContent, response.StatusCode)
 			assert.Equal(t, digest.FromBytes(want), digest.FromBytes(got))
 		}
@@ -234,7 +235,7 @@ func TestAWrongBlobIsAbortedBeforeItsLastByte(t *testing.T) {
 	})
 }
 
-func TestHostedRegistriesHabits(t *testing.T) {
+func TestHostedRegistriesQuirks(t *testing.T) {
 	c := newLoopbackCluster(t, 2)
 	for i, quirks := range []testregistry.Quirk{
 		testregistry.Basic, testregistry.AccessToken | testregistry.ExpiringTokens, testregistry.Redirect | testregistry.RedirectManifests,
@@ -265,7 +266,7 @@ func TestEachPullIsLoggedAndCountedByWhereItsBytesCameFrom(t *testing.T) {
 			c.await("the pull's log line", func() bool { return strings.Contains(p.log.String(), "msg=pull image="+c.fullName("v1")) })
 			assert.Positive(t, p.metric(`kuik_served_bytes_total{source="`+source+`"}`))
 			assert.Regexp(t, source+"_bytes=[1-9]", p.log.String())
-			c.awaitCopies(image, i+1)
+			c.awaitReplicas(image, i+1)
 		}
 	})
 }
@@ -275,8 +276,9 @@ func TestAPublicLayerIsSharedBetweenRegistries(t *testing.T) {
 		c := newCluster(t, 3, replicas(1))
 		base := c.push("v1", spec{Seed: 41, Layers: []int64{mib}})
 		c.peers[0].pull("v1", base)
-		c.awaitCopies(base, 1)
-		derived := c.other.Push("derived", "v1", testregistry.NewImage(spec{Seed: 42, Layers: []int64{10}, Shared: []testregistry.Blob{base.Largest}}))
+		c.awaitReplicas(base, 1)
+		derived := c.other.Push("derived", "v1",
+			testregistry.NewImage(spec{Seed: 42, Layers: []int64{10}, Shared: []testregistry.Blob{base.Largest}}))
 		client := c.peers[0].client("", "")
 		client.Repository = c.other.Prefix() + "/derived"
 		got, err := client.Pull(t.Context(), "v1")
@@ -334,19 +336,19 @@ func TestAnImagePastTheLimitsIsRefusedAndNotRecorded(t *testing.T) {
 	})
 }
 
-func TestAPeerThatInheritsTheLeaseWithASpentQuotaFollowsTheNext(t *testing.T) {
+func TestAPeerThatInheritsTheLeaseWithAnExhaustedRateLimitFollowsTheNext(t *testing.T) {
 	inBubble(t, func(t *testing.T) {
 		c := newCluster(t, 3, replicas(1))
 		image := c.push("v1", spec{Seed: 45, Layers: []int64{2 * mib}, NoIndex: true})
 		gate := c.up.Hold(image.Largest.Digest, mib)
 		first := c.peers[0].openBlob(image.Largest)
-		spent, last := c.peers[1].openBlobAs(alice, image.Largest), c.peers[2].openBlobAs(bob, image.Largest)
+		limited, last := c.peers[1].openBlobAs(alice, image.Largest), c.peers[2].openBlobAs(bob, image.Largest)
 		c.up.FailFor(alice, http.StatusTooManyRequests)
 		c.up.FailFor("", http.StatusTooManyRequests)
 		c.peers[0].stop()
 		gate.Release()
 		require.Error(t, first())
-		require.NoError(t, spent())
+		require.NoError(t, limited())
 		require.NoError(t, last())
 	})
 }

@@ -34,7 +34,7 @@ func (p *peer) runs(image *testregistry.Image) {
 	}
 }
 
-func (p *peer) take(name string, image *testregistry.Image, request api.TakeRequest) (whole bool) {
+func (p *peer) importRunning(name string, image *testregistry.Image, request api.TakeRequest) (complete bool) {
 	p.t.Helper()
 	request.Image = p.fullName(name) + "@" + image.Digest.String()
 	result, err := p.api.Take(p.t.Context(), request)
@@ -42,34 +42,37 @@ func (p *peer) take(name string, image *testregistry.Image, request api.TakeRequ
 	return result.Whole
 }
 
-func (p *peer) refused(name, login string) {
+func (p *peer) refused(name, credential string) {
 	p.t.Helper()
-	_, err := p.try(name, login)
-	require.Error(p.t, err, "%s as %q", name, login)
+	_, err := p.try(name, credential)
+	require.Error(p.t, err, "%s as %q", name, credential)
 }
 
-func TestRunningImagesAreTakenFromTheRuntime(t *testing.T) {
+func TestRunningImagesAreImportedFromContainerd(t *testing.T) {
 	inBubble(t, func(t *testing.T) {
 		c := newCluster(t, 3, replicas(2), withContentStore(t))
 		first, last, open := c.peers[0], c.peers[2], api.TakeRequest{Open: true}
-		alive, lost, cutOff := c.push("alive", testregistry.Spec{Seed: 1}), testregistry.NewImage(testregistry.Spec{Seed: 2}), c.push("cut", testregistry.Spec{Seed: 3})
+		alive := c.push("alive", spec{Seed: 1})
+		lost := testregistry.NewImage(spec{Seed: 2})
+		cutOff := c.push("cut", spec{Seed: 3})
 		for _, image := range []*testregistry.Image{alive, lost, cutOff} {
 			first.runs(image)
 		}
-		require.True(t, first.take("alive", alive, api.TakeRequest{}))
-		require.True(t, first.take("lost", lost, open))
-		c.awaitCopies(alive, 2)
+		require.True(t, first.importRunning("alive", alive, api.TakeRequest{}))
+		require.True(t, first.importRunning("lost", lost, open))
+		c.awaitReplicas(alive, 2)
 		last.pull("lost", lost)
 		assert.Zero(t, c.up.Counts().BlobGets+c.up.Counts().ManifestGets)
 
 		c.up.Fail(testregistry.Down)
-		require.True(t, first.take("cut", cutOff, open))
-		c.awaitCopies(cutOff, 2)
+		require.True(t, first.importRunning("cut", cutOff, open))
+		c.awaitReplicas(cutOff, 2)
 		last.pull("cut", cutOff)
-		require.True(t, first.take("alive", lost, open))
-		last.pull("alive", alive) // a pod's word does not move a tag
+		require.True(t, first.importRunning("alive", lost, open))
+		last.pull("alive", alive) // what a pod runs does not move a tag
 
-		_, err := last.api.Take(t.Context(), api.TakeRequest{FetchRequest: api.FetchRequest{Image: c.fullName("other/app:v1") + "@" + alive.Digest.String()}})
+		absent := api.FetchRequest{Image: c.fullName("other/app:v1") + "@" + alive.Digest.String()}
+		_, err := last.api.Take(t.Context(), api.TakeRequest{FetchRequest: absent})
 		assert.ErrorContains(t, err, "no such file")
 	})
 }
@@ -81,14 +84,14 @@ func TestWhatTheRuntimeLacksOrHasWrongIsDownloaded(t *testing.T) {
 		p.runs(image)
 		require.NoError(t, os.Remove(p.runtimePath(image.Blobs[1])))
 		require.NoError(t, os.WriteFile(p.runtimePath(image.Blobs[2]), make([]byte, image.Blobs[2].Size), 0o600))
-		p.take("v1", image, api.TakeRequest{})
-		c.awaitCopies(image, 1)
+		p.importRunning("v1", image, api.TakeRequest{})
+		c.awaitReplicas(image, 1)
 		p.pull("v1", image)
 		assert.Equal(t, image.Blobs[1].Size+image.Blobs[2].Size, c.up.Counts().BlobBytes)
 	})
 }
 
-func TestATakenPrivateImageGoesOnlyToLoginsThatUpstreamAccepts(t *testing.T) {
+func TestAnImportedPrivateImageGoesOnlyToCredentialsThatUpstreamAccepts(t *testing.T) {
 	inBubble(t, func(t *testing.T) {
 		c := newCluster(t, 2, withContentStore(t))
 		first, other := c.peers[0], c.peers[1]
@@ -101,17 +104,17 @@ func TestATakenPrivateImageGoesOnlyToLoginsThatUpstreamAccepts(t *testing.T) {
 		}
 
 		c.up.Fail(testregistry.Down)
-		first.take("v1", lost, as("wrong"))
-		c.awaitCopies(lost, 2)
+		first.importRunning("v1", lost, as("wrong"))
+		c.awaitReplicas(lost, 2)
 		other.refused("v1", "")
 		other.refused("v1", "ann:wrong")
 
 		c.up.Fail(testregistry.Healthy)
-		first.take("v1", lost, api.TakeRequest{Open: true})
-		first.take("v1", lost, as("wrong"))
-		first.take("v1", lost, as("right"))
+		first.importRunning("v1", lost, api.TakeRequest{Open: true})
+		first.importRunning("v1", lost, as("wrong"))
+		first.importRunning("v1", lost, as("right"))
 		c.up.Fail(testregistry.Down)
-		first.take("v1", lost, api.TakeRequest{Open: true})
+		first.importRunning("v1", lost, api.TakeRequest{Open: true})
 		other.pullAs("ann:right", "v1", lost)
 		other.refused("v1", "")
 		other.refused("v1", "ann:wrong")
@@ -147,7 +150,7 @@ func TestAMirrorThatCannotAnswerSaysSoWithAStatus(t *testing.T) {
 			_, err = mirror.Resolve(t.Context(), "unknown")
 			assert.Equal(t, http.StatusServiceUnavailable, testregistry.StatusOf(err))
 			if fault == testregistry.Hang {
-				assert.Contains(t, p.log.String(), "does not answer", "it should not have waited for the question's own time limit")
+				assert.Contains(t, p.log.String(), "does not answer", "it should not have waited for the request's own timeout")
 			}
 			got, err := mirror.Pull(t.Context(), "cached")
 			require.NoError(t, err)

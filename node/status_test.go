@@ -25,7 +25,8 @@ func TestWhoMayReadTheStatusPort(t *testing.T) {
 		ring, err := secret.Load(c.secret)
 		require.NoError(t, err)
 		fromAfar := func(path, token string) int {
-			request, recorder := httptest.NewRequestWithContext(t.Context(), http.MethodGet, path, nil), httptest.NewRecorder()
+			request := httptest.NewRequestWithContext(t.Context(), http.MethodGet, path, nil)
+			recorder := httptest.NewRecorder()
 			request.Header.Set("Authorization", "Bearer "+token)
 			c.peers[0].Status().ServeHTTP(recorder, request)
 			return recorder.Code
@@ -61,7 +62,8 @@ func TestChangesNeedTheSecretAndCannotBeReplayed(t *testing.T) {
 			return issued.Nonce
 		}
 		post := func(nonce string, body []byte) int {
-			request, recorder := httptest.NewRequestWithContext(t.Context(), http.MethodPost, "/v1/pins", bytes.NewReader(body)), httptest.NewRecorder()
+			request := httptest.NewRequestWithContext(t.Context(), http.MethodPost, "/v1/pins", bytes.NewReader(body))
+			recorder := httptest.NewRecorder()
 			request.Header.Set(requestauth.NonceHeader, nonce)
 			request.Header.Set("Authorization", "Bearer "+api.Token(ring))
 			p.Status().ServeHTTP(recorder, request)
@@ -74,10 +76,10 @@ func TestChangesNeedTheSecretAndCannotBeReplayed(t *testing.T) {
 		n = nonce()
 		assert.Equal(t, http.StatusForbidden, post(n, requestauth.Encrypt(ring, "/v1/drain", n, set)))
 		n = nonce()
-		sealed := requestauth.Encrypt(ring, "/v1/pins", n, set)
-		assert.Equal(t, http.StatusOK, post(n, sealed))
-		assert.Equal(t, http.StatusForbidden, post(n, sealed))
-		assert.Equal(t, http.StatusForbidden, post(nonce(), sealed))
+		encrypted := requestauth.Encrypt(ring, "/v1/pins", n, set)
+		assert.Equal(t, http.StatusOK, post(n, encrypted))
+		assert.Equal(t, http.StatusForbidden, post(n, encrypted))
+		assert.Equal(t, http.StatusForbidden, post(nonce(), encrypted))
 
 		for cause, bad := range map[string]api.PinSet{
 			"needs an owner": {Pins: []api.Pin{{Image: "nginx"}}},

@@ -21,11 +21,11 @@ func TestAMovedTagIsCurrentAndNeverGoesBackInAnOutage(t *testing.T) {
 			stale.pull("latest", c.push("latest", spec{Seed: 100 + i}))
 			moved := c.push("latest", spec{Seed: 200 + i})
 			c.peers[0].pull("latest", moved)
-			c.awaitCopies(moved, 3)
+			c.awaitReplicas(moved, 3)
 			c.up.Fail(fault)
 			stale.pull("latest", moved)
 			if fault == testregistry.Hang {
-				// The abandoned question is answered when upstream returns, which closes the breaker.
+				// The abandoned request gets its response when upstream returns, which closes the breaker.
 				c.up.Fail(testregistry.Healthy)
 				c.await("the breaker closes", func() bool { _, failing := stale.problem("UpstreamFailing"); return !failing })
 			}
@@ -39,7 +39,7 @@ func TestATagRolledBackUpstreamIsFollowed(t *testing.T) {
 		first, second := testregistry.NewImage(spec{Seed: 1}), testregistry.NewImage(spec{Seed: 2})
 		for i, image := range []*testregistry.Image{first, second, first} {
 			c.peers[i].pull("prod", c.up.Push("team/app", "prod", image))
-			c.awaitCopies(image, 3)
+			c.awaitReplicas(image, 3)
 		}
 		c.up.Close()
 		pullTogether(c.peers, "prod", first)()
@@ -51,16 +51,16 @@ func TestATagRolledBackUpstreamIsFollowed(t *testing.T) {
 func TestAnIncompleteNewerDigestIsPassedOverInAnOutage(t *testing.T) {
 	inBubble(t, func(t *testing.T) {
 		c := newCluster(t, 2)
-		whole := c.push("prod", spec{Seed: 1})
-		c.peers[0].pull("prod", whole)
-		c.awaitCopies(whole, 2)
+		complete := c.push("prod", spec{Seed: 1})
+		c.peers[0].pull("prod", complete)
+		c.awaitReplicas(complete, 2)
 		newer := c.push("prod", spec{Seed: 2})
 		c.up.Hold(newer.Largest.Digest, 10)
 		got, err := c.peers[0].client("team/app", "").Resolve(t.Context(), "prod")
 		require.NoError(t, err)
 		require.Equal(t, newer.Digest, got)
 		c.up.Fail(testregistry.Down)
-		pullTogether(c.peers, "prod", whole)()
+		pullTogether(c.peers, "prod", complete)()
 	})
 }
 
@@ -69,7 +69,7 @@ func TestRetryAfterIsHonouredOnlyWhenTheMeshCanAnswer(t *testing.T) {
 		c := newCluster(t, 1)
 		p, cached := c.peers[0], c.push("v1", spec{Seed: 1})
 		p.pull("v1", cached)
-		c.awaitCopies(cached, 1)
+		c.awaitReplicas(cached, 1)
 		c.up.Fail(http.StatusTooManyRequests)
 		p.pull("v1", cached)
 
@@ -89,7 +89,7 @@ func TestADeletedImageIsServedAndFlagged(t *testing.T) {
 		c := newCluster(t, 2)
 		image := c.push("v1", spec{Seed: 1})
 		c.peers[0].pull("v1", image)
-		c.awaitCopies(image, 2)
+		c.awaitReplicas(image, 2)
 		assert.False(t, c.listed(image).GoneUpstream)
 		c.up.DeleteImage("team/app", image)
 		c.peers[1].pull("v1", image)
@@ -119,14 +119,14 @@ func TestTagTTLSparesUpstreamAcrossTheMesh(t *testing.T) {
 		c := newCluster(t, 2, func(cfg *node.Config) { cfg.TagTTL = time.Hour })
 		image := c.push("v1", spec{Seed: 1})
 		c.peers[0].pull("v1", image)
-		c.awaitCopies(image, 2)
+		c.awaitReplicas(image, 2)
 		moved := c.push("v1", spec{Seed: 2})
 		c.up.ResetCounts()
 		c.peers[1].pull("v1", image)
 		assert.Zero(t, c.up.Counts().Requests)
 
-		impatient := c.add(func(cfg *node.Config) { cfg.TagTTL = time.Nanosecond })
+		shortTTL := c.add(func(cfg *node.Config) { cfg.TagTTL = time.Nanosecond })
 		c.awaitFormed()
-		impatient.pull("v1", moved)
+		shortTTL.pull("v1", moved)
 	})
 }

@@ -102,7 +102,8 @@ func (l *lab) fill(ctx context.Context, up *origin.Origin, first, total int) err
 		listed, err := l.mesh.Peers[0].API.Images(ctx)
 		complete, replicas := 0, 0
 		for _, image := range listed.Images {
-			if replicas += len(image.Holders); len(image.Holders) >= image.Wanted {
+			replicas += len(image.Holders)
+			if len(image.Holders) >= image.Wanted {
 				complete++
 			}
 		}

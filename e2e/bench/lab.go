@@ -61,7 +61,8 @@ func (b *bench) inLab(ctx context.Context, shape layout, work func(*lab) error) 
 	if shape.size > 0 {
 		parent = "/dev/shm" // real nodes do not wait for each other's disk
 	}
-	if l.dir, err = os.MkdirTemp(parent, "kuik-lab-"); err != nil {
+	l.dir, err = os.MkdirTemp(parent, "kuik-lab-")
+	if err != nil {
 		return err
 	}
 	defer func() {
@@ -71,17 +72,21 @@ func (b *bench) inLab(ctx context.Context, shape layout, work func(*lab) error) 
 		err = errors.Join(err, l.keepLogs())
 		os.RemoveAll(l.dir)
 	}()
-	if l.network, err = netlab.New(); err != nil {
+	l.network, err = netlab.New()
+	if err != nil {
 		return err
 	}
 	l.undo = append(l.undo, l.network.Close)
-	if l.upHost, err = l.network.Add(shape.upstreamRate); err != nil {
+	l.upHost, err = l.network.Add(shape.upstreamRate)
+	if err != nil {
 		return err
 	}
-	if l.hosts, err = l.network.AddMany(shape.nodes, shape.nodeRate); err != nil {
+	l.hosts, err = l.network.AddMany(shape.nodes, shape.nodeRate)
+	if err != nil {
 		return err
 	}
-	if l.upstream, err = l.startRegistry(ctx, l.upHost, "upstream"); err != nil {
+	l.upstream, err = l.startRegistry(ctx, l.upHost, "upstream")
+	if err != nil {
 		return err
 	}
 	if shape.containerd {
@@ -164,10 +169,12 @@ func (l *lab) push(ctx context.Context, layers ...int64) (image, error) {
 	for i, size := range layers {
 		data := make([]byte, size)
 		_, _ = noise.Read(data) // never fails
-		if content, err = mutate.AppendLayers(content, static.NewLayer(data, types.OCIUncompressedLayer)); err != nil {
+		content, err = mutate.AppendLayers(content, static.NewLayer(data, types.OCIUncompressedLayer))
+		if err != nil {
 			return pushed, err
 		}
-		if pushed.size += size; i == 0 {
+		pushed.size += size
+		if i == 0 {
 			pushed.largest = digest.FromBytes(data)
 		}
 	}
@@ -257,7 +264,8 @@ func (l *lab) warm(ctx context.Context, via route, layers []int64) (rollout, err
 		return rollout{}, err
 	}
 	// That pull is not measured, so it need not wait for upstream's link.
-	if err := errors.Join(l.network.Shape(l.upHost, l.nodeRate), l.pull(ctx, first, via, what), l.network.Shape(l.upHost, l.upstreamRate)); err != nil {
+	err = errors.Join(l.network.Shape(l.upHost, l.nodeRate), l.pull(ctx, first, via, what), l.network.Shape(l.upHost, l.upstreamRate))
+	if err != nil {
 		return rollout{}, err
 	}
 	time.Sleep(2 * time.Second) // for a cache to announce what it has

@@ -57,12 +57,14 @@ func run() error {
 	}
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	defer stop()
-	if b.dir, err = os.MkdirTemp("", "kuik-bench-"); err != nil {
+	b.dir, err = os.MkdirTemp("", "kuik-bench-")
+	if err != nil {
 		return err
 	}
 	defer os.RemoveAll(b.dir)
 	log.Print("building kuik-peer")
-	if b.peer, err = mesh.Build(ctx, b.dir); err != nil {
+	b.peer, err = mesh.Build(ctx, b.dir)
+	if err != nil {
 		return err
 	}
 

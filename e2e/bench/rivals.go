@@ -82,7 +82,8 @@ func (b *bench) spegel(ctx context.Context, shape layout, layers []int64, limit 
 			}
 			l.report.note(name, took.seconds, "s")
 			l.report.note(name+", from upstream", took.upstreamBytes/limit.copyBytes, "copies")
-			l.report.check("Spegel over kuik-mesh, "+row.name, took.seconds/l.report.median("kuik-mesh, "+row.name), "times", goal{AtLeast: row.faster})
+			l.report.check("Spegel over kuik-mesh, "+row.name, took.seconds/l.report.median("kuik-mesh, "+row.name), "times",
+				goal{AtLeast: row.faster})
 			return nil
 		})
 		if err != nil {
@@ -110,7 +111,8 @@ func (l *lab) startSpegel(ctx context.Context) error {
 		if len(bootstrap) > 0 {
 			words = append(append(words, "--static-bootstrap-peers"), bootstrap...)
 		}
-		if processes[node], err = proc.Start(l.hosts[node], dir+".log", exec.Command(filepath.Join(l.tools, "spegel"), words...)); err != nil {
+		processes[node], err = proc.Start(l.hosts[node], dir+".log", exec.Command(filepath.Join(l.tools, "spegel"), words...))
+		if err != nil {
 			return err
 		}
 		l.undo = append(l.undo, processes[node].Kill)

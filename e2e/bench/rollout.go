@@ -70,13 +70,17 @@ func (b *bench) limits(ctx context.Context, shape layout, layers []int64) (limit
 	return limit, err
 }
 
-func (l *lab) coldAndWarm(ctx context.Context, who string, via route, layers []int64, limit limits, copies goal) (cold, warm rollout, err error) {
-	if cold, err = l.cold(ctx, l.allBut(), via, layers); err != nil {
+func (l *lab) coldAndWarm(
+	ctx context.Context, who string, via route, layers []int64, limit limits, copies goal,
+) (cold, warm rollout, err error) {
+	cold, err = l.cold(ctx, l.allBut(), via, layers)
+	if err != nil {
 		return cold, warm, err
 	}
 	l.report.note(who+", cold", cold.seconds, "s")
 	l.report.check(who+", cold, from upstream", cold.upstreamBytes/limit.copyBytes, "copies", copies)
-	if warm, err = l.warm(ctx, via, layers); err != nil {
+	warm, err = l.warm(ctx, via, layers)
+	if err != nil {
 		return cold, warm, err
 	}
 	l.report.note(who+", warm", warm.seconds, "s")

@@ -192,7 +192,8 @@ func (l *lab) keep(ctx context.Context, count int, size int64) (kept []image, ho
 		if err := l.pull(ctx, 0, l.throughMesh, what); err != nil {
 			return nil, nil, err
 		}
-		if holders, err = l.mesh.Peers[0].AwaitHolders(ctx, time.Minute, what.digest, 3); err != nil {
+		holders, err = l.mesh.Peers[0].AwaitHolders(ctx, time.Minute, what.digest, 3)
+		if err != nil {
 			return nil, nil, err
 		}
 		kept = append(kept, what)

@@ -37,7 +37,8 @@ func (w *world) converge(ctx context.Context, all bool) error {
 			err := w.audit(e, row)
 			if err == nil {
 				w.catalog.update(e.serial, func(e *entry) {
-					if e.holders = row.Holders; e.settled.IsZero() {
+					e.holders = row.Holders
+					if e.settled.IsZero() {
 						e.settled = time.Now()
 					}
 				})

@@ -53,7 +53,8 @@ func (w *world) pullTag(ctx context.Context, peer *mesh.Peer, repository string)
 		return
 	}
 	if got.serial < floor.serial && !w.timeline.was(started, anybody, cutOff) && !w.timeline.was(started, peer.Name, down) {
-		w.violation("%s moved %s back to %s, though %s had all its replicas at %s", peer, repository, d, floor.Digest, floor.settled.Format(time.TimeOnly))
+		w.violation("%s moved %s back to %s, though %s had all its replicas at %s", peer, repository, d, floor.Digest,
+			floor.settled.Format(time.TimeOnly))
 	}
 	w.pullImage(ctx, peer, got, started)
 }

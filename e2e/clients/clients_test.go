@@ -85,7 +85,9 @@ func startContainerd(t *testing.T, peer *mesh.Peer) *tools.Containerd {
 }
 
 // fetch runs a command of ctr in a new namespace, with the options and name that reach the image.
-func (c containerd) fetch(t *testing.T, command string, from target, reference string, as credential) (namespace, image, output string, err error) {
+func (c containerd) fetch(
+	t *testing.T, command string, from target, reference string, as credential,
+) (namespace, image, output string, err error) {
 	t.Helper()
 	words := strings.Fields(command)
 	if as != anonymous {

@@ -55,7 +55,8 @@ func run(ctx context.Context) error {
 		return err
 	}
 	var d demo
-	if d.upstream, err = origin.Start(netlab.Local()); err != nil {
+	d.upstream, err = origin.Start(netlab.Local())
+	if err != nil {
 		return err
 	}
 	defer d.upstream.Close()

@@ -88,7 +88,8 @@ func TestADistributionTreeSurvivesLosingAnyPeerInMidBlob(t *testing.T) {
 					assert.NoError(t, <-pull)
 				}
 			}
-			t.Logf("the 2 s download took %v and %.2f upstream copies", time.Since(started).Round(time.Millisecond), float64(s.up.Counts().BlobBytes-before)/size)
+			t.Logf("the 2 s download took %v and %.2f upstream copies", time.Since(started).Round(time.Millisecond),
+				float64(s.up.Counts().BlobBytes-before)/size)
 		})
 	}
 }

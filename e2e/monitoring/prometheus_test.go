@@ -47,13 +47,15 @@ func scrapeJob(t *testing.T, peer *mesh.Peer) string {
 	require.NoError(t, err)
 	job := fmt.Sprintf("- job_name: %s\n  static_configs:\n", peer.Name)
 	for _, pod := range []string{"old", "new"} {
-		job += fmt.Sprintf("  - {targets: [%s], labels: {pod: %s, __meta_kubernetes_pod_ip: %[1]s, __meta_kubernetes_pod_node_name: %[3]s}}\n", host, pod, peer.Name)
+		job += fmt.Sprintf("  - {targets: [%s], labels: {pod: %s, __meta_kubernetes_pod_ip: %[1]s, __meta_kubernetes_pod_node_name: %[3]s}}\n",
+			host, pod, peer.Name)
 	}
 	job += "  relabel_configs:\n"
 	for _, r := range render(t, everything+",ports.status="+port)["PodMonitor/kuik-mesh-peer"].Spec.PodMetricsEndpoints[0].Relabelings {
 		job += fmt.Sprintf("  - action: %s\n    regex: %q\n", r.Action, cmp.Or(r.Regex, "(.*)"))
 		if r.TargetLabel != "" {
-			job += fmt.Sprintf("    source_labels: [%s]\n    target_label: %s\n    replacement: %q\n", strings.Join(r.SourceLabels, ","), r.TargetLabel, cmp.Or(r.Replacement, "$1"))
+			job += fmt.Sprintf("    source_labels: [%s]\n    target_label: %s\n    replacement: %q\n", strings.Join(r.SourceLabels, ","),
+				r.TargetLabel, cmp.Or(r.Replacement, "$1"))
 		}
 	}
 	return job
@@ -120,7 +122,8 @@ type dashboard struct {
 
 func TestQueriesAndAlertsOnRealPeers(t *testing.T) {
 	up := origin.StartNamed(t, hub)
-	m := mesh.Run(t, mesh.Config{Binary: peerBinary, Hosts: mesh.Loopback(3), PlainHTTP: up.Names(), Env: up.Env(), Flags: []string{"--repair-delay", "1h"}})
+	m := mesh.Run(t, mesh.Config{Binary: peerBinary, Hosts: mesh.Loopback(3), PlainHTTP: up.Names(), Env: up.Env(),
+		Flags: []string{"--repair-delay", "1h"}})
 	p := startPrometheus(t, m.Peers)
 	p.await(`count(count_over_time(kuik_health{job="kuik-mesh-peer", instance=~"n[012]"}[1m]) > 1) == 3`)
 

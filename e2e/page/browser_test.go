@@ -114,7 +114,8 @@ func (b tab) await(selector string, phrases ...string) {
 func (b tab) tabTo(selector string) {
 	b.Helper()
 	for range 60 {
-		if b.press("\t"); eval[bool](b, `document.activeElement.matches(%q)`, selector) {
+		b.press("\t")
+		if eval[bool](b, `document.activeElement.matches(%q)`, selector) {
 			return
 		}
 	}

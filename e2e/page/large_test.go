@@ -29,16 +29,19 @@ func largeMesh(t testing.TB) string {
 	for range 60 {
 		traffic.Served, traffic.Upstream = append(traffic.Served, 1<<32+random.Int64N(1<<35)), append(traffic.Upstream, random.Int64N(1<<32))
 	}
-	activity := api.Activity{Health: api.HealthOK, Problems: []api.MeshProblem{}, Upstreams: []api.Upstream{}, Hour: traffic, Day: traffic, TransferCount: 340}
+	activity := api.Activity{Health: api.HealthOK, Problems: []api.MeshProblem{}, Upstreams: []api.Upstream{}, Hour: traffic,
+		Day: traffic, TransferCount: 340}
 	for i := range 500 {
 		peer := api.Peer{Name: fmt.Sprint("node-", i), Zone: "eu-west-1" + string(rune('a'+i%3)), State: "alive", Since: now}
 		if i%100 == 99 {
 			peer.State = "dead"
 		} else {
-			activity.Peers = append(activity.Peers, api.PeerLoad{Name: peer.Name, Health: api.HealthOK, Used: random.Int64N(50 << 30), Limit: 50 << 30})
+			activity.Peers = append(activity.Peers,
+				api.PeerLoad{Name: peer.Name, Health: api.HealthOK, Used: random.Int64N(50 << 30), Limit: 50 << 30})
 		}
 		if i < 100 {
-			activity.Transfers = append(activity.Transfers, api.Transfer{Peer: peer.Name, Repository: ours + "/ml/model", Size: 1 << 30, Done: int64(i+5) << 23, Upstream: true})
+			activity.Transfers = append(activity.Transfers,
+				api.Transfer{Peer: peer.Name, Repository: ours + "/ml/model", Size: 1 << 30, Done: int64(i+5) << 23, Upstream: true})
 		}
 		status.Peers = append(status.Peers, peer)
 	}
@@ -46,7 +49,8 @@ func largeMesh(t testing.TB) string {
 	for i := range 10_000 {
 		image := api.Image{
 			Name: fmt.Sprintf("%s/team-%d/app-%d:v%d", ours, i%200, i/10, i%10), Digest: digest.FromString(fmt.Sprint(i)).String(), Wanted: 3,
-			Size: random.Int64N(1 << 30), Pinned: true, PinnedBy: []string{fmt.Sprint("namespace/team-", i%200)}, LastUsed: now.Add(-time.Duration(i) * time.Minute),
+			Size: random.Int64N(1 << 30), Pinned: true, PinnedBy: []string{fmt.Sprint("namespace/team-", i%200)},
+			LastUsed: now.Add(-time.Duration(i) * time.Minute),
 		}
 		replicas := 3 + random.IntN(8)
 		if i%500 == 0 {
@@ -73,7 +77,8 @@ func always[Answer any](t testing.TB, answer Answer) http.HandlerFunc {
 	text, err := json.Marshal(answer)
 	require.NoError(t, err)
 	return func(w http.ResponseWriter, r *http.Request) {
-		if w.Header().Set("ETag", `"1"`); r.Header.Get("If-None-Match") == `"1"` {
+		w.Header().Set("ETag", `"1"`)
+		if r.Header.Get("If-None-Match") == `"1"` {
 			w.WriteHeader(http.StatusNotModified)
 			return
 		}

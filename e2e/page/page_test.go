@@ -21,7 +21,8 @@ func TestThePageFollowsAnOutage(t *testing.T) {
 	s := start(t, 3)
 	b := open(t, pageOf(s.Peers[0]))
 	b.await("#answer", "Nothing is cached yet")
-	b.await("#board", "3 of 3", "eu-1c", "0 B of 25", "No image yet", "Nothing is being downloaded", "No registry has been asked", "No pull in this time")
+	b.await("#board", "3 of 3", "eu-1c", "0 B of 25", "No image yet", "Nothing is being downloaded", "No registry has been asked",
+		"No pull in this time")
 	b.inspect("empty")
 
 	s.up.SetRateLimit(hub, 76, 100)
@@ -55,14 +56,16 @@ func TestThePageFollowsAnOutage(t *testing.T) {
 	b.await("#upstreams", ours+" failing")
 	b.await("#peers", "n2 down")
 	b.await("#problems", string(api.CodePeerDown), api.CodePeerDown.Kind().Cure, string(api.CodeUpstreamFailing))
-	assert.Equal(t, []string{"n0", "n1"}, eval[[]string](b, `[...document.querySelectorAll('tr.image:last-child [data-state=held]')].map(e => e.title)`))
+	assert.Equal(t, []string{"n0", "n1"},
+		eval[[]string](b, `[...document.querySelectorAll('tr.image:last-child [data-state=held]')].map(e => e.title)`))
 	b.inspect("outage")
 
 	b.click(`#namespaces [data-value="namespace/billing"]`)
 	assert.Equal(t, []string{ledger}, b.texts(".disclose"))
 	b.click(".filter")
 	assert.Len(t, b.texts(".disclose"), 3)
-	assert.Empty(t, eval[[]string](b, `performance.getEntriesByType('resource').map(r => r.name).filter(url => !url.startsWith(location.origin))`))
+	assert.Empty(t, eval[[]string](b,
+		`performance.getEntriesByType('resource').map(r => r.name).filter(url => !url.startsWith(location.origin))`))
 }
 
 func TestAnImageWhoseHolderDiedCannotStart(t *testing.T) {
@@ -151,7 +154,8 @@ func TestHostileNamesStayText(t *testing.T) {
 	b.click(".disclose")
 	b.await("#images", "Held by "+peer, long)
 	assert.Zero(t, eval[int](b, `document.querySelectorAll('main img, main script').length`))
-	assert.Contains(t, eval[string](b, `fetch('.').then(r => r.headers.get('Content-Security-Policy'))`), "default-src 'none'; script-src 'self';")
+	assert.Contains(t, eval[string](b, `fetch('.').then(r => r.headers.get('Content-Security-Policy'))`),
+		"default-src 'none'; script-src 'self';")
 	b.inspect("hostile")
 }
 

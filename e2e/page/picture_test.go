@@ -35,8 +35,12 @@ func TestPicture(t *testing.T) {
 		namespace, image string
 		size             int64
 	}{
-		{"ingress", hub + "/library/nginx:1.27", 22}, {"shop", ours + "/shop/storefront:4.2.0", 38}, {"billing", ours + "/billing/ledger:7.1", 27},
-		{"sessions", hub + "/library/redis:7.4", 14}, {"search", ours + "/search/indexer:2.9", 31}, {"monitoring", hub + "/prom/node-exporter:v1.9", 9},
+		{"ingress", hub + "/library/nginx:1.27", 22},
+		{"shop", ours + "/shop/storefront:4.2.0", 38},
+		{"billing", ours + "/billing/ledger:7.1", 27},
+		{"sessions", hub + "/library/redis:7.4", 14},
+		{"search", ours + "/search/indexer:2.9", 31},
+		{"monitoring", hub + "/prom/node-exporter:v1.9", 9},
 	}
 	random := rand.New(rand.NewPCG(1, 1))
 	for i, w := range workloads {

@@ -47,7 +47,8 @@ func TestAReleaseWorksOutsideTheCheckout(t *testing.T) {
 	archive, name := "kuik-mesh_"+version+"_image.tar", registry.Address+"/kuik-mesh:"+version
 	run("skopeo", "copy", "--all", "--dest-tls-verify=false", "oci-archive:"+archive, "docker://"+name)
 	assert.Contains(t, run("skopeo", "inspect", "--tls-verify=false", "docker://"+name), `"org.opencontainers.image.version": "`+version)
-	peer := mesh.Run(t, mesh.Config{Binary: filepath.Join(installed, "kuik-peer"), Hosts: mesh.Loopback(1), PlainHTTP: []string{registry.Address}}).Peers[0]
+	peer := mesh.Run(t, mesh.Config{Binary: filepath.Join(installed, "kuik-peer"), Hosts: mesh.Loopback(1),
+		PlainHTTP: []string{registry.Address}}).Peers[0]
 	for _, words := range [][]string{{"pull", name}, {"import", archive}} {
 		out, err := peer.Command(t.Context(), words...)
 		require.NoError(t, err)
@@ -56,6 +57,7 @@ func TestAReleaseWorksOutsideTheCheckout(t *testing.T) {
 
 	testbed := filepath.Join(checkout, "e2e", "testbed", "cluster")
 	run(testbed, "install")
-	rendered := run("bash", "-ec", `eval "$("$0" env)"; helm lint "$@" && helm template kuik-mesh "$@"`, testbed, "kuik-mesh-9.8.7.tgz", "--set", "image.repository=registry.example/kuik-mesh")
+	rendered := run("bash", "-ec", `eval "$("$0" env)"; helm lint "$@" && helm template kuik-mesh "$@"`, testbed, "kuik-mesh-9.8.7.tgz",
+		"--set", "image.repository=registry.example/kuik-mesh")
 	assert.Contains(t, rendered, "registry.example/kuik-mesh:"+version)
 }

@@ -16,6 +16,7 @@ func Build(ctx context.Context, dir string) (string, error) {
 		return filepath.Abs(prebuilt)
 	}
 	binary := filepath.Join(dir, "kuik-peer")
-	_, err := proc.Output(netlab.Local(), exec.CommandContext(ctx, "go", "build", "-o", binary, "github.com/kuik-mesh/kuik-mesh/cmd/kuik-peer"))
+	_, err := proc.Output(netlab.Local(),
+		exec.CommandContext(ctx, "go", "build", "-o", binary, "github.com/kuik-mesh/kuik-mesh/cmd/kuik-peer"))
 	return binary, err
 }

@@ -45,7 +45,8 @@ func Holders(listed api.Images, d digest.Digest) []string {
 func (p *Peer) AwaitHolders(ctx context.Context, limit time.Duration, d digest.Digest, n int) (holders []string, err error) {
 	err = poll.Until(ctx, limit, func(ctx context.Context) error {
 		listed, err := p.API.Images(ctx)
-		if holders = Holders(listed, d); err == nil && len(holders) < n {
+		holders = Holders(listed, d)
+		if err == nil && len(holders) < n {
 			return fmt.Errorf("%s lists %v as holders of %s, not %d peers", p.Name, holders, d, n)
 		}
 		return err

@@ -63,7 +63,8 @@ func newPeer(config Config, name string, host *netlab.Host, port int, secretText
 	if err := p.WriteSecret(secretText); err != nil {
 		return nil, err
 	}
-	if p.exposed, p.unexpose, err = host.Expose(p.StatusAddress); err != nil {
+	p.exposed, p.unexpose, err = host.Expose(p.StatusAddress)
+	if err != nil {
 		return nil, err
 	}
 	p.API = api.NewClient(p.exposed, ring)

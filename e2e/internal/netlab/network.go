@@ -77,7 +77,8 @@ func (n *Network) Add(mbit int) (*Host, error) {
 func (n *Network) AddMany(count, mbit int) (hosts []*Host, err error) {
 	hosts = make([]*Host, count)
 	for i := range hosts {
-		if hosts[i], err = n.Add(mbit); err != nil {
+		hosts[i], err = n.Add(mbit)
+		if err != nil {
 			return nil, err
 		}
 	}

@@ -97,7 +97,8 @@ func Output(host *netlab.Host, cmd *exec.Cmd) (string, error) {
 		err = cmd.Wait()
 	}
 	if err != nil {
-		return stdout.String(), fmt.Errorf("%s: %w\n%s\n%s", filepath.Base(cmd.Path), err, lastLines(stdout.String(), 10), lastLines(stderr.String(), 30))
+		return stdout.String(), fmt.Errorf("%s: %w\n%s\n%s", filepath.Base(cmd.Path), err, lastLines(stdout.String(), 10),
+			lastLines(stderr.String(), 30))
 	}
 	return stdout.String(), nil
 }

@@ -47,7 +47,8 @@ content_sharing_policy = "isolated"
 	if err != nil {
 		return nil, err
 	}
-	if c.Process, err = proc.Start(host, dir+".log", exec.Command(filepath.Join(bin, "containerd"), "--config", config)); err != nil {
+	c.Process, err = proc.Start(host, dir+".log", exec.Command(filepath.Join(bin, "containerd"), "--config", config))
+	if err != nil {
 		return nil, err
 	}
 	return c, c.AwaitReady(ctx, func(ctx context.Context) error {

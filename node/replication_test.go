@@ -33,13 +33,13 @@ func (c *cluster) outside(holders []string) *peer {
 	return running[slices.IndexFunc(running, func(p *peer) bool { return !slices.Contains(holders, p.cfg.Name) })]
 }
 
-func TestSkippedLayersAndEveryPlatformAreKeptInThreeZones(t *testing.T) {
+func TestSkippedLayersAndEveryPlatformAreReplicatedInThreeZones(t *testing.T) {
 	inBubble(t, func(t *testing.T) {
 		c := newCluster(t, 6, bothPlatforms)
 		image := c.push("v1", spec{Seed: 1, Platforms: []string{"linux/amd64", "linux/arm64", "linux/s390x"}, Attestation: true})
 		_, err := c.peers[0].client("team/app", "").Resolve(t.Context(), "v1") // a runtime that has every layer
 		require.NoError(t, err)
-		holders := c.awaitCopies(image, 3)
+		holders := c.awaitReplicas(image, 3)
 		assert.Len(t, holders, 3)
 		assert.Equal(t, 3, c.zonesOf(holders))
 		assert.Less(t, c.up.Counts().BlobBytes, image.Size*3/4, "a platform that the cluster lacks was fetched")
@@ -53,18 +53,18 @@ func TestSkippedLayersAndEveryPlatformAreKeptInThreeZones(t *testing.T) {
 	})
 }
 
-func TestWithFewerPeersThanCopiesAllHoldItAndThatIsHealthy(t *testing.T) {
+func TestWithFewerPeersThanReplicasAllHoldItAndThatIsHealthy(t *testing.T) {
 	inBubble(t, func(t *testing.T) {
 		c := newCluster(t, 2)
 		image := c.push("v1", spec{Seed: 1})
 		c.peers[0].pull("v1", image)
-		c.awaitCopies(image, 2)
+		c.awaitReplicas(image, 2)
 		assert.Equal(t, 3, c.listed(image).Wanted)
 		c.peers[0].awaitHealthy()
 
 		c.up.Close()
 		c.add()
-		c.awaitCopies(image, 3)
+		c.awaitReplicas(image, 3)
 	})
 }
 
@@ -81,17 +81,17 @@ func TestFailedCompletionIsAProblemAndIsRetried(t *testing.T) {
 		assert.Empty(t, c.listed(image).Holders)
 		gate.Release()
 		c.up.Fail(testregistry.Healthy)
-		c.awaitCopies(image, 1)
+		c.awaitReplicas(image, 1)
 		p.awaitHealthy()
 	})
 }
 
-func TestRepairWaitsForARebootButNotOnTheLastCopy(t *testing.T) {
+func TestRepairWaitsForARebootButNotOnTheLastReplica(t *testing.T) {
 	inBubble(t, func(t *testing.T) {
 		c := newCluster(t, 6)
 		image := c.push("v1", spec{Seed: 1})
 		c.peers[0].pull("v1", image)
-		holders := c.awaitCopies(image, 3)
+		holders := c.awaitReplicas(image, 3)
 		c.up.Close()
 
 		c.named(holders[0]).stop()
@@ -100,20 +100,20 @@ func TestRepairWaitsForARebootButNotOnTheLastCopy(t *testing.T) {
 		assert.ElementsMatch(t, holders[1:], c.listed(image).Holders, "it did not wait")
 
 		c.named(holders[1]).stop()
-		c.awaitCopies(image, 3)
+		c.awaitReplicas(image, 3)
 		survivor.awaitHealthy()
 	})
 }
 
-func TestCopiesAreRestoredAfterACrash(t *testing.T) {
+func TestReplicasAreRestoredAfterACrash(t *testing.T) {
 	inBubble(t, func(t *testing.T) {
 		c := newCluster(t, 5, func(cfg *node.Config) { cfg.RepairDelay = 0 })
 		image := c.push("v1", spec{Seed: 1})
 		c.peers[0].pull("v1", image)
-		holders := c.awaitCopies(image, 3)
+		holders := c.awaitReplicas(image, 3)
 		c.up.Close()
 		c.named(holders[0]).crash()
-		c.await("three live copies", func() bool { return len(c.listed(image).Holders) >= 3 })
+		c.await("three live replicas", func() bool { return len(c.listed(image).Holders) >= 3 })
 	})
 }
 
@@ -122,7 +122,7 @@ func TestLosingEveryHolderIsReported(t *testing.T) {
 		c := newCluster(t, 2, replicas(1))
 		image := c.push("v1", spec{Seed: 1})
 		c.peers[1].pull("v1", image)
-		c.awaitCopies(image, 1)
+		c.awaitReplicas(image, 1)
 		c.peers[1].stop()
 		assert.Equal(t, api.HealthFailing, c.peers[0].awaitProblem("ImageLost").Health)
 		assert.Equal(t, c.fullName("v1"), c.listed(image).Name)
@@ -132,7 +132,7 @@ func TestLosingEveryHolderIsReported(t *testing.T) {
 	})
 }
 
-func TestAJoiningPeerTakesOnlyItsShare(t *testing.T) {
+func TestAJoiningPeerGetsOnlyItsShare(t *testing.T) {
 	inBubble(t, func(t *testing.T) {
 		c := newCluster(t, 3, replicas(1), func(cfg *node.Config) { cfg.RepairDelay, cfg.Zone = 0, "a" })
 		var images []*testregistry.Image
@@ -151,7 +151,7 @@ func TestAJoiningPeerTakesOnlyItsShare(t *testing.T) {
 	})
 }
 
-func TestPinsSetTheCopiesAndAreVersioned(t *testing.T) {
+func TestPinsSetTheReplicasAndAreVersioned(t *testing.T) {
 	inBubble(t, func(t *testing.T) {
 		c := newCluster(t, 5, replicas(1))
 		image := c.push("v1", spec{Seed: 1})
@@ -160,15 +160,16 @@ func TestPinsSetTheCopiesAndAreVersioned(t *testing.T) {
 		result, err := c.peers[0].api.Fetch(t.Context(), api.FetchRequest{Image: c.fullName("v1")})
 		require.NoError(t, err)
 		assert.Equal(t, image.Digest.String(), result.Digest)
-		assert.Len(t, c.awaitCopies(image, 2), 2)
+		assert.Len(t, c.awaitReplicas(image, 2), 2)
 
 		platformManifest := c.up.Address() + "/team/app@" + image.Manifests[0].Digest.String()
 		c.peers[3].pin("cli", api.Pin{Image: platformManifest, Copies: api.AllPeers})
-		c.awaitCopies(image, 5)
+		c.awaitReplicas(image, 5)
 		row := c.listed(image)
 		assert.Equal(t, []any{5, true, []string{"cli", "namespace/shop"}}, []any{row.Wanted, row.Pinned, row.PinnedBy})
 
-		assert.EqualValues(t, 1, c.peers[4].pin("namespace/shop", api.Pin{Image: c.fullName("v1"), Copies: 2}).Version, "an unchanged set got a new version")
+		assert.EqualValues(t, 1, c.peers[4].pin("namespace/shop", api.Pin{Image: c.fullName("v1"), Copies: 2}).Version,
+			"an unchanged set got a new version")
 		assert.EqualValues(t, 2, c.peers[4].pin("cli").Version)
 		c.await("the largest remaining pin", func() bool { return c.listed(image).Wanted == 2 })
 
@@ -180,12 +181,12 @@ func TestPinsSetTheCopiesAndAreVersioned(t *testing.T) {
 	})
 }
 
-func TestDrainMovesCopiesElsewhere(t *testing.T) {
+func TestDrainMovesReplicasElsewhere(t *testing.T) {
 	inBubble(t, func(t *testing.T) {
 		c := newCluster(t, 3, replicas(1))
 		image := c.push("v1", spec{Seed: 1})
 		c.peers[0].pull("v1", image)
-		require.Equal(t, []string{"n0"}, c.awaitCopies(image, 1))
+		require.Equal(t, []string{"n0"}, c.awaitReplicas(image, 1))
 		c.up.Close()
 		c.await("the drain ends", func() bool {
 			result, err := c.peers[0].api.Drain(t.Context(), api.DrainRequest{Draining: true})
@@ -202,7 +203,7 @@ func TestATombstoneKeepsAReturningPeerFromBringingAnImageBack(t *testing.T) {
 		c := newCluster(t, 3)
 		image, evict := c.push("v1", spec{Seed: 1}), api.EvictRequest{Image: c.fullName("v1")}
 		c.peers[0].pull("v1", image)
-		c.awaitCopies(image, 3)
+		c.awaitReplicas(image, 3)
 		c.peers[0].pin("namespace/shop", api.Pin{Image: c.fullName("v1")})
 		_, err := c.peers[1].api.Evict(t.Context(), evict)
 		require.ErrorContains(t, err, "pinned by namespace/shop")
@@ -213,7 +214,7 @@ func TestATombstoneKeepsAReturningPeerFromBringingAnImageBack(t *testing.T) {
 		_, err = c.peers[1].api.Evict(t.Context(), evict)
 		require.NoError(t, err)
 		away.start()
-		c.await("every copy is gone", func() bool {
+		c.await("every replica is gone", func() bool {
 			return !slices.ContainsFunc(c.peers, func(p *peer) bool { return p.stores(image.Largest.Digest) })
 		})
 		c.up.Fail(testregistry.Down)
@@ -222,7 +223,7 @@ func TestATombstoneKeepsAReturningPeerFromBringingAnImageBack(t *testing.T) {
 
 		c.up.Fail(testregistry.Healthy)
 		away.pull("v1", image)
-		c.awaitCopies(image, 3)
+		c.awaitReplicas(image, 3)
 	})
 }
 
@@ -239,7 +240,7 @@ func TestUnusedImagesExpireAndPinnedOnesDoNot(t *testing.T) {
 			return !slices.ContainsFunc(c.peers, func(p *peer) bool { return p.stores(unused.Digest) })
 		})
 		assert.Empty(t, c.listed(unused).Name)
-		c.awaitCopies(pinned, 2)
+		c.awaitReplicas(pinned, 2)
 		c.up.Close()
 		pullTogether(c.peers, "pinned", pinned)() // with the layer that they shared
 	})
@@ -276,7 +277,7 @@ func TestADamagedChunkNeverReachesTheRuntime(t *testing.T) {
 		c := newCluster(t, 4, func(cfg *node.Config) { cfg.ScrubRate = 0 })
 		image := c.push("v1", spec{Seed: 1, Layers: []int64{mib}})
 		c.peers[0].pull("v1", image)
-		holders := c.awaitCopies(image, 3)
+		holders := c.awaitReplicas(image, 3)
 		c.up.Close()
 		for _, name := range holders[:2] {
 			flipByte(t, c.named(name).blobPath(image.Largest.Digest), 700*kib)
@@ -292,7 +293,7 @@ func TestAPeerThatHasLostABlobIsNeitherCountedNorWaitedFor(t *testing.T) {
 		c := newCluster(t, 4, func(cfg *node.Config) { cfg.ScrubRate = 0 })
 		image := c.push("v1", spec{Seed: 1})
 		c.peers[0].pull("v1", image)
-		holders := c.awaitCopies(image, 3)
+		holders := c.awaitReplicas(image, 3)
 		c.up.Close()
 		for _, name := range holders[:2] {
 			require.NoError(t, os.Remove(c.named(name).blobPath(image.Largest.Digest)))
@@ -314,28 +315,28 @@ func TestTheScrubFindsDamageAndTheMeshHealsIt(t *testing.T) {
 		c := newCluster(t, 2, func(cfg *node.Config) { cfg.ScrubRate = 1 << 30 })
 		p, image := c.peers[1], c.push("v1", spec{Seed: 1})
 		c.peers[0].pull("v1", image)
-		c.awaitCopies(image, 2)
+		c.awaitReplicas(image, 2)
 		c.up.Close()
 		flipByte(t, p.blobPath(image.Largest.Digest), 5)
 		c.await("the scrub notices", func() bool { return p.metric("kuik_damaged_blobs_total") == 1 })
-		c.awaitCopies(image, 2)
+		c.awaitReplicas(image, 2)
 		c.peers[0].stop()
 		p.pull("v1", image)
 	})
 }
 
-func TestDamageToTheWholeDataFolderIsSurvived(t *testing.T) {
+func TestDamageToEveryFileOfTheDataDirectoryIsSurvived(t *testing.T) {
 	inBubble(t, func(t *testing.T) {
 		c := newCluster(t, 2, func(cfg *node.Config) { cfg.ScrubRate = 1 << 30 })
 		p, image := c.peers[1], c.push("v1", spec{Seed: 1})
 		c.peers[0].pull("v1", image)
-		c.awaitCopies(image, 2)
+		c.awaitReplicas(image, 2)
 		c.up.Close()
 		for name, damage := range map[string]func(path string) error{
 			"emptied":     func(path string) error { return os.Truncate(path, 0) },
 			"overwritten": func(path string) error { return os.WriteFile(path, image.Largest.Bytes()[:40*kib], 0o600) },
 			"deleted":     os.Remove,
-			"folders": func(path string) error {
+			"directories": func(path string) error {
 				_ = os.Remove(path)
 				return os.MkdirAll(filepath.Join(path, "x"), 0o700)
 			},
@@ -361,7 +362,7 @@ func TestWrongBytesFromAPeerAreNeverStoredAndThePeerIsNamed(t *testing.T) {
 		c := newCluster(t, 2, replicas(1), func(cfg *node.Config) { cfg.ScrubRate = 0 })
 		image := c.push("v1", spec{Seed: 1, Layers: []int64{100 * kib}})
 		c.peers[0].pull("v1", image)
-		c.awaitCopies(image, 1)
+		c.awaitReplicas(image, 1)
 		// Adding the CRC's own polynomial changes the bytes and not their checksum.
 		wrong := image.Largest.Bytes()
 		for i, b := range []byte{0xf1, 0x76, 0xec, 0x05, 0x01} {
@@ -371,7 +372,7 @@ func TestWrongBytesFromAPeerAreNeverStoredAndThePeerIsNamed(t *testing.T) {
 
 		c.peers[1].pull("v1", image) // from upstream, in the end
 		assert.Regexp(t, `received wrong bytes.*peer n0`, c.peers[1].log.String())
-		c.awaitCopies(image, 2)
+		c.awaitReplicas(image, 2)
 		stored, err := os.ReadFile(c.peers[1].blobPath(image.Largest.Digest))
 		require.NoError(t, err)
 		assert.Equal(t, image.Largest.Digest, image.Largest.Digest.Algorithm().FromBytes(stored))

@@ -67,7 +67,7 @@ func TestAfterAMirrorsWrongBytesTheNextAttemptAvoidsIt(t *testing.T) {
 	}
 }
 
-func TestAWholeResponseIsVerifiedAcrossCopies(t *testing.T) {
+func TestAFullResponseIsVerifiedAcrossSources(t *testing.T) {
 	for name, header := range map[string]http.Header{"plain": nil, "as a range": {"Range": {"bytes=0-"}}} {
 		t.Run(name, func(t *testing.T) {
 			inBubble(t, func(t *testing.T) {
@@ -75,7 +75,7 @@ func TestAWholeResponseIsVerifiedAcrossCopies(t *testing.T) {
 				p, image := c.peers[0], c.push("v1", spec{Seed: 1, Layers: []int64{2 * mib}, NoIndex: true})
 				layer := image.Largest
 
-				// A chunk of the unfinished copy is damaged, so the reader goes on from upstream, which now lies.
+				// A chunk of the partial download is damaged, so the reader goes on from upstream, which now lies.
 				gate := c.up.Hold(layer.Digest, mib)
 				defer gate.Release()
 				first := p.openBlob(layer)

@@ -16,45 +16,48 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/node/api"
 )
 
-// courier stands between two meshes, as two controllers do.
-type courier struct {
-	from            *peer
-	lent, granted   []api.Login
+// transfer exports images from one mesh and imports them into another, as two controllers do.
+type transfer struct {
+	from *peer
+	// callers are the credentials for the exporting peer, and granted those that the importing peer accepts.
+	callers, granted []api.Login
+	// crossed counts the bytes sent. The link fails after budget bytes, unless that is 0.
 	crossed, budget int64
 }
 
 var errLinkDown = errors.New("the link is down")
 
-func (k *courier) carry(to *peer, name string, image *testregistry.Image) error {
+func (tr *transfer) send(to *peer, name string, image *testregistry.Image) error {
 	ctx, full := to.t.Context(), to.fullName(name)+"@"+image.Digest.String()
-	root, err := k.from.api.Describe(ctx, full)
+	root, err := tr.from.api.Describe(ctx, full)
 	if err != nil {
 		return err
 	}
-	return to.api.Adopt(ctx, api.Adoption{Image: full, Root: root, Logins: k.granted}, func(part api.Part, w io.Writer) error {
-		content, err := k.from.api.OpenPart(ctx, api.PartRequest{Image: full, Part: part, Logins: k.lent})
+	return to.api.Adopt(ctx, api.Adoption{Image: full, Root: root, Logins: tr.granted}, func(part api.Part, w io.Writer) error {
+		content, err := tr.from.api.OpenPart(ctx, api.PartRequest{Image: full, Part: part, Logins: tr.callers})
 		if err != nil {
 			return err
 		}
 		defer content.Close()
 		length := part.Length
-		if k.budget > 0 {
-			length = min(length, k.budget-k.crossed)
+		if tr.budget > 0 {
+			length = min(length, tr.budget-tr.crossed)
 		}
 		n, err := io.CopyN(w, content, length)
-		if k.crossed += n; err == nil && length < part.Length {
+		tr.crossed += n
+		if err == nil && length < part.Length {
 			return errLinkDown
 		}
 		return err
 	})
 }
 
-func credentialOf(login string) []api.Login {
-	user, password, _ := strings.Cut(login, ":")
+func credentialsOf(credential string) []api.Login {
+	user, password, _ := strings.Cut(credential, ":")
 	return []api.Login{{Username: user, Password: password}}
 }
 
-func TestAnImageIsCarriedOnceAndResumed(t *testing.T) {
+func TestAnImageIsTransferredOnceAndResumed(t *testing.T) {
 	inBubble(t, func(t *testing.T) {
 		hub := newCluster(t, 1)
 		member := hub.anotherMesh(2, replicas(1))
@@ -64,29 +67,29 @@ func TestAnImageIsCarriedOnceAndResumed(t *testing.T) {
 		hub.peers[0].pull("team/other:v2", second)
 		hub.up.Close()
 
-		k := &courier{from: hub.peers[0], budget: 3 * mib}
-		require.ErrorIs(t, k.carry(member.peers[0], "v1", first), errLinkDown)
+		tr := &transfer{from: hub.peers[0], budget: 3 * mib}
+		require.ErrorIs(t, tr.send(member.peers[0], "v1", first), errLinkDown)
 		assert.Empty(t, member.listed(first).Name, "half an image was published")
-		k.budget = 0
-		require.NoError(t, k.carry(member.peers[0], "v1", first))
-		assert.Less(t, k.crossed, int64(4*mib+256*kib))
+		tr.budget = 0
+		require.NoError(t, tr.send(member.peers[0], "v1", first))
+		assert.Less(t, tr.crossed, int64(4*mib+256*kib))
 
-		k.crossed = 0
-		require.NoError(t, k.carry(member.peers[1], "v1", first))
-		assert.Zero(t, k.crossed)
-		require.NoError(t, k.carry(member.peers[1], "team/other:v2", second))
-		assert.Less(t, k.crossed, int64(20*kib), "a layer that another peer has crossed again")
+		tr.crossed = 0
+		require.NoError(t, tr.send(member.peers[1], "v1", first))
+		assert.Zero(t, tr.crossed)
+		require.NoError(t, tr.send(member.peers[1], "team/other:v2", second))
+		assert.Less(t, tr.crossed, int64(20*kib), "a layer that another peer has crossed again")
 		member.peers[1].pull("v1", first)
 		member.peers[0].pull("team/other:v2", second)
 
 		small := hub.anotherMesh(1, maxSize(2*mib))
-		refusal, refused := errors.AsType[*api.Error](k.carry(small.peers[0], "v1", first))
+		refusal, refused := errors.AsType[*api.Error](tr.send(small.peers[0], "v1", first))
 		require.True(t, refused)
 		assert.Equal(t, http.StatusInsufficientStorage, refusal.Status)
 	})
 }
 
-func TestACarriedImageStaysPrivateAndGetsTheMembersPlatform(t *testing.T) {
+func TestATransferredImageStaysPrivateAndGetsTheMembersPlatform(t *testing.T) {
 	inBubble(t, func(t *testing.T) {
 		platform := func(name string) func(*node.Config) { return func(cfg *node.Config) { cfg.Platforms = []string{name} } }
 		hub := newCluster(t, 1, platform("linux/amd64"))
@@ -96,14 +99,14 @@ func TestACarriedImageStaysPrivateAndGetsTheMembersPlatform(t *testing.T) {
 		hub.peers[0].pullAs(alice, "v1", image)
 
 		const local = "member:its-own"
-		k := &courier{from: hub.peers[0], granted: credentialOf(local)}
-		require.Error(t, k.carry(member, "v1", image), "the hub has no login for the other platform")
-		k.lent = credentialOf(alice)
-		require.NoError(t, k.carry(member, "v1", image))
+		tr := &transfer{from: hub.peers[0], granted: credentialsOf(local)}
+		require.Error(t, tr.send(member, "v1", image), "the hub has no credential for the other platform")
+		tr.callers = credentialsOf(alice)
+		require.NoError(t, tr.send(member, "v1", image))
 		assert.Zero(t, hub.up.Counts().Gets[image.Manifests[1].Digest], "a platform that nobody runs was fetched")
 
-		pull := func(login string) error {
-			client := member.client("team/app", login)
+		pull := func(credential string) error {
+			client := member.client("team/app", credential)
 			client.Platform = "linux/arm64"
 			_, err := client.Pull(t.Context(), "v1")
 			return err
@@ -111,23 +114,23 @@ func TestACarriedImageStaysPrivateAndGetsTheMembersPlatform(t *testing.T) {
 		hub.up.Fail(testregistry.Down)
 		require.NoError(t, pull(local))
 		require.Error(t, pull(""))
-		require.Error(t, pull(alice), "the hub's login was granted on the member")
+		require.Error(t, pull(alice), "the hub's credential was granted on the member")
 
 		hub.up.Fail(testregistry.Healthy)
 		require.Error(t, pull(local))
 		hub.up.Fail(testregistry.Down)
-		require.NoError(t, k.carry(member, "v1", image))
-		require.Error(t, pull(local), "a login that the registry refused got its grant back")
+		require.NoError(t, tr.send(member, "v1", image))
+		require.Error(t, pull(local), "a credential that the registry refused got its grant back")
 	})
 }
 
-func TestOnlyAnImagesOwnPartsAreGiven(t *testing.T) {
+func TestOnlyAnImagesOwnPartsAreExported(t *testing.T) {
 	inBubble(t, func(t *testing.T) {
 		c := newCluster(t, 1, func(cfg *node.Config) { cfg.Platforms = []string{"linux/amd64", "linux/arm64"} })
 		image, other := c.push("v1", spec{Seed: 1, Platforms: []string{"linux/amd64", "linux/arm64"}}), c.push("v2", spec{Seed: 2})
 		c.peers[0].pull("v1", image)
 		c.peers[0].pull("v2", other)
-		c.awaitCopies(image, 1)
+		c.awaitReplicas(image, 1)
 		open := func(top, blob testregistry.Blob, offset int64) error {
 			part := api.Part{Digest: blob.Digest.String(), Offset: offset, Length: blob.Size - offset}
 			content, err := c.peers[0].api.OpenPart(t.Context(), api.PartRequest{Image: c.fullName("v1") + "@" + top.Digest.String(), Part: part})
@@ -149,7 +152,7 @@ func TestOnlyAnImagesOwnPartsAreGiven(t *testing.T) {
 	})
 }
 
-func TestACarriedDigestAnswersATagOnlyWhenUpstreamDoesNot(t *testing.T) {
+func TestATransferredDigestAnswersATagOnlyWhenUpstreamDoesNot(t *testing.T) {
 	inBubble(t, func(t *testing.T) {
 		hub := newCluster(t, 1)
 		member := hub.anotherMesh(1, func(cfg *node.Config) { cfg.TagTTL = time.Hour }).peers[0]
@@ -157,7 +160,7 @@ func TestACarriedDigestAnswersATagOnlyWhenUpstreamDoesNot(t *testing.T) {
 		hub.peers[0].pull("v1", older)
 		newer := hub.push("v1", spec{Seed: 2})
 		member.pull("v1", newer)
-		require.NoError(t, (&courier{from: hub.peers[0]}).carry(member, "v1", older))
+		require.NoError(t, (&transfer{from: hub.peers[0]}).send(member, "v1", older))
 		hub.up.Fail(testregistry.Down)
 		member.pull("v1", older)
 		hub.up.Fail(testregistry.Healthy)

@@ -21,7 +21,9 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/node/api"
 )
 
-// fronted is one peer, and a gateway before the cluster's registry. Images are pulled under the gateway's name.
+// These tests run on real sockets, which the gateway needs. They have one peer, so no peer timeout can matter.
+
+// fronted is one peer, and a gateway in front of the cluster's registry. Images are pulled under the gateway's name.
 type fronted struct {
 	*peer
 	front *testregistry.Front
@@ -41,26 +43,26 @@ func (c *cluster) addFronted(adjust ...func(*node.Config)) fronted {
 	return fronted{p, front}
 }
 
-func (f fronted) client(repo, login string) *testregistry.Client {
-	return &testregistry.Client{Address: f.endpoint, Repository: f.front.Prefix() + "/" + repo, Login: login}
+func (f fronted) client(repo, credential string) *testregistry.Client {
+	return &testregistry.Client{Address: f.endpoint, Repository: f.front.Prefix() + "/" + repo, Login: credential}
 }
 
-func (f fronted) try(login, reference string) (digest.Digest, error) {
-	return f.client("team/app", login).Pull(f.t.Context(), reference)
+func (f fronted) try(credential, reference string) (digest.Digest, error) {
+	return f.client("team/app", credential).Pull(f.t.Context(), reference)
 }
 
-func (f fronted) pullAs(login string, want *testregistry.Image) {
+func (f fronted) pullAs(credential string, want *testregistry.Image) {
 	f.t.Helper()
-	got, err := f.try(login, "v1")
+	got, err := f.try(credential, "v1")
 	require.NoError(f.t, err)
 	require.Equal(f.t, want.Digest, got)
 }
 
-// keep returns once the image is stored and the login has its grant.
-func (f fronted) keep(login string) {
+// prefetch returns once the image is stored and the credential has its grant.
+func (f fronted) prefetch(credential string) {
 	f.t.Helper()
 	request := api.FetchRequest{Image: f.front.Address() + "/team/app:v1"}
-	request.Username, request.Password, _ = strings.Cut(login, ":")
+	request.Username, request.Password, _ = strings.Cut(credential, ":")
 	_, err := f.api.Fetch(f.t.Context(), request)
 	require.NoError(f.t, err)
 }
@@ -92,7 +94,7 @@ func TestAPageIsAnOutageAndChangesNoRecord(t *testing.T) {
 	f := c.addFronted()
 	image := c.push("v1", spec{Seed: 1})
 	c.up.Restrict("team/app", alice)
-	f.keep(alice)
+	f.prefetch(alice)
 	tags := func() string {
 		response, err := f.client("team/app", alice).Open(t.Context(), http.MethodGet, "tags/list", nil)
 		require.NoError(t, err)
@@ -104,22 +106,27 @@ func TestAPageIsAnOutageAndChangesNoRecord(t *testing.T) {
 	require.Contains(t, tags(), "v1")
 
 	notice := []byte(`{"message": "closed"}`)
+	manifestHeaders := map[string]string{
+		"Content-Type": v1.MediaTypeImageManifest, "Docker-Content-Digest": digest.FromBytes(notice).String(),
+	}
+	digits := bytes.Repeat([]byte("1"), int(image.Top().Size))
 	for name, page := range map[string]http.HandlerFunc{
-		"sign-in":           gatewayPage(200, "text/html", "<p>Sign in</p>"),
-		"JSON":              gatewayPage(200, "application/json", string(notice)),
-		"posing JSON":       declaring(notice, map[string]string{"Content-Type": v1.MediaTypeImageManifest, "Docker-Content-Digest": digest.FromBytes(notice).String()}),
-		"layer's length":    declaring(make([]byte, image.Largest.Size), nil),
-		"manifest's length": declaring(bytes.Repeat([]byte("1"), int(image.Top().Size)), map[string]string{"Content-Type": image.Top().MediaType}),
-		"blocked":           gatewayPage(403, "text/html", "<p>Blocked</p>"),
-		"no route":          gatewayPage(404, "text/html", "<p>Not found</p>"),
+		"sign-in":            gatewayPage(200, "text/html", "<p>Sign in</p>"),
+		"JSON":               gatewayPage(200, "application/json", string(notice)),
+		"JSON as a manifest": declaring(notice, manifestHeaders),
+		"layer's length":     declaring(make([]byte, image.Largest.Size), nil),
+		"manifest's length":  declaring(digits, map[string]string{"Content-Type": image.Top().MediaType}),
+		"blocked":            gatewayPage(403, "text/html", "<p>Blocked</p>"),
+		"no route":           gatewayPage(404, "text/html", "<p>Not found</p>"),
 	} {
-		for _, answer := range []http.HandlerFunc{page, hangUp} {
-			f.front.Intercept("/", answer)
-			for _, login := range []string{"", bob} {
+		for _, respond := range []http.HandlerFunc{page, hangUp} {
+			f.front.Intercept("/", respond)
+			for _, credential := range []string{"", bob} {
 				for _, repo := range []string{"team/app", "team/other"} {
-					assert.Error(t, f.client(repo, login).Blob(t.Context(), image.Largest.Digest), "%s: the layer from %s as %q", name, repo, login)
-					_, err := f.client(repo, login).Manifest(t.Context(), image.Digest)
-					assert.Error(t, err, "%s: the manifest from %s as %q", name, repo, login)
+					assert.Error(t, f.client(repo, credential).Blob(t.Context(), image.Largest.Digest),
+						"%s: the layer from %s as %q", name, repo, credential)
+					_, err := f.client(repo, credential).Manifest(t.Context(), image.Digest)
+					assert.Error(t, err, "%s: the manifest from %s as %q", name, repo, credential)
 				}
 			}
 			f.pullAs(alice, image)
@@ -134,7 +141,8 @@ func TestAPageDoesNotUnlockWhatAnotherRepositoryLeftUnfinished(t *testing.T) {
 	f := c.addFronted()
 	layer := c.push("v1", spec{Seed: 1, Layers: []int64{mib}, NoIndex: true}).Largest
 	c.up.Restrict("team/app", alice)
-	listing := c.push("team/lists-it:v1", spec{Seed: 2, NoIndex: true, Listed: []v1.Descriptor{{MediaType: layer.MediaType, Digest: layer.Digest, Size: layer.Size}}})
+	listing := c.push("team/lists-it:v1", spec{Seed: 2, NoIndex: true,
+		Listed: []v1.Descriptor{{MediaType: layer.MediaType, Digest: layer.Digest, Size: layer.Size}}})
 
 	gate := c.up.Hold(layer.Digest, mib/2)
 	response, err := f.client("team/app", alice).Open(t.Context(), http.MethodGet, "blobs/"+layer.Digest.String(), nil)
@@ -147,12 +155,12 @@ func TestAPageDoesNotUnlockWhatAnotherRepositoryLeftUnfinished(t *testing.T) {
 	f.start()
 
 	f.front.Intercept("/blobs/"+layer.Digest.String(), declaring(make([]byte, layer.Size), nil))
-	thief := f.client("team/lists-it", "")
-	_, err = thief.Manifest(t.Context(), listing.Digest)
+	outsider := f.client("team/lists-it", "")
+	_, err = outsider.Manifest(t.Context(), listing.Digest)
 	require.NoError(t, err)
-	if stolen, err := thief.Open(t.Context(), http.MethodGet, "blobs/"+layer.Digest.String(), nil); err == nil {
-		defer stolen.Body.Close()
-		got, _ := io.ReadAll(stolen.Body)
+	if leaked, err := outsider.Open(t.Context(), http.MethodGet, "blobs/"+layer.Digest.String(), nil); err == nil {
+		defer leaked.Body.Close()
+		got, _ := io.ReadAll(leaked.Body)
 		assert.False(t, bytes.HasPrefix(got, layer.Bytes()[:kib]))
 	}
 }
@@ -191,7 +199,7 @@ func withHostBefore(c *cluster) fronted {
 	return f
 }
 
-func TestAHostRevokesALoginWhileTheServerHasNoAnswer(t *testing.T) {
+func TestAHostRevokesACredentialWhileTheServerDoesNotRespond(t *testing.T) {
 	for name, server := range map[string]http.HandlerFunc{
 		"down":  hangUp,
 		"page":  gatewayPage(200, "text/html", "<p>Welcome</p>"),
@@ -203,7 +211,7 @@ func TestAHostRevokesALoginWhileTheServerHasNoAnswer(t *testing.T) {
 			image := c.push("v1", spec{Seed: 1})
 			c.up.Restrict("team/app", alice)
 			f.front.Intercept("/", server)
-			f.keep(alice)
+			f.prefetch(alice)
 
 			c.up.Restrict("team/app", bob)
 			_, err := f.try(alice, "v1")
@@ -220,7 +228,7 @@ func TestAHostsRefusalOfAnAnonymousCallerChangesNoRecord(t *testing.T) {
 	c := newLoopbackCluster(t, 0, replicas(1))
 	f := withHostBefore(c)
 	image := c.push("v1", spec{Seed: 1})
-	f.keep("")
+	f.prefetch("")
 	f.front.Intercept("/", hangUp)
 	_, err := f.try("", "typo")
 	assert.Equal(t, http.StatusNotFound, testregistry.StatusOf(err))
@@ -231,11 +239,11 @@ func TestAHostsRefusalOfAnAnonymousCallerChangesNoRecord(t *testing.T) {
 	}
 }
 
-func TestAHostsRateLimitPausesQuestionsWhileTheServerHangs(t *testing.T) {
+func TestAHostsRateLimitPausesRequestsWhileTheServerHangs(t *testing.T) {
 	c := newLoopbackCluster(t, 0, replicas(1))
 	f := withHostBefore(c)
 	image := c.push("v1", spec{Seed: 1})
-	f.keep(alice)
+	f.prefetch(alice)
 	f.front.Intercept("/", func(_ http.ResponseWriter, r *http.Request) { <-r.Context().Done() })
 	c.up.Fail(http.StatusTooManyRequests)
 	c.await("a pull that does not ask the host", func() bool {

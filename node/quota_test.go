@@ -17,13 +17,13 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/node/api"
 )
 
-// fill pulls an image of one layer as appN:v1, and waits until it is kept and its pull is over.
+// fill pulls an image of one layer as appN:v1, and waits until it has a replica and its pull is over.
 func (p *peer) fill(n int, size int64, shared ...testregistry.Blob) *testregistry.Image {
 	p.t.Helper()
 	name := fmt.Sprintf("app%d:v1", n)
 	image := p.push(name, spec{Seed: n, Layers: []int64{size}, NoIndex: true, Shared: shared})
 	p.pullAndSettle(name, image)
-	p.awaitCopies(image, 1)
+	p.awaitReplicas(image, 1)
 	return image
 }
 
@@ -36,7 +36,7 @@ func (p *peer) pullAndSettle(name string, image *testregistry.Image) {
 	p.await("the pull is over", func() bool { return p.metric(pulls) > before })
 }
 
-func TestTheLeastRecentlyUsedMakeWayAndSharedLayersStay(t *testing.T) {
+func TestTheLeastRecentlyUsedAreEvictedAndSharedLayersStay(t *testing.T) {
 	inBubble(t, func(t *testing.T) {
 		c := newCluster(t, 1, maxSize(8*mib))
 		p := c.peers[0]
@@ -57,7 +57,7 @@ func TestTheLeastRecentlyUsedMakeWayAndSharedLayersStay(t *testing.T) {
 	})
 }
 
-func TestWhatDoesNotFitIsStreamedThroughAndEvictsNothing(t *testing.T) {
+func TestWhatDoesNotFitIsPassedThroughAndEvictsNothing(t *testing.T) {
 	inBubble(t, func(t *testing.T) {
 		c := newCluster(t, 1, maxSize(4*mib))
 		p := c.peers[0]
@@ -90,7 +90,7 @@ func TestASmallPeerHandsALargeImageToOthers(t *testing.T) {
 		c.awaitFormed()
 		image := c.push("v1", spec{Seed: 1, Layers: []int64{4 * mib}})
 		small.pull("v1", image)
-		assert.Equal(t, []string{"n0", "n1"}, c.awaitCopies(image, 2))
+		assert.Equal(t, []string{"n0", "n1"}, c.awaitReplicas(image, 2))
 		c.up.Close()
 		small.pull("v1", image)
 		small.awaitHealthy()
@@ -115,31 +115,31 @@ func TestAFullPeerLosesNoImageWhileOthersHaveRoom(t *testing.T) {
 	})
 }
 
-func TestASurplusCopyGoesOnlyOnceTheWantedOnesConfirm(t *testing.T) {
+func TestASurplusReplicaGoesOnlyOnceTheWantedOnesConfirm(t *testing.T) {
 	inBubble(t, func(t *testing.T) {
 		c := newCluster(t, 1, replicas(1), maxSize(1<<40)) // so large that it ranks first for everything
 		large, small := c.peers[0], c.add(maxSize(5*mib))
 		c.awaitFormed()
-		confirmed, stranded := large.fill(0, 2*mib), large.fill(1, 2*mib)
-		small.pullAndSettle("app1:v1", stranded)
+		confirmed, unconfirmed := large.fill(0, 2*mib), large.fill(1, 2*mib)
+		small.pullAndSettle("app1:v1", unconfirmed)
 		small.pullAndSettle("app0:v1", confirmed)
-		require.Len(t, c.awaitCopies(confirmed, 2), 2)
+		require.Len(t, c.awaitReplicas(confirmed, 2), 2)
 
-		// The large peer's claim still says that it has the older image, but it cannot vouch for it.
-		c.up.DeleteImage("app1", stranded)
+		// The large peer's replica status still says that it has the older image, but it cannot confirm that.
+		c.up.DeleteImage("app1", unconfirmed)
 		large.cfg.BackgroundRate = 16 * kib
 		large.stop()
 		large.start()
 		c.awaitFormed()
-		require.NoError(t, os.Remove(large.blobPath(stranded.Largest.Digest)))
+		require.NoError(t, os.Remove(large.blobPath(unconfirmed.Largest.Digest)))
 		third := small.fill(2, 2*mib)
 		assert.True(t, small.stores(third.Largest.Digest))
-		assert.True(t, small.stores(stranded.Largest.Digest), "the last copy was given up")
+		assert.True(t, small.stores(unconfirmed.Largest.Digest), "the last replica was evicted")
 		assert.False(t, small.stores(confirmed.Largest.Digest))
 	})
 }
 
-func TestALoweredCapIsFollowed(t *testing.T) {
+func TestALoweredQuotaIsFollowed(t *testing.T) {
 	inBubble(t, func(t *testing.T) {
 		c := newCluster(t, 2, replicas(1))
 		p := c.peers[0]
@@ -149,7 +149,8 @@ func TestALoweredCapIsFollowed(t *testing.T) {
 		maxSize(3 * mib)(&p.cfg)
 		p.start()
 		c.await("it shrinks", func() bool { _, used := p.files(); return used <= 3*mib })
-		assert.False(t, slices.ContainsFunc(images, func(image *testregistry.Image) bool { return len(c.listed(image).Holders) == 0 }), "an image was lost")
+		assert.False(t, slices.ContainsFunc(images, func(image *testregistry.Image) bool { return len(c.listed(image).Holders) == 0 }),
+			"an image was lost")
 	})
 }
 
@@ -163,12 +164,13 @@ func TestFreeSpaceIsLeftForTheKubelet(t *testing.T) {
 	})
 }
 
-func TestNothingMakesWayForALayerThatDoesNotExist(t *testing.T) {
+func TestNothingIsEvictedForALayerThatDoesNotExist(t *testing.T) {
 	inBubble(t, func(t *testing.T) {
 		c := newCluster(t, 1, maxSize(8*mib))
 		p := c.peers[0]
 		kept := p.fill(0, 4*mib)
-		c.push("v1", spec{Seed: 1, Layers: []int64{10}, Listed: []v1.Descriptor{{MediaType: "layer", Digest: digest.FromString("nothing"), Size: 6 * mib}}})
+		c.push("v1", spec{Seed: 1, Layers: []int64{10},
+			Listed: []v1.Descriptor{{MediaType: "layer", Digest: digest.FromString("nothing"), Size: 6 * mib}}})
 		_, err := p.try("v1", "")
 		assert.Equal(t, http.StatusNotFound, testregistry.StatusOf(err))
 		assert.Len(t, c.listed(kept).Holders, 1)
