@@ -71,7 +71,7 @@ func (d direct) download(n *node, b *blob, into *flow.Buffer, done func(outcome)
 		switch {
 		case o != succeeded || d.world.upstreamFor(n) != scenario.Up:
 			done(unavailable)
-		case b.manifest && d.world.grantManifest() > 0:
+		case d.world.rateLimit(b) > 0:
 			done(limited)
 		default:
 			d.world.begin(&transfer{

@@ -52,17 +52,18 @@ func (n *node) sees(other *node) bool { return other.seen.live && other.seen.sid
 
 func (n *node) reaches(other *node) bool { return n.running && other.running && n.side == other.side }
 
+func isRunning(n *node) bool { return n.running }
+
 func (w *world) newLink(rate scenario.Rate) *flow.Link {
 	return flow.NewLink(float64(rate) * w.scenario.Model.Efficiency)
 }
 
 func (w *world) addPool(pool scenario.Pool) (added []*node) {
-	at := slices.IndexFunc(w.zones, func(z *zone) bool { return z.name == pool.Zone })
-	if at < 0 {
-		at = len(w.zones)
-		w.zones = append(w.zones, &zone{name: pool.Zone})
+	z := first(w.zones, func(z *zone) bool { return z.name == pool.Zone })
+	if z == nil {
+		z = &zone{name: pool.Zone}
+		w.zones = append(w.zones, z)
 	}
-	z := w.zones[at]
 	if z.in == nil {
 		z.in, z.out = w.newLink(pool.Uplink), w.newLink(pool.Uplink)
 	}

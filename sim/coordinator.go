@@ -25,8 +25,8 @@ type hostedTree struct {
 
 // load is a peer's work as a coordinator.
 type load struct {
-	reports, trees int
-	// second is the one being counted.
+	reports int
+	// second is the second of simulated time that inSecond and busy are counted for.
 	second         time.Duration
 	inSecond, peak int
 	busy, peakBusy time.Duration
@@ -35,13 +35,19 @@ type load struct {
 
 func (l *load) count(at, cost, waited time.Duration) {
 	if second := at.Truncate(time.Second); second != l.second {
-		l.second, l.inSecond, l.busy = second, 0, 0
+		l.second = second
+		l.inSecond = 0
+		l.busy = 0
 	}
-	l.reports, l.inSecond, l.busy = l.reports+1, l.inSecond+1, l.busy+cost
-	l.peak, l.peakBusy, l.longestWait = max(l.peak, l.inSecond), max(l.peakBusy, l.busy), max(l.longestWait, waited)
+	l.reports++
+	l.inSecond++
+	l.busy += cost
+	l.peak = max(l.peak, l.inSecond)
+	l.peakBusy = max(l.peakBusy, l.busy)
+	l.longestWait = max(l.longestWait, waited)
 }
 
-// coordinators ranks the peers that p takes to be responsive.
+// coordinators returns a blob's coordinator and its successors, among the peers that p does not suspect.
 func (m *mesh) coordinators(p *peer, b *blob) []string {
 	v := m.viewOf(p.seen.side)
 	if v.ranked[b] == nil {
@@ -57,14 +63,16 @@ func (m *mesh) coordinators(p *peer, b *blob) []string {
 	return names[:min(len(names), wave.Successors)]
 }
 
-// consult sends a report to the first of the coordinators that answers in time, and else to p itself.
+// consult sends a report to the first of the coordinators that answers in time, or to p itself if none does.
 func (m *mesh) consult(p *peer, coordinators []string, b *blob, r wave.Report, then func(wave.Advice)) {
 	if len(coordinators) == 0 || coordinators[0] == p.name {
 		m.receive(p, b, r, then)
 		return
 	}
-	c, over := m.named(coordinators[0]), false
-	latency, timeout := m.world.latency(p.node, c.node), r.Patience(m.world.scenario.Peer.Timeout)
+	c := m.named(coordinators[0])
+	over := false
+	latency := m.world.latency(p.node, c.node)
+	timeout := r.Patience(m.world.scenario.Peer.Timeout)
 	if refuses(c.node, p.node) {
 		timeout = 2 * latency
 	}
@@ -72,7 +80,8 @@ func (m *mesh) consult(p *peer, coordinators []string, b *blob, r wave.Report, t
 		if over {
 			return
 		}
-		if over = true; p.reaches(c.node) {
+		over = true
+		if p.reaches(c.node) {
 			m.lateCalls++
 		}
 		m.suspect(p, c)
@@ -110,7 +119,10 @@ func (m *mesh) receive(c *peer, b *blob, r wave.Report, reply func(wave.Advice))
 		advise := func() { reply(w.Advise(m.world.clock.Time(), r)) }
 		if !w.NeedsLookup(m.world.clock.Time(), r) {
 			advise()
-		} else if w.waiting = append(w.waiting, advise); len(w.waiting) == 1 {
+			return
+		}
+		w.waiting = append(w.waiting, advise)
+		if len(w.waiting) == 1 {
 			m.lookUp(c, b, w)
 		}
 	})
@@ -121,7 +133,6 @@ func (m *mesh) hosted(c *peer, b *blob) *hostedTree {
 	if w == nil || w.waiting == nil && w.Empty(m.world.clock.Time()) {
 		w = &hostedTree{epoch: m.epoch}
 		c.trees[b] = w
-		c.load.trees++
 	}
 	if w.epoch != m.epoch {
 		w.epoch = m.epoch
@@ -138,7 +149,7 @@ func (m *mesh) lookUp(c *peer, b *blob, w *hostedTree) {
 	takes := m.lookupTime()
 	m.world.after(c.node, min(takes, wave.LookupPatience), func() {
 		if takes <= wave.LookupPatience {
-			for _, holder := range m.find(c, b, wave.EnoughHolders) {
+			for _, holder := range m.find(c, b) {
 				if c.sees(holder.node) {
 					w.AddHolders(m.world.clock.Time(), []wave.Holder{{Peer: holder.name, Zone: holder.zone.name}})
 				}

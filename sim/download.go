@@ -31,9 +31,9 @@ type download struct {
 	sequence wave.Ticket
 	rooted   bool
 	avoid    []string
-	// unable is upstream's failure, for a download that goes on behind others.
+	// unable is how upstream failed this download, which then continues as another peer's child.
 	unable   outcome
-	fed      bool // by a peer
+	fed      bool // whether a peer has sent it any bytes
 	found    []*peer
 	searches int
 	// progress is its offset, which last grew at progressAt.
@@ -43,7 +43,7 @@ type download struct {
 	source
 	// turn changes with the source, which cancels what was waiting on the last one.
 	turn int
-	// parent is the last one, or nil for upstream.
+	// parent is the peer that it last read from, or nil for upstream.
 	parent *peer
 	// children read from it, and asking wait to be accepted.
 	children, asking []*download
@@ -52,16 +52,13 @@ type download struct {
 // source is one attempt to read.
 type source struct {
 	from     int64
-	shown    wave.Ticket // to the parent
+	shown    wave.Ticket // the sequence number that the parent was sent
 	follows  *download
 	transfer *transfer
 }
 
 func (p *peer) incoming(b *blob) *download {
-	if at := slices.IndexFunc(p.downloads, func(d *download) bool { return d.blob == b && !d.passThrough }); at >= 0 {
-		return p.downloads[at]
-	}
-	return nil
+	return first(p.downloads, func(d *download) bool { return d.blob == b && !d.passThrough })
 }
 
 // fetch gets a blob from the peer's store, from its download under way, or by a new one.
@@ -120,7 +117,10 @@ func (d *download) offset() int64 { return d.m.world.network.Offset(&d.buffer) }
 // stalledFor is how long it has gone without a byte.
 func (d *download) stalledFor() time.Duration {
 	if offset := d.offset(); offset > d.progress {
-		d.progress, d.progressAt, d.searches, d.fed = offset, d.m.world.now(), 0, d.fed || d.parent != nil
+		d.progress = offset
+		d.progressAt = d.m.world.now()
+		d.searches = 0
+		d.fed = d.fed || d.parent != nil
 	}
 	return d.m.world.now() - d.progressAt
 }
@@ -156,7 +156,8 @@ func (d *download) followAdvice(advice wave.Advice) {
 
 // report calls then with the advice, unless the source has changed meanwhile.
 func (d *download) report(state wave.State, then func(wave.Advice)) {
-	m, p, turn := d.m, d.p, d.turn
+	m, p := d.m, d.p
+	turn := d.turn
 	r := wave.Report{
 		Peer: p.name, Zone: p.zone.name, State: state, Ticket: d.sequence, Offset: d.offset(), Size: d.size,
 		Passing: d.passThrough, Unable: d.unable != unfinished, Avoid: slices.Clone(d.avoid),
@@ -191,7 +192,8 @@ func (d *download) reportRegularly(state wave.State, delay time.Duration) {
 		if starved := min(d.stalledFor(), d.m.world.now()-began); starved > pacing.StarvedFor && d.parent != nil {
 			d.exclude()
 			return
-		} else if d.passThrough {
+		}
+		if d.passThrough {
 			d.after(pacing.AskAfter, tick)
 			return
 		}
@@ -215,7 +217,8 @@ func (d *download) reportRegularly(state wave.State, delay time.Duration) {
 
 // place records the download's position, and applies the tree's rule to its children.
 func (d *download) place(sequence wave.Ticket, rooted bool) {
-	d.sequence, d.rooted = sequence, rooted
+	d.sequence = sequence
+	d.rooted = rooted
 	for _, child := range slices.Clone(d.children) {
 		if !d.mayServe(child) {
 			child.cutOff()
@@ -233,14 +236,13 @@ func (d *download) mayServe(child *download) bool {
 }
 
 func (d *download) complete() {
-	m, p := d.m, d.p
 	d.disconnect()
 	if !d.passThrough {
 		d.place(d.sequence, true)
 		for _, child := range d.children {
 			child.follows = nil
 		}
-		m.store(p, d.blob)
+		d.m.store(d.p, d.blob)
 		d.report(wave.Complete, func(wave.Advice) {})
 	}
 	d.end(succeeded)
@@ -263,7 +265,7 @@ func (d *download) fail(o outcome) {
 }
 
 func (d *download) end(o outcome) {
-	d.p.downloads = slices.DeleteFunc(d.p.downloads, func(other *download) bool { return other == d })
+	d.p.downloads = remove(d.p.downloads, d)
 	for _, waiter := range d.waiters {
 		waiter(o)
 	}
@@ -275,7 +277,8 @@ func (d *download) discard() {
 	for _, child := range slices.Clone(d.asking) {
 		child.loseParent(!refuses(d.p.node, child.p.node))
 	}
-	if d.p.downloads = nil; !d.passThrough {
+	d.p.downloads = nil
+	if !d.passThrough {
 		d.p.used -= d.size
 	}
 }

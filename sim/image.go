@@ -28,6 +28,8 @@ type image struct {
 	// repo is the key that placement hashes.
 	repo     string
 	versions []*version
+	// tag is the mesh's record of the tag. The alternatives do not use it.
+	tag tag
 }
 
 func (i *image) current() *version { return i.versions[len(i.versions)-1] }

@@ -9,6 +9,7 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/node/rules/breaker"
 	"github.com/kuik-mesh/kuik-mesh/node/rules/pacing"
 	"github.com/kuik-mesh/kuik-mesh/node/rules/placement"
+	"github.com/kuik-mesh/kuik-mesh/p2p/wave"
 	"github.com/kuik-mesh/kuik-mesh/sim/internal/clock"
 	"github.com/kuik-mesh/kuik-mesh/sim/internal/flow"
 )
@@ -29,7 +30,6 @@ type mesh struct {
 	// records are in the order that their images came into the mesh.
 	records  []*record
 	recordOf map[*version]*record
-	tags     map[*image]*tag
 	// stored lists the peers that have each blob.
 	stored map[*blob][]*peer
 
@@ -87,10 +87,7 @@ type view struct {
 }
 
 func newMesh(w *world) *mesh {
-	m := &mesh{world: w, views: map[int]*view{}, recordOf: map[*version]*record{}, tags: map[*image]*tag{}, stored: map[*blob][]*peer{}}
-	for _, i := range w.images {
-		m.tags[i] = &tag{}
-	}
+	m := &mesh{world: w, views: map[int]*view{}, recordOf: map[*version]*record{}, stored: map[*blob][]*peer{}}
 	w.cache = m
 	w.script.holds = func(n *node, i *image) bool {
 		return slices.ContainsFunc(m.peers[n.index].replicas, func(r *replica) bool { return r.complete && r.image == i })
@@ -121,7 +118,10 @@ func (m *mesh) started(n *node, wiped bool) {
 	}
 	p := m.peers[n.index]
 	rate := float64(m.world.scenario.Peer.BackgroundRate)
-	p.process = process{reading: map[*blob]int{}, trees: map[*blob]*hostedTree{}, paceUp: flow.NewLink(rate), paceDown: flow.NewLink(rate)}
+	p.process = process{
+		breaker: breaker.New(), reading: map[*blob]int{}, trees: map[*blob]*hostedTree{},
+		paceUp: flow.NewLink(rate), paceDown: flow.NewLink(rate),
+	}
 	for _, r := range p.replicas {
 		r.complete = r.complete && !wiped
 		if r.complete {
@@ -200,12 +200,12 @@ func (m *mesh) lookupTime() time.Duration {
 }
 
 // find lists some of the peers that have a blob and that p can reach.
-func (m *mesh) find(p *peer, b *blob, most int) (found []*peer) {
+func (m *mesh) find(p *peer, b *blob) (found []*peer) {
 	all := m.stored[b]
 	if len(all) == 0 {
 		return nil
 	}
-	for i, start := 0, m.world.chance.IntN(len(all)); i < len(all) && len(found) < most; i++ {
+	for i, start := 0, m.world.chance.IntN(len(all)); i < len(all) && len(found) < wave.EnoughHolders; i++ {
 		if other := all[(start+i)%len(all)]; p.reaches(other.node) {
 			found = append(found, other)
 		}

@@ -3,7 +3,6 @@ package sim
 import (
 	"slices"
 
-	"github.com/kuik-mesh/kuik-mesh/node/rules/breaker"
 	"github.com/kuik-mesh/kuik-mesh/node/rules/tags"
 	"github.com/kuik-mesh/kuik-mesh/sim/scenario"
 )
@@ -30,7 +29,7 @@ type tagWrite struct {
 // history returns the tag's history as p sees it. It also moves the writes that have reached the main partition
 // into the shared history. A write is known in its writer's partition, and wherever its image has a replica.
 func (m *mesh) history(p *peer, i *image) []tags.Move {
-	t := m.tags[i]
+	t := &i.tag
 	var own []tags.Move
 	t.writes = slices.DeleteFunc(t.writes, func(w tagWrite) bool {
 		known := func(side int) bool {
@@ -60,7 +59,7 @@ func (m *mesh) head(p *peer, i *image) (head tags.Move) {
 }
 
 func (i *image) versionOf(move tags.Move) *version {
-	return i.versions[slices.IndexFunc(i.versions, func(v *version) bool { return v.digest() == move.Digest })]
+	return first(i.versions, func(v *version) bool { return v.digest() == move.Digest })
 }
 
 // observe writes upstream's response to a tag's record, unless the record has changed since before was read.
@@ -69,7 +68,7 @@ func (m *mesh) observe(p *peer, before tags.Move, answer *version) (askAgain boo
 	after := m.head(p, i)
 	head, askAgain := tags.Observe(before, after, answer.digest(), m.world.clock.Time(), p.name)
 	if !askAgain && head != after {
-		m.tags[i].writes = append(m.tags[i].writes, tagWrite{head, p})
+		i.tag.writes = append(i.tag.writes, tagWrite{head, p})
 		head = m.head(p, i)
 		if after != (tags.Move{}) && i.versionOf(head).number < i.versionOf(after).number {
 			m.rewinds++
@@ -98,13 +97,6 @@ func (m *mesh) standIn(p *peer, i *image) (*version, tags.Presence) {
 	})
 }
 
-func (m *mesh) breakerOf(p *peer) *breaker.Breaker {
-	if p.breaker == nil {
-		p.breaker = breaker.New()
-	}
-	return p.breaker
-}
-
 // meshPull is a pull through a peer.
 type meshPull struct {
 	*pull
@@ -120,7 +112,7 @@ func (m *mesh) pull(p *pull) {
 
 func (p meshPull) resolve(attempt int) {
 	m := p.m
-	b := p.m.breakerOf(p.p)
+	b := p.p.breaker
 	_, presence := m.standIn(p.p, p.image)
 	switch state := m.world.upstreamFor(p.node); {
 	case presence == tags.Whole && b.Paused(m.world.clock.Time(), registry, anonymous):

@@ -49,10 +49,7 @@ type replica struct {
 }
 
 func (r *record) on(p *peer) *replica {
-	if at := slices.IndexFunc(p.replicas, func(other *replica) bool { return other.record == r }); at >= 0 {
-		return p.replicas[at]
-	}
-	return nil
+	return first(p.replicas, func(other *replica) bool { return other.record == r })
 }
 
 func (r *record) heldBy(p *peer) bool {
@@ -131,9 +128,8 @@ func (m *mesh) store(p *peer, b *blob) {
 // release evicts replicas, and removes the blobs that the peer's other images do not list.
 func (m *mesh) release(p *peer, going []*replica) {
 	for _, r := range going {
-		self := func(other *replica) bool { return other == r }
-		p.replicas = slices.DeleteFunc(p.replicas, self)
-		r.replicas = slices.DeleteFunc(r.replicas, self)
+		p.replicas = remove(p.replicas, r)
+		r.replicas = remove(r.replicas, r)
 		if r.complete {
 			m.countReplica(r, -1)
 		}
@@ -153,7 +149,7 @@ func (m *mesh) release(p *peer, going []*replica) {
 			if p.blobs[b] && !listed[b] {
 				delete(p.blobs, b)
 				p.used -= b.size
-				m.stored[b] = slices.DeleteFunc(m.stored[b], func(other *peer) bool { return other == p })
+				m.stored[b] = remove(m.stored[b], p)
 			}
 		}
 	}
@@ -167,7 +163,7 @@ func (m *mesh) preload(i *image) {
 	if len(holders) == 0 {
 		var roomy []placement.Peer
 		for _, p := range m.peers {
-			if eviction.Limit(p.pool.Disk).Room(p.used) >= v.size {
+			if p.limit().Room(p.used) >= v.size {
 				roomy = append(roomy, placement.Peer{Name: p.name, Zone: p.zone.name, Capacity: p.pool.Disk})
 			}
 		}

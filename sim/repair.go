@@ -46,11 +46,11 @@ type job struct {
 }
 
 func (m *mesh) reviewSoon(r *record) {
-	m.reviewBy(r, m.world.now()+max(reviewGap, time.Duration(len(m.world.nodes))*reviewPerPeer))
+	m.reviewWithin(r, max(reviewGap, time.Duration(len(m.world.nodes))*reviewPerPeer))
 }
 
-func (m *mesh) reviewBy(r *record, at time.Duration) {
-	r.review.By(&m.world.clock, at, func() {
+func (m *mesh) reviewWithin(r *record, delay time.Duration) {
+	r.review.By(&m.world.clock, m.world.now()+delay, func() {
 		var sides []int
 		for _, theirs := range r.replicas {
 			if seen := theirs.peer.seen; seen.live && !slices.Contains(sides, seen.side) {
@@ -73,17 +73,18 @@ func (m *mesh) assess(r *record, side int) *replicaState {
 	s.refusals = slices.DeleteFunc(s.refusals, func(r refusal) bool { return m.world.now() > r.until })
 	now := m.world.clock.Time()
 	changed := now.Add(max(m.changedAt, r.replicasChangedAt) - m.world.now())
-	settlesIn := placement.SettlesAt(changed, m.world.scenario.Peer.RepairDelay).Sub(now)
+	repairDelay := m.world.scenario.Peer.RepairDelay
+	settlesIn := placement.SettlesAt(changed, repairDelay).Sub(now)
 	situation := m.situation(r, side, s.refusals)
 	situation.Settled = settlesIn <= 0
 	s.plan = placement.Repair(situation)
 
 	if s.plan.Unbalanced && settlesIn > 0 {
-		m.reviewBy(r, m.world.now()+settlesIn)
+		m.reviewWithin(r, settlesIn)
 	}
 	for _, v := range situation.Vanished {
-		if v.For < m.world.scenario.Peer.RepairDelay {
-			m.reviewBy(r, m.world.now()+m.world.scenario.Peer.RepairDelay-v.For)
+		if v.For < repairDelay {
+			m.reviewWithin(r, repairDelay-v.For)
 		}
 	}
 	keep := make(map[string]bool, len(s.plan.Keep))
@@ -171,7 +172,7 @@ func (m *mesh) act(r *record, side int, s *replicaState) {
 		if !wasNeedy {
 			s.needyAt = m.world.now()
 		}
-		m.reviewBy(r, m.world.now()+placement.ReviewAfter(m.world.now()-s.needyAt))
+		m.reviewWithin(r, placement.ReviewAfter(m.world.now()-s.needyAt))
 	}
 }
 
@@ -186,9 +187,9 @@ func (m *mesh) completeFragments(r *record, side int) (sender *peer) {
 		if theirs.failure == noRoom {
 			sender = p
 		}
-		retryAt := theirs.failedAt + min(firstRetry<<min(max(theirs.failures-1, 0), 16), lastRetry)
-		if theirs.failure != unfinished && retryAt > m.world.now() {
-			m.reviewBy(r, retryAt)
+		retryIn := theirs.failedAt + min(firstRetry<<min(max(theirs.failures-1, 0), 16), lastRetry) - m.world.now()
+		if theirs.failure != unfinished && retryIn > 0 {
+			m.reviewWithin(r, retryIn)
 		} else if theirs.inUse == 0 {
 			m.addJob(theirs, job{})
 		}
@@ -272,9 +273,9 @@ func (m *mesh) work(p *peer) {
 
 func (m *mesh) complete(j *job) {
 	r := j.replica
-	p := j.replica.peer
+	p := r.peer
 	finish := func(o outcome) {
-		p.jobs = slices.DeleteFunc(p.jobs, func(other *job) bool { return other == j })
+		p.jobs = remove(p.jobs, j)
 		r.job = nil
 		r.inUse--
 		p.working--

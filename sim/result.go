@@ -193,7 +193,7 @@ func (m *mesh) result(settled bool) *Result {
 		Outcome: w.outcome(), CopiesMade: m.replicasMade, CopiesEvicted: m.evictions, LayersStreamed: m.streamed,
 		Rollouts: w.rollouts(), Events: append([]Happening{}, w.script.log...), Trace: w.trace.finish(),
 	}
-	running := len(w.script.matching(scenario.Selector{}, func(n *node) bool { return n.running }))
+	running := len(w.script.matching(scenario.Selector{}, isRunning))
 	for _, i := range w.images {
 		image := m.describe(i, running)
 		r.Images = append(r.Images, image)
@@ -215,17 +215,13 @@ func (m *mesh) result(settled bool) *Result {
 }
 
 func (w *world) rollouts() []Rollout {
-	pulls := map[*rollout][]*pull{}
-	for _, p := range w.pulls {
-		pulls[p.rollout] = append(pulls[p.rollout], p)
-	}
 	all := []Rollout{}
 	for _, r := range w.script.rollouts {
 		end := r.at
-		for _, p := range pulls[r] {
+		for _, p := range r.pulls {
 			end = max(end, p.to)
 		}
-		all = append(all, Rollout{AtSeconds: seconds(r.at), Images: r.what, Pulls: summarize(pulls[r]), Seconds: seconds(end - r.at)})
+		all = append(all, Rollout{AtSeconds: seconds(r.at), Images: r.what, Pulls: summarize(r.pulls), Seconds: seconds(end - r.at)})
 	}
 	return all
 }

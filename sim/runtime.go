@@ -40,6 +40,7 @@ func (w *world) startPull(n *node, i *image, r *rollout, then func()) {
 	p := &pull{world: w, node: n, image: i, rollout: r, newest: i.current(), from: w.now(), then: then}
 	w.pulls = append(w.pulls, p)
 	n.pulls = append(n.pulls, p)
+	r.pulls = append(r.pulls, p)
 	w.pulling++
 	w.noteDemand()
 	w.trace.pullStarted(p)
@@ -55,7 +56,7 @@ func (p *pull) end(o outcome) {
 	p.outcome = o
 	p.to = p.world.now()
 	p.world.pulling--
-	n.pulls = slices.DeleteFunc(n.pulls, func(other *pull) bool { return other == p })
+	n.pulls = remove(n.pulls, p)
 	p.world.noteDemand()
 	if o == succeeded {
 		n.pulled[p.image] = p.version

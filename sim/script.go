@@ -32,8 +32,9 @@ type script struct {
 
 // rollout is the pulls of one event.
 type rollout struct {
-	at   time.Duration
-	what string
+	at    time.Duration
+	what  string
+	pulls []*pull
 }
 
 func (s *script) at(at time.Duration, do func()) {
@@ -71,52 +72,50 @@ func (s *script) notef(format string, args ...any) {
 }
 
 func (s *script) play(index int, action scenario.Action) {
-	running := func(n *node) bool { return n.running }
+	w := s.world
 	switch a := action.(type) {
 	case scenario.Pull:
 		s.pull(index, a)
 	case scenario.Push:
 		for _, i := range a.Images {
-			s.world.push(s.world.images[i])
+			w.push(w.images[i])
 		}
 		s.notef("push %s", s.nameImages(a.Images))
 	case scenario.UpstreamState:
-		if s.world.upstream.state != scenario.Up {
-			s.world.upstream.troubleAt = s.world.now()
+		if w.upstream.state != scenario.Up {
+			w.upstream.troubleAt = w.now()
 		}
-		s.world.upstream.state = a
-		s.world.breakTransfers()
+		w.upstream.state = a
+		w.breakTransfers()
 		s.notef("upstream %s", a)
 	case scenario.Kill:
-		nodes := s.pick(index, a.Selector, running)
-		s.world.kill(nodes, a.Process)
+		nodes := s.pick(index, a.Selector, isRunning)
+		w.kill(nodes, a.Process)
 		s.notef("kill %s", nameNodes(nodes, a.Selector))
 	case scenario.Revive:
 		nodes := s.pick(index, a.Selector, func(n *node) bool { return !n.running })
-		s.world.revive(nodes, a.Wiped)
+		w.revive(nodes, a.Wiped)
 		s.notef("revive %s", nameNodes(nodes, a.Selector))
 	case scenario.Join:
-		s.notef("join %s", nameNodes(s.world.join(a.Pool), scenario.Selector{Zone: a.Zone}))
+		s.notef("join %s", nameNodes(w.join(a.Pool), scenario.Selector{Zone: a.Zone}))
 	case scenario.Partition:
-		nodes := s.pick(index, a.Selector, running)
-		s.world.sides++
-		s.world.moveTo(s.world.sides, nodes, a.Offline)
+		nodes := s.pick(index, a.Selector, isRunning)
+		w.sides++
+		w.moveTo(w.sides, nodes, a.Offline)
 		s.notef("partition %s", nameNodes(nodes, a.Selector))
 	case scenario.Heal:
-		s.world.moveTo(0, slices.DeleteFunc(slices.Clone(s.world.nodes), func(n *node) bool { return n.side == 0 }), false)
+		w.moveTo(0, slices.DeleteFunc(slices.Clone(w.nodes), func(n *node) bool { return n.side == 0 }), false)
 		s.notef("heal")
 	case scenario.Churn:
 		s.churn(a)
 	}
 }
 
-func (s *script) matches(n *node, by scenario.Selector) bool {
-	return (by.Zone == "" || by.Zone == n.zone.name) && (by.Pool == "" || by.Pool == n.pool.Name) && (by.Node == "" || by.Node == n.name)
-}
-
 func (s *script) matching(by scenario.Selector, fit func(*node) bool) (nodes []*node) {
 	for _, n := range s.world.nodes {
-		if s.matches(n, by) && fit(n) {
+		selected := (by.Zone == "" || by.Zone == n.zone.name) && (by.Pool == "" || by.Pool == n.pool.Name) &&
+			(by.Node == "" || by.Node == n.name)
+		if selected && fit(n) {
 			nodes = append(nodes, n)
 		}
 	}
@@ -147,7 +146,7 @@ func (s *script) pick(event int, by scenario.Selector, fit func(*node) bool) []*
 	return s.recall(pickKey{event: event}, func() []*node {
 		nodes := s.matching(by, fit)
 		if by.HoldersOf != "" {
-			i := s.world.images[slices.IndexFunc(s.world.images, func(i *image) bool { return i.Name == by.HoldersOf })]
+			i := first(s.world.images, func(i *image) bool { return i.Name == by.HoldersOf })
 			nodes = slices.DeleteFunc(nodes, func(n *node) bool { return !s.holds(n, i) })
 		}
 		return s.shuffled(nodes)[:min(len(nodes), by.Nodes)]
@@ -235,7 +234,7 @@ func (n *node) forget(i *image) {
 }
 
 func (s *script) churn(a scenario.Churn) {
-	candidates := func() []*node { return s.matching(a.Selector, func(n *node) bool { return n.running }) }
+	candidates := func() []*node { return s.matching(a.Selector, isRunning) }
 	var r *rollout
 	if len(a.Images) > 0 {
 		r = s.newRollout(s.nameImages(a.Images) + " (churn)")

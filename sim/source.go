@@ -2,7 +2,6 @@ package sim
 
 import (
 	"slices"
-	"time"
 
 	"github.com/kuik-mesh/kuik-mesh/node/rules/pacing"
 	"github.com/kuik-mesh/kuik-mesh/p2p/wave"
@@ -14,7 +13,8 @@ import (
 const connectTrips = 6
 
 func (d *download) begin(parent *peer, state wave.State) {
-	d.parent, d.source = parent, source{from: d.offset(), shown: d.sequence}
+	d.parent = parent
+	d.source = source{from: d.offset(), shown: d.sequence}
 	d.reportRegularly(state, pacing.FirstReportAfter)
 }
 
@@ -22,13 +22,15 @@ func (d *download) disconnect() {
 	d.m.world.close(d.transfer)
 	d.stalledFor()
 	d.leaveParent()
-	d.turn, d.transfer = d.turn+1, nil
+	d.turn++
+	d.transfer = nil
 }
 
 func (d *download) leaveParent() {
 	if parent := d.follows; parent != nil {
-		self := func(other *download) bool { return other == d }
-		parent.children, parent.asking, d.follows = slices.DeleteFunc(parent.children, self), slices.DeleteFunc(parent.asking, self), nil
+		parent.children = remove(parent.children, d)
+		parent.asking = remove(parent.asking, d)
+		d.follows = nil
 	}
 }
 
@@ -48,7 +50,8 @@ func (d *download) follow(parent *peer) {
 			theirs.addChild(d)
 		default:
 			// The request may have overtaken the advice that made the other its parent.
-			d.follows, theirs.asking = theirs, append(theirs.asking, d)
+			d.follows = theirs
+			theirs.asking = append(theirs.asking, d)
 			d.after(m.world.scenario.Peer.Timeout, func() {
 				if d.transfer == nil && d.follows != nil {
 					d.exclude()
@@ -64,19 +67,24 @@ func (d *download) addChild(child *download) {
 		child.loseParent(true)
 		return
 	}
-	child.follows, d.children = d, append(d.children, child)
-	if child.read(&d.buffer); !child.background {
+	child.follows = d
+	d.children = append(d.children, child)
+	child.read(&d.buffer)
+	if !child.background {
 		d.raisePriority()
 	}
 }
 
-// read starts the bytes, from a buffer if the parent is still filling one.
+// read starts the transfer. from is the parent's buffer if the parent is still downloading, and otherwise nil.
 func (d *download) read(from *flow.Buffer) {
 	m, p, parent := d.m, d.p, d.parent
 	t := &transfer{Flow: flow.Flow{From: from, Into: &d.buffer, Done: d.complete}, to: p.node, broken: d.loseUpstream}
-	ends, background := []*peer{p}, d.background
+	ends := []*peer{p}
+	background := d.background
 	if parent != nil {
-		t.from, t.broken, ends = parent.node, d.loseParent, append(ends, parent)
+		t.from = parent.node
+		t.broken = d.loseParent
+		ends = append(ends, parent)
 		if background {
 			t.Links = append(t.Links, parent.paceUp)
 		}
@@ -86,7 +94,8 @@ func (d *download) read(from *flow.Buffer) {
 	}
 	note := func(change int) {
 		for _, end := range ends {
-			if end.reading[d.blob] += change; end.reading[d.blob] == 0 {
+			end.reading[d.blob] += change
+			if end.reading[d.blob] == 0 {
 				delete(end.reading, d.blob)
 			}
 			if !background {
@@ -95,7 +104,8 @@ func (d *download) read(from *flow.Buffer) {
 		}
 	}
 	note(+1)
-	d.transfer, t.closed = t, func() { note(-1) }
+	d.transfer = t
+	t.closed = func() { note(-1) }
 	m.world.begin(t)
 }
 
@@ -107,21 +117,21 @@ func (d *download) raisePriority() {
 	d.background = false
 	if t := d.transfer; t != nil && t.open {
 		d.m.world.close(t)
-		if d.read(t.From); d.follows != nil {
+		d.read(t.From)
+		if d.follows != nil {
 			d.follows.raisePriority()
 		}
 	}
 }
 
-// cutOff is a parent's refusal to go on. One that has delivered gets another chance.
+// cutOff handles a parent's refusal to continue. A parent that has delivered some bytes may be chosen again.
 func (d *download) cutOff() {
-	delivered := d.offset() > d.from
-	d.disconnect()
-	if delivered {
-		d.after(d.m.world.latency(d.p.node, d.parent.node), d.findSource)
-	} else {
-		d.after(d.m.world.latency(d.p.node, d.parent.node), d.exclude)
+	next := d.exclude
+	if d.offset() > d.from {
+		next = d.findSource
 	}
+	d.disconnect()
+	d.after(d.m.world.latency(d.p.node, d.parent.node), next)
 }
 
 // loseParent notices a reset at once, and a hung connection once a request to the parent has also timed out.
@@ -156,8 +166,8 @@ func (d *download) lead() {
 			d.loseUpstream(true)
 			d.searchBeside()
 		default:
-			if retryAfter := d.limit(); retryAfter > 0 {
-				m.breakerOf(d.p).Pause(m.world.clock.Time(), registry, anonymous, retryAfter)
+			if retryAfter := m.world.rateLimit(d.blob); retryAfter > 0 {
+				d.p.breaker.Pause(m.world.clock.Time(), registry, anonymous, retryAfter)
 				d.upstreamFailed(limited)
 			} else {
 				d.read(nil)
@@ -166,20 +176,14 @@ func (d *download) lead() {
 	})
 }
 
-func (d *download) limit() (retryAfter time.Duration) {
-	if !d.manifest {
-		return 0
-	}
-	return d.m.world.grantManifest()
-}
-
 // searchBeside looks for a peer while upstream does not respond.
 func (d *download) searchBeside() {
 	if d.searches >= pacing.MaxSearches {
 		return
 	}
 	d.after(pacing.SearchAfter+d.m.lookupTime(), func() {
-		if d.found = d.m.find(d.p, d.blob, wave.EnoughHolders); len(d.found) > 0 {
+		d.found = d.m.find(d.p, d.blob)
+		if len(d.found) > 0 {
 			d.searches++
 			d.findSource()
 		}
@@ -203,11 +207,13 @@ func (d *download) loseUpstream(timesOut bool) {
 
 // upstreamFailed lets a download that inherited the lease go back into the chain.
 func (d *download) upstreamFailed(o outcome) {
-	if d.disconnect(); d.passThrough || !d.fed {
+	d.disconnect()
+	if d.passThrough || !d.fed {
 		d.lastResort(o)
 		return
 	}
-	d.unable, d.sequence = o, wave.Ticket{}
+	d.unable = o
+	d.sequence = wave.Ticket{}
 	d.findSource()
 }
 
@@ -219,7 +225,8 @@ func (d *download) lastResort(o outcome) {
 	}
 	d.searches++
 	d.after(d.m.lookupTime(), func() {
-		if d.found = d.m.find(d.p, d.blob, wave.EnoughHolders); len(d.found) > 0 {
+		d.found = d.m.find(d.p, d.blob)
+		if len(d.found) > 0 {
 			d.findSource()
 		} else {
 			d.fail(o)

@@ -203,8 +203,7 @@ func (t *tracer) share(p *peer) (percent int8, largest *download) {
 	for _, b := range v.layers() {
 		if p.blobs[b] || p.layers[b] {
 			have += b.size
-		} else if at := slices.IndexFunc(p.downloads, func(d *download) bool { return d.blob == b }); at >= 0 {
-			d := p.downloads[at]
+		} else if d := first(p.downloads, func(d *download) bool { return d.blob == b }); d != nil {
 			have += d.offset()
 			if d.transfer != nil && (largest == nil || d.size > largest.size) {
 				largest = d

@@ -37,8 +37,11 @@ func (w *world) upstreamFor(n *node) scenario.UpstreamState {
 // requestTime returns how long one request to upstream takes: a round trip for a token or a redirect, and one for the request.
 func (w *world) requestTime() time.Duration { return 4 * w.scenario.Upstream.Latency }
 
-// grantManifest applies the rate limit. It returns 0, or how long to wait.
-func (w *world) grantManifest() (retryAfter time.Duration) {
+// rateLimit applies upstream's rate limit, which counts only manifests. It returns 0, or how long to wait.
+func (w *world) rateLimit(b *blob) (retryAfter time.Duration) {
+	if !b.manifest {
+		return 0
+	}
 	u := &w.upstream
 	limit := w.scenario.Upstream.Limit
 	if limit.Count > 0 {

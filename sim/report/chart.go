@@ -146,15 +146,9 @@ func marks(r *sim.Result, x axis) (all []tick) {
 }
 
 func pullTimes(r *sim.Result) chart {
-	names := []string{meshName}
-	all := []sim.Pulls{r.Pulls}
-	for _, a := range r.Alternatives {
-		names = append(names, modelName(a))
-		all = append(all, a.Pulls)
-	}
 	least, most := math.Inf(1), 0.0
-	for _, p := range all {
-		if p.OK > 0 {
+	for _, cache := range caches(r) {
+		if p := cache.Pulls; p.OK > 0 {
 			least, most = min(least, p.Seconds[0]), max(most, p.MaxSeconds)
 		}
 	}
@@ -168,12 +162,13 @@ func pullTimes(r *sim.Result) chart {
 		c.Note += " The scale is logarithmic."
 	}
 	y := linear(100, []float64{25}, func(value float64) string { return fmt.Sprint(value, "%") })
-	for i, p := range all {
+	for _, cache := range caches(r) {
+		p := cache.Pulls
 		points := []point{{}}
 		for done, seconds := range p.Seconds {
 			points = append(points, point{seconds, 100 * float64(done+1) / float64(p.OK+p.Failed+p.Unfinished)})
 		}
-		c.Lines = append(c.Lines, line{names[i], path(x, y, stepped(points, points[len(points)-1].x)) + fmt.Sprint("H", plotUnits)})
+		c.Lines = append(c.Lines, line{cache.Model, path(x, y, stepped(points, points[len(points)-1].x)) + fmt.Sprint("H", plotUnits)})
 	}
 	c.X, c.Y = x.ticks, y.ticks
 	return c

@@ -3,8 +3,7 @@ package report
 import (
 	"bytes"
 	"cmp"
-	"embed"
-	"errors"
+	_ "embed"
 	"html/template"
 	"math"
 
@@ -13,8 +12,14 @@ import (
 
 const maxEvents = 40
 
-//go:embed page.html page.css spread.js
-var files embed.FS
+var (
+	//go:embed page.html
+	layoutText string
+	//go:embed page.css
+	style template.CSS
+	//go:embed spread.js
+	script template.JS
+)
 
 type page struct {
 	Title, Setting, Summary      string
@@ -61,23 +66,20 @@ type frame struct {
 
 // HTML renders a page that needs no other file and no network. The result must have a trace.
 func HTML(r *sim.Result) ([]byte, error) {
-	style, styleErr := files.ReadFile("page.css")
-	script, scriptErr := files.ReadFile("spread.js")
-	layout, err := template.ParseFS(files, "page.html")
-	err = errors.Join(err, styleErr, scriptErr)
+	layout, err := template.New("page").Parse(layoutText)
 	if err != nil {
 		return nil, err
 	}
-	p50, p99 := times(r.Pulls)[0], times(r.Pulls)[1]
+	took := times(r.Pulls)
 	p := page{
 		Title: cmp.Or(r.Title, "A simulated mesh"), Setting: setting(r), Remarks: remarks(r), Upkeep: upkeep(r),
 		Figures: []figure{
-			{"Median pull", p50}, {"99th percentile", p99},
+			{"Median pull", took[0]}, {"99th percentile", took[1]},
 			{"From upstream", size(r.UpstreamBytes)}, {"Across zones", size(r.CrossZoneBytes)},
 		},
 		PullTimes: pullTimes(r), Traffic: traffic(r), Replicas: replicaCounts(r),
 		Comparison: comparison(r), Rollouts: rollouts(r), Images: images(r), Spread: newSpread(r.Trace.Spread),
-		Style: template.CSS(style), Script: template.JS(script),
+		Style: style, Script: script,
 	}
 	p.Summary, p.Good = summary(r)
 	for _, event := range r.Events[:min(len(r.Events), maxEvents)] {
@@ -98,16 +100,14 @@ func HTML(r *sim.Result) ([]byte, error) {
 }
 
 func newBars(r *sim.Result, title string, bytesOf func(sim.Outcome) int64) bars {
-	most := max(1, bytesOf(r.Outcome))
-	for _, a := range r.Alternatives {
-		most = max(most, bytesOf(a.Outcome))
+	most := int64(1)
+	for _, c := range caches(r) {
+		most = max(most, bytesOf(c.Outcome))
 	}
-	row := func(name string, o sim.Outcome) bar {
-		return bar{figure{name, size(bytesOf(o))}, math.Round(float64(bytesOf(o))/float64(most)*1e3) / 10}
-	}
-	b := bars{Title: title, Rows: []bar{row(meshName, r.Outcome)}}
-	for _, a := range r.Alternatives {
-		b.Rows = append(b.Rows, row(modelName(a), a.Outcome))
+	b := bars{Title: title}
+	for _, c := range caches(r) {
+		moved := bytesOf(c.Outcome)
+		b.Rows = append(b.Rows, bar{figure{c.Model, size(moved)}, math.Round(float64(moved)/float64(most)*1e3) / 10})
 	}
 	return b
 }

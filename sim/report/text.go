@@ -16,11 +16,8 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/sim"
 )
 
-const (
-	meshName = "kuik-mesh"
-	// maxRows bounds a table of rollouts or images. The JSON has them all.
-	maxRows = 20
-)
+// maxRows bounds a table of rollouts or images. The JSON has them all.
+const maxRows = 20
 
 // table is shown both as text and as HTML. Its first row is the header.
 type table [][]string
@@ -99,19 +96,24 @@ func times(p sim.Pulls) []string {
 	return []string{sim.Span(p.P50Seconds), sim.Span(p.P99Seconds), sim.Span(p.MaxSeconds)}
 }
 
-func comparison(r *sim.Result) table {
-	row := func(name string, o sim.Outcome) []string {
-		return slices.Concat([]string{name, count(o.Pulls.OK), count(o.Pulls.Failed)}, times(o.Pulls),
-			[]string{size(o.UpstreamBytes), size(o.CrossZoneBytes)})
-	}
-	t := table{{"Cache", "OK", "Failed", "p50", "p99", "Slowest", "From upstream", "Across zones"}, row(meshName, r.Outcome)}
+// caches lists the mesh and then the alternatives, each under the name that a report shows.
+func caches(r *sim.Result) []sim.Alternative {
+	all := []sim.Alternative{{Model: "kuik-mesh", Outcome: r.Outcome}}
 	for _, a := range r.Alternatives {
-		t = append(t, row(modelName(a), a.Outcome))
+		a.Model += " (model)"
+		all = append(all, a)
+	}
+	return all
+}
+
+func comparison(r *sim.Result) table {
+	t := table{{"Cache", "OK", "Failed", "p50", "p99", "Slowest", "From upstream", "Across zones"}}
+	for _, c := range caches(r) {
+		t = append(t, slices.Concat([]string{c.Model, count(c.Pulls.OK), count(c.Pulls.Failed)}, times(c.Pulls),
+			[]string{size(c.UpstreamBytes), size(c.CrossZoneBytes)}))
 	}
 	return t
 }
-
-func modelName(a sim.Alternative) string { return a.Model + " (model)" }
 
 func rollouts(r *sim.Result) table {
 	t := table{{"Rollout", "At", "OK", "Failed", "p50", "p99", "Slowest", "Took"}}

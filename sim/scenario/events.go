@@ -17,50 +17,49 @@ var (
 )
 
 // events reads the joins first, so that any event may name their zones, pools and nodes.
-func (p *parser) events(key string, n *yaml.Node) {
+func (p *parser) events(r *reader, n *yaml.Node) {
 	joins := map[*yaml.Node]Join{}
-	p.list(key, maxEvents, func(n *yaml.Node) {
+	list("events", maxEvents, func(n *yaml.Node) {
 		for _, e := range p.entries(n, "an event", 0) {
 			if e.key.Value == "join" {
 				joins[e.value] = Join{p.pool(e.value, "join", "zone")}
 			}
 		}
-	}).read(key, n)
-	p.list(key, maxEvents, func(n *yaml.Node) { p.event(n, joins) }).read(key, n)
+	}).read(r, n)
+	list("events", maxEvents, func(n *yaml.Node) { p.event(n, joins) }).read(r, n)
 }
 
 func (p *parser) event(n *yaml.Node, joins map[*yaml.Node]Join) {
-	r := &p.reader
 	before := len(p.problems)
 	var event Event
 	var push Push
 	var state UpstreamState
 	pull := Pull{Selector: Selector{Nodes: All}}
 	action := func(key string, read func(n *yaml.Node) Action) field {
-		return field{key, func(_ string, n *yaml.Node) { event.Action = read(n) }}
+		return field{key, func(_ *reader, n *yaml.Node) { event.Action = read(n) }}
 	}
 	given := p.mapping(n, "an event", append([]field{
-		value(r, "at", &event.At, parseDuration),
+		value("at", &event.At, parseDuration),
 		p.imageList("pull", &pull.Images),
 		p.imageList("push", &push.Images),
-		value(r, "upstream", &state, func(text string) (UpstreamState, error) {
+		value("upstream", &state, func(text string) (UpstreamState, error) {
 			state, err := oneOf("state", []string{string(Up), string(Down), string(Silent)})(strings.ToLower(text))
 			return UpstreamState(state), err
 		}),
 		action("kill", func(n *yaml.Node) Action {
 			var kill Kill
-			p.selection(n, "kill", &kill.Selector, value(r, "process", &kill.Process, parseBool))
+			p.selection(n, "kill", &kill.Selector, value("process", &kill.Process, parseBool))
 			return kill
 		}),
 		action("revive", func(n *yaml.Node) Action {
 			var revive Revive
-			p.selection(n, "revive", &revive.Selector, value(r, "wiped", &revive.Wiped, parseBool))
+			p.selection(n, "revive", &revive.Selector, value("wiped", &revive.Wiped, parseBool))
 			return revive
 		}),
 		action("join", func(n *yaml.Node) Action { return joins[n] }),
 		action("partition", func(n *yaml.Node) Action {
 			var partition Partition
-			p.selection(n, "partition", &partition.Selector, value(r, "offline", &partition.Offline, parseBool))
+			p.selection(n, "partition", &partition.Selector, value("offline", &partition.Offline, parseBool))
 			return partition
 		}),
 		action("heal", func(n *yaml.Node) Action {
@@ -70,10 +69,10 @@ func (p *parser) event(n *yaml.Node, joins map[*yaml.Node]Join) {
 			return Heal{}
 		}),
 		action("churn", p.churn),
-		value(r, "over", &pull.Over, parseDuration),
-		value(r, "batch", &pull.Batch, parseCount),
-		value(r, "again", &pull.Again, parseBool),
-		value(r, "nodes", &pull.Nodes, parseCountOrAll),
+		value("over", &pull.Over, parseDuration),
+		value("batch", &pull.Batch, parseCount),
+		value("again", &pull.Again, parseBool),
+		value("nodes", &pull.Nodes, parseCountOrAll),
 	}, p.places(&pull.Selector)...)...)
 	p.require(n, "an event", before, given, "at")
 	if len(p.problems) > before {
@@ -101,15 +100,15 @@ func (p *parser) event(n *yaml.Node, joins map[*yaml.Node]Join) {
 }
 
 func (p *parser) imageList(key string, into *[]int) field {
-	list := p.list(key, maxImages, func(n *yaml.Node) {
+	names := list(key, maxImages, func(n *yaml.Node) {
 		var indexes []int
-		value(&p.reader, key, &indexes, p.imagesNamed).read(key, n)
+		value(key, &indexes, p.imagesNamed).read(&p.reader, n)
 		p.visits += len(indexes)
 		*into = append(*into, indexes...)
 	})
-	return field{key, func(key string, n *yaml.Node) {
+	return field{key, func(r *reader, n *yaml.Node) {
 		before := len(p.problems)
-		list.read(key, n)
+		names.read(r, n)
 		if len(*into) == 0 && len(p.problems) == before {
 			p.failf(n, "%s needs the name of an image", key)
 		}
@@ -131,31 +130,28 @@ func (p *parser) imagesNamed(name string) (indexes []int, _ error) {
 }
 
 func (p *parser) places(s *Selector) []field {
-	r := &p.reader
 	return []field{
-		value(r, "zone", &s.Zone, oneOf("zone", p.zones)),
-		value(r, "pool", &s.Pool, oneOf("pool", p.pools)),
-		value(r, "node", &s.Node, p.node),
+		value("zone", &s.Zone, oneOf("zone", p.zones)),
+		value("pool", &s.Pool, oneOf("pool", p.pools)),
+		value("node", &s.Node, p.node),
 	}
 }
 
 // selection reads a selector. "all" or a number is short for {nodes: ...}.
 func (p *parser) selection(n *yaml.Node, what string, s *Selector, option field) {
-	r := &p.reader
 	before := len(p.problems)
-	count := value(r, "nodes", &s.Nodes, parseCountOrAll)
 	if _, err := parseCountOrAll(n.Value); err == nil {
-		count.read(what, n)
+		value(what, &s.Nodes, parseCountOrAll).read(&p.reader, n)
 		return
 	}
-	holders := value(r, "holdersOf", &s.HoldersOf, func(name string) (string, error) {
+	holders := value("holdersOf", &s.HoldersOf, func(name string) (string, error) {
 		indexes, err := p.imagesNamed(name)
 		if err == nil && (len(indexes) == 0 || p.Images[indexes[0]].Name != name) {
 			err = fmt.Errorf("that stands for %d images; name one", len(indexes))
 		}
 		return name, err
 	})
-	p.mapping(n, what, append(p.places(s), count, holders, option)...)
+	p.mapping(n, what, append(p.places(s), value("nodes", &s.Nodes, parseCountOrAll), holders, option)...)
 	if *s == (Selector{}) && len(p.problems) == before {
 		p.failf(n, "%s needs to know which nodes, like {zone: a}, {nodes: 5} or all", what)
 	}
@@ -165,14 +161,13 @@ func (p *parser) selection(n *yaml.Node, what string, s *Selector, option field)
 }
 
 func (p *parser) churn(n *yaml.Node) Action {
-	r := &p.reader
 	before := len(p.problems)
 	churn := Churn{Selector: Selector{Nodes: 1}, Downtime: defaultDowntime}
 	given := p.mapping(n, "churn", append(p.places(&churn.Selector),
-		value(r, "rate", &churn.Rate, parseFrequency),
-		value(r, "for", &churn.For, parseDuration),
-		value(r, "downtime", &churn.Downtime, parseDuration),
-		value(r, "reboot", &churn.Reboot, parseBool),
+		value("rate", &churn.Rate, parseFrequency),
+		value("for", &churn.For, parseDuration),
+		value("downtime", &churn.Downtime, parseDuration),
+		value("reboot", &churn.Reboot, parseBool),
 		p.imageList("pull", &churn.Images),
 	)...)
 	p.require(n, "churn", before, given, "rate", "for")

@@ -96,19 +96,18 @@ func syntaxError(file string, text []byte, err error) error {
 }
 
 func (p *parser) top(n *yaml.Node) {
-	r := &p.reader
 	p.mapping(n, "a scenario",
-		value(r, "title", &p.Title, parseName),
-		p.list("zones", maxNodes, func(n *yaml.Node) { p.Pools = append(p.Pools, p.pool(n, "a zone", "name")) }),
+		value("title", &p.Title, parseName),
+		list("zones", maxNodes, func(n *yaml.Node) { p.Pools = append(p.Pools, p.pool(n, "a zone", "name")) }),
 		field{"upstream", p.upstream},
-		value(r, "replicas", &p.Peer.Replicas, parseCountOrAll),
-		value(r, "repairDelay", &p.Peer.RepairDelay, parseDuration),
-		value(r, "peerTimeout", &p.Peer.Timeout, between(10*time.Millisecond, time.Minute)),
-		value(r, "backgroundRate", &p.Peer.BackgroundRate, ParseRate),
+		value("replicas", &p.Peer.Replicas, parseCountOrAll),
+		value("repairDelay", &p.Peer.RepairDelay, parseDuration),
+		value("peerTimeout", &p.Peer.Timeout, between(10*time.Millisecond, time.Minute)),
+		value("backgroundRate", &p.Peer.BackgroundRate, ParseRate),
 		field{"model", p.model},
 		field{"layers", p.sharedLayers},
-		p.list("images", maxImages, p.image),
-		value(r, "until", &p.Until, between(time.Millisecond, maxTime)),
+		list("images", maxImages, p.image),
+		value("until", &p.Until, between(time.Millisecond, maxTime)),
 		field{"events", p.events},
 	)
 	switch {
@@ -132,14 +131,12 @@ func between(least, most time.Duration) func(string) (time.Duration, error) {
 
 // pool reads an entry of zones, or a join. A join inherits the settings that it omits from its zone's first entry.
 func (p *parser) pool(n *yaml.Node, what, zoneKey string) Pool {
-	r := &p.reader
 	before := len(p.problems)
 	pool := defaultPool()
 	var uplink Rate
-	zone := value(r, zoneKey, &pool.Zone, parseName)
 	given := p.mapping(n, what,
-		field{zoneKey, func(key string, n *yaml.Node) {
-			zone.read(key, n)
+		field{zoneKey, func(r *reader, n *yaml.Node) {
+			value(zoneKey, &pool.Zone, parseName).read(r, n)
 			first := slices.IndexFunc(p.Pools, func(other Pool) bool { return other.Zone == pool.Zone })
 			if first >= 0 && zoneKey == "zone" {
 				pool = p.Pools[first]
@@ -148,15 +145,15 @@ func (p *parser) pool(n *yaml.Node, what, zoneKey string) Pool {
 				pool.Names = nil
 			}
 		}},
-		value(r, "nodes", &pool.Nodes, parseCount),
-		value(r, "link", &pool.Link, ParseRate),
-		value(r, "disk", &pool.Disk, parseSize),
-		value(r, "diskSpeed", &pool.DiskSpeed, ParseRate),
-		value(r, "uplink", &uplink, ParseRate),
-		value(r, "pool", &pool.Name, parseName),
-		p.list("names", maxNodes, func(n *yaml.Node) {
+		value("nodes", &pool.Nodes, parseCount),
+		value("link", &pool.Link, ParseRate),
+		value("disk", &pool.Disk, parseSize),
+		value("diskSpeed", &pool.DiskSpeed, ParseRate),
+		value("uplink", &uplink, ParseRate),
+		value("pool", &pool.Name, parseName),
+		list("names", maxNodes, func(n *yaml.Node) {
 			var name string
-			value(r, "names", &name, parseName).read("names", n)
+			value("names", &name, parseName).read(&p.reader, n)
 			pool.Names = append(pool.Names, name)
 		}),
 	)
@@ -206,13 +203,12 @@ func (p *parser) register(n *yaml.Node, pool Pool) {
 	}
 }
 
-func (p *parser) upstream(_ string, n *yaml.Node) {
-	r := &p.reader
+func (p *parser) upstream(_ *reader, n *yaml.Node) {
 	u := &p.Upstream
 	p.mapping(n, "upstream",
-		value(r, "link", &u.Link, ParseRate),
-		value(r, "latency", &u.Latency, between(0, 10*time.Second)),
-		value(r, "limit", &u.Limit, func(text string) (Frequency, error) {
+		value("link", &u.Link, ParseRate),
+		value("latency", &u.Latency, between(0, 10*time.Second)),
+		value("limit", &u.Limit, func(text string) (Frequency, error) {
 			f, err := parseFrequency(text)
 			if err == nil && (f.Percent || f.Count < 1) {
 				err = errors.New("give a number of manifest downloads in a time, such as 100/6h")
@@ -222,27 +218,26 @@ func (p *parser) upstream(_ string, n *yaml.Node) {
 	)
 }
 
-func (p *parser) model(_ string, n *yaml.Node) {
-	r := &p.reader
+func (p *parser) model(_ *reader, n *yaml.Node) {
 	m := &p.Model
 	brief := between(0, time.Second)
 	p.mapping(n, "model",
-		value(r, "latency", &m.Latency, brief),
-		value(r, "zoneLatency", &m.ZoneLatency, brief),
-		value(r, "relay", &m.Relay, brief),
-		value(r, "call", &m.Call, brief),
-		value(r, "start", &m.Start, between(0, time.Minute)),
-		value(r, "detection", &m.Detection, between(time.Millisecond, time.Hour)),
-		value(r, "lookup", &m.Lookup, between(time.Microsecond, time.Minute)),
-		value(r, "efficiency", &m.Efficiency, parsePercent),
-		value(r, "layersAtOnce", &m.LayersAtOnce, parseCount),
+		value("latency", &m.Latency, brief),
+		value("zoneLatency", &m.ZoneLatency, brief),
+		value("relay", &m.Relay, brief),
+		value("call", &m.Call, brief),
+		value("start", &m.Start, between(0, time.Minute)),
+		value("detection", &m.Detection, between(time.Millisecond, time.Hour)),
+		value("lookup", &m.Lookup, between(time.Microsecond, time.Minute)),
+		value("efficiency", &m.Efficiency, parsePercent),
+		value("layersAtOnce", &m.LayersAtOnce, parseCount),
 	)
 }
 
-func (p *parser) sharedLayers(_ string, n *yaml.Node) {
+func (p *parser) sharedLayers(r *reader, n *yaml.Node) {
 	for _, e := range p.entries(n, "layers", 0) {
 		var size int64
-		value(&p.reader, "layers", &size, parseSize).read(clip(e.key.Value), e.value)
+		value(clip(e.key.Value), &size, parseSize).read(r, e.value)
 		p.layers[e.key.Value] = size
 	}
 }
@@ -260,26 +255,25 @@ func (p *parser) layer(text string) (Layer, error) {
 }
 
 func (p *parser) image(n *yaml.Node) {
-	r := &p.reader
 	before := len(p.problems)
 	count := 0
 	var image Image
 	given := p.mapping(n, "an image",
-		value(r, "name", &image.Name, parseName),
-		p.list("layers", maxLayers, func(n *yaml.Node) {
+		value("name", &image.Name, parseName),
+		list("layers", maxLayers, func(n *yaml.Node) {
 			var layer Layer
-			value(r, "layers", &layer, p.layer).read("layers", n)
+			value("layers", &layer, p.layer).read(&p.reader, n)
 			if layer.Name == "" || !slices.Contains(image.Layers, layer) {
 				image.Layers = append(image.Layers, layer)
 			}
 		}),
-		value(r, "replicas", &image.Replicas, parseCountOrAll),
-		value(r, "pinned", &image.Pinned, parseBool),
-		value(r, "count", &count, parseCount),
-		value(r, "cached", &image.Cached, parseBool),
-		p.list("holders", maxNodes, func(n *yaml.Node) {
+		value("replicas", &image.Replicas, parseCountOrAll),
+		value("pinned", &image.Pinned, parseBool),
+		value("count", &count, parseCount),
+		value("cached", &image.Cached, parseBool),
+		list("holders", maxNodes, func(n *yaml.Node) {
 			var holder string
-			value(r, "holders", &holder, p.node).read("holders", n)
+			value("holders", &holder, p.node).read(&p.reader, n)
 			image.Holders = append(image.Holders, holder)
 		}),
 	)

@@ -65,7 +65,7 @@ func isNull(n *yaml.Node) bool { return n.Kind == yaml.ScalarNode && n.Tag == "!
 // field is a key of a mapping, and how to read its value.
 type field struct {
 	key  string
-	read func(key string, n *yaml.Node)
+	read func(r *reader, n *yaml.Node)
 }
 
 // mapping reads the fields in the order given, and returns the keys that were there.
@@ -90,7 +90,7 @@ func (r *reader) mapping(n *yaml.Node, what string, fields ...field) (given []st
 	for _, f := range fields {
 		if value := values[f.key]; value != nil {
 			given = append(given, f.key)
-			f.read(f.key, value)
+			f.read(r, value)
 		}
 	}
 	return given
@@ -141,8 +141,8 @@ func (r *reader) require(n *yaml.Node, what string, problemsBefore int, given []
 }
 
 // list reads each item. A lone value is a list of one.
-func (r *reader) list(key string, limit int, read func(n *yaml.Node)) field {
-	return field{key, func(key string, n *yaml.Node) {
+func list(key string, limit int, read func(n *yaml.Node)) field {
+	return field{key, func(r *reader, n *yaml.Node) {
 		items := n.Content
 		if isNull(n) {
 			return
@@ -163,9 +163,9 @@ func (r *reader) list(key string, limit int, read func(n *yaml.Node)) field {
 	}}
 }
 
-// value reads a scalar into a variable.
-func value[T any](r *reader, key string, into *T, parse func(string) (T, error)) field {
-	return field{key, func(key string, n *yaml.Node) {
+// value is a field whose scalar is parsed into a variable.
+func value[T any](key string, into *T, parse func(string) (T, error)) field {
+	return field{key, func(r *reader, n *yaml.Node) {
 		text := strings.Join(strings.Fields(n.Value), " ")
 		if n.Kind != yaml.ScalarNode || isNull(n) || text == "" {
 			r.failf(n, "%s needs a single value", key)
