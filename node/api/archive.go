@@ -1,9 +1,7 @@
 package api
 
 import (
-	"bytes"
 	"context"
-	"encoding/json"
 	"fmt"
 	"io"
 	"net/http"
@@ -28,21 +26,12 @@ type ImportResult struct {
 
 // Export writes an OCI layout archive of images that the mesh has. It takes as long as ctx allows.
 func (c *Client) Export(ctx context.Context, request ExportRequest, to io.Writer) error {
-	const path = "/v1/export"
-	nonce, err := c.nonce(ctx)
+	archive, err := openStream(ctx, c, "/v1/export", request)
 	if err != nil {
 		return err
 	}
-	body, err := json.Marshal(request)
-	if err != nil {
-		return err
-	}
-	response, err := c.send(ctx, http.MethodPost, path, nonce, bytes.NewReader(requestauth.Encrypt(c.ring, path, nonce, body)))
-	if err != nil {
-		return err
-	}
-	defer response.Body.Close()
-	if _, err := io.Copy(to, requestauth.NewReader(response.Body, c.ring, path, nonce)); err != nil {
+	defer archive.Close()
+	if _, err := io.Copy(to, archive); err != nil {
 		return fmt.Errorf("the export from %s broke off (%w); that peer's log may say why", c.addr, err)
 	}
 	return nil
@@ -61,10 +50,10 @@ func (c *Client) Import(ctx context.Context, archive *layout.Archive) (ImportRes
 	defer writing.Wait()
 	defer body.Close()
 	writing.Go(func() {
-		sealed := requestauth.NewWriter(pipe, c.ring, path, nonce)
-		err := archive.Rewrite(sealed)
+		encrypted := requestauth.NewWriter(pipe, c.ring, path, nonce)
+		err := archive.Rewrite(encrypted)
 		if err == nil {
-			err = sealed.Close()
+			err = encrypted.Close()
 		}
 		pipe.CloseWithError(err)
 	})

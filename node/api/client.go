@@ -110,6 +110,27 @@ func change[Reply, Request any](ctx context.Context, c *Client, path string, req
 	return exchange[Reply](ctx, c, http.MethodPost, path, nonce, requestauth.Encrypt(c.ring, path, nonce, body))
 }
 
+// openStream sends an authenticated request whose response is an encrypted stream. It takes as long as ctx allows.
+func openStream[Request any](ctx context.Context, c *Client, path string, request Request) (io.ReadCloser, error) {
+	nonce, err := c.nonce(ctx)
+	if err != nil {
+		return nil, err
+	}
+	body, err := json.Marshal(request)
+	if err != nil {
+		return nil, err
+	}
+	body = requestauth.Encrypt(c.ring, path, nonce, body)
+	response, err := c.send(ctx, http.MethodPost, path, nonce, bytes.NewReader(body)) //nolint:bodyclose // the caller closes it
+	if err != nil {
+		return nil, err
+	}
+	return struct {
+		io.Reader
+		io.Closer
+	}{requestauth.NewReader(response.Body, c.ring, path, nonce), response.Body}, nil
+}
+
 func exchange[Reply any](ctx context.Context, c *Client, method, path, nonce string, body []byte) (Reply, error) {
 	if _, bounded := ctx.Deadline(); !bounded {
 		var cancel context.CancelFunc

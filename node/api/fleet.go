@@ -1,7 +1,6 @@
 package api
 
 import (
-	"bytes"
 	"context"
 	"encoding/json"
 	"errors"
@@ -75,23 +74,7 @@ func (c *Client) Describe(ctx context.Context, image string) (Root, error) {
 
 // OpenPart reads a part of an image, for as long as ctx allows.
 func (c *Client) OpenPart(ctx context.Context, request PartRequest) (io.ReadCloser, error) {
-	nonce, err := c.nonce(ctx)
-	if err != nil {
-		return nil, err
-	}
-	body, err := json.Marshal(request)
-	if err != nil {
-		return nil, err
-	}
-	body = requestauth.Encrypt(c.ring, PartPath, nonce, body)
-	response, err := c.send(ctx, http.MethodPost, PartPath, nonce, bytes.NewReader(body)) //nolint:bodyclose // the caller closes it
-	if err != nil {
-		return nil, err
-	}
-	return struct {
-		io.Reader
-		io.Closer
-	}{requestauth.NewReader(response.Body, c.ring, PartPath, nonce), response.Body}, nil
+	return openStream(ctx, c, PartPath, request)
 }
 
 // Adopt imports an image from another mesh, and returns once the peer has a complete replica. It calls supply

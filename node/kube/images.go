@@ -10,17 +10,8 @@ import (
 // Images lists the largest images of this node's runtime, as its kubelet last reported them.
 func (c *Cluster) Images(ctx context.Context) ([]runtimes.Image, error) {
 	type object struct {
-		Status struct {
-			Images []struct {
-				Names     []string
-				SizeBytes int64
-			}
-		}
+		Status struct{ Images []runtimes.Image }
 	}
 	reply, err := get[object](ctx, c.server, url.Values{"resourceVersion": {"0"}}, "api/v1/nodes", c.config.Node)
-	var images []runtimes.Image
-	for _, image := range reply.Status.Images {
-		images = append(images, runtimes.Image{Names: image.Names, Size: image.SizeBytes})
-	}
-	return images, err
+	return reply.Status.Images, err
 }

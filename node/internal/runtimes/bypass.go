@@ -6,7 +6,6 @@ import (
 	"math/rand/v2"
 	"slices"
 	"strings"
-	"sync"
 	"time"
 
 	lru "github.com/hashicorp/golang-lru/v2"
@@ -28,8 +27,8 @@ const (
 // bypassDetector detects pulls that bypassed the peer, by watching for new images in the runtime. Checking the
 // files is not enough: containerd may have been started with other settings, or be a release that misreads them.
 type bypassDetector struct {
-	mu sync.Mutex
 	// evidence has, for each registry, an image that bypassed the peer, or "" once the runtime has sent the peer a request.
+	// The cache is safe for concurrent use.
 	evidence *lru.Cache[string, string]
 }
 
@@ -38,11 +37,7 @@ func newBypassDetector() *bypassDetector {
 	return &bypassDetector{evidence: evidence}
 }
 
-func (d *bypassDetector) asked(registry string) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	d.evidence.Add(registry, "")
-}
+func (d *bypassDetector) asked(registry string) { d.evidence.Add(registry, "") }
 
 func (d *bypassDetector) bypasses() (faults []string) {
 	for _, image := range d.evidence.Values() {
@@ -85,8 +80,6 @@ func (d *bypassDetector) compare(before, now []Image) {
 			known[name] = true
 		}
 	}
-	d.mu.Lock()
-	defer d.mu.Unlock()
 	for _, image := range now {
 		// If the list was full, a small image may be an old one that only now fits in it.
 		maybeOld := len(before) >= longestList && image.Size <= smallest

@@ -36,8 +36,8 @@ type Config struct {
 	Images func(context.Context) ([]Image, error)
 }
 
-// Image is an image that the runtime has.
+// Image is an image that the runtime has. The JSON keys are those of a Node's status.
 type Image struct {
-	Names []string
-	Size  int64
+	Names []string `json:"names"`
+	Size  int64    `json:"sizeBytes"`
 }
