@@ -49,11 +49,7 @@ func doctorCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			if remote.json() {
-				err = printJSON(cmd.OutOrStdout(), diagnosis)
-			} else {
-				err = printDiagnosis(cmd.OutOrStdout(), diagnosis)
-			}
+			err = report(cmd, remote, diagnosis, diagnosisText(cmd.OutOrStdout(), diagnosis))
 			if err == nil && len(stepsWith(diagnosis, api.ResultFailed)) > 0 {
 				return errReported
 			}
@@ -162,7 +158,7 @@ func stepsWith(diagnosis api.Diagnosis, result api.Result) (steps []string) {
 	return steps
 }
 
-func printDiagnosis(out io.Writer, diagnosis api.Diagnosis) error {
+func diagnosisText(out io.Writer, diagnosis api.Diagnosis) string {
 	summary := paint(out, green, "No step fails")
 	if failed := stepsWith(diagnosis, api.ResultFailed); len(failed) > 0 {
 		summary = paint(out, red, "Failed: "+strings.Join(failed, ", "))
@@ -177,6 +173,5 @@ func printDiagnosis(out io.Writer, diagnosis api.Diagnosis) error {
 			fmt.Fprintf(&text, "%19s%s\n", "", oneLine(check.Cure))
 		}
 	}
-	_, err := io.WriteString(out, text.String())
-	return err
+	return text.String()
 }

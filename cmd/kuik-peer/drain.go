@@ -3,7 +3,6 @@ package main
 import (
 	"context"
 	"fmt"
-	"time"
 
 	"github.com/spf13/cobra"
 
@@ -13,7 +12,6 @@ import (
 func drainCommand() *cobra.Command {
 	var remote remoteFlags
 	var undo bool
-	timeout := time.Hour
 	cmd := &cobra.Command{
 		Use:   "drain",
 		Short: "Move a peer's replicas elsewhere",
@@ -29,7 +27,7 @@ func drainCommand() *cobra.Command {
 			bar := newProgress(cmd.ErrOrStderr(), "Moving images", inPieces)
 			most := 0
 			var last api.DrainResult
-			err = within(cmd.Context(), timeout, func(ctx context.Context) error {
+			err = remote.withTimeout(cmd.Context(), func(ctx context.Context) error {
 				defer bar.finish()
 				return poll(ctx, pollInterval, func() (bool, error) {
 					result, err := client.Drain(ctx, api.DrainRequest{Draining: !undo})
@@ -51,18 +49,15 @@ func drainCommand() *cobra.Command {
 					"check that other peers run and have room", err, last.Remaining)
 			case err != nil:
 				return err
-			case remote.json():
-				return printJSON(cmd.OutOrStdout(), last)
 			case undo:
-				_, err = fmt.Fprintln(cmd.OutOrStdout(), "This peer accepts replicas again.")
+				return report(cmd, remote, last, "This peer accepts replicas again.\n")
 			default:
-				_, err = fmt.Fprintln(cmd.OutOrStdout(), "This peer is safe to remove.")
+				return report(cmd, remote, last, "This peer is safe to remove.\n")
 			}
-			return err
 		},
 	}
 	remote.add(cmd.Flags())
 	cmd.Flags().BoolVar(&undo, "cancel", false, "stop draining")
-	cmd.Flags().Var(durationValue{&timeout}, "timeout", "how long to wait")
+	remote.addTimeout(cmd.Flags())
 	return cmd
 }

@@ -35,23 +35,20 @@ func evictCommand() *cobra.Command {
 				return err
 			}
 			evicted := api.EvictResult{Digests: []string{}}
-			var failures []error
+			var failures error
 			for _, name := range names {
 				digests, err := evict(cmd.Context(), client, name)
 				if err == nil && len(digests) == 0 && !all {
 					err = fmt.Errorf("no unpinned image matches %s; list them with: kuik-peer images", name)
 				}
 				evicted.Digests = append(evicted.Digests, digests...)
-				failures = append(failures, err)
+				failures = errors.Join(failures, err)
 			}
-			if remote.json() {
-				return errors.Join(append(failures, printJSON(cmd.OutOrStdout(), evicted))...)
-			}
+			var text strings.Builder
 			for _, digest := range evicted.Digests {
-				_, err := fmt.Fprintln(cmd.OutOrStdout(), "evicted", plain(digest))
-				failures = append(failures, err)
+				fmt.Fprintln(&text, "evicted", plain(digest))
 			}
-			return errors.Join(failures...)
+			return errors.Join(failures, report(cmd, remote, evicted, text.String()))
 		},
 	}
 	remote.add(cmd.Flags())

@@ -7,7 +7,6 @@ import (
 	"io"
 	"os"
 	"path/filepath"
-	"time"
 
 	"github.com/spf13/cobra"
 
@@ -24,7 +23,6 @@ type exported struct {
 func exportCommand() *cobra.Command {
 	var remote remoteFlags
 	var result exported
-	timeout := time.Hour
 	cmd := &cobra.Command{
 		Use:   "export IMAGE... -f FILE",
 		Short: "Write images from the mesh to an OCI layout archive",
@@ -50,7 +48,7 @@ func exportCommand() *cobra.Command {
 				result.Images = append(result.Images, images[i].String())
 			}
 			export := func(to io.Writer) error {
-				return within(cmd.Context(), timeout, func(ctx context.Context) error {
+				return remote.withTimeout(cmd.Context(), func(ctx context.Context) error {
 					bar := newProgress(cmd.ErrOrStderr(), "Exporting", inBytes)
 					defer bar.finish()
 					if terminalWidth(cmd.ErrOrStderr()) > 0 {
@@ -66,18 +64,14 @@ func exportCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			if remote.json() {
-				return printJSON(cmd.OutOrStdout(), result)
-			}
-			_, err = fmt.Fprintf(cmd.OutOrStdout(), "Wrote %s to %s, %s.\n", counted(len(names), "image"),
-				oneLine(result.File), bytesText(result.Size))
-			return err
+			text := fmt.Sprintf("Wrote %s to %s, %s.\n", counted(len(names), "image"), oneLine(result.File), bytesText(result.Size))
+			return report(cmd, remote, result, text)
 		},
 	}
 	remote.add(cmd.Flags())
 	cmd.ValidArgsFunction = remote.completeFrom(imageNames)
 	cmd.Flags().StringVarP(&result.File, "file", "f", "", "the archive to write, or - for standard output")
-	cmd.Flags().Var(durationValue{&timeout}, "timeout", "how long to wait")
+	remote.addTimeout(cmd.Flags())
 	_ = cmd.MarkFlagRequired("file") // fails only for an unknown flag
 	return cmd
 }

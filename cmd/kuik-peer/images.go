@@ -3,7 +3,6 @@ package main
 import (
 	"cmp"
 	"fmt"
-	"io"
 	"slices"
 	"strings"
 
@@ -41,13 +40,10 @@ func imagesCommand() *cobra.Command {
 			listed.Images = slices.DeleteFunc(listed.Images, func(image api.Image) bool {
 				return !strings.Contains(image.Name, filter) && !strings.Contains(image.Digest, filter)
 			})
-			if remote.json() {
-				return printJSON(cmd.OutOrStdout(), listed)
-			}
-			if len(listed.Silent) > 0 {
+			if len(listed.Silent) > 0 && !remote.json() {
 				cmd.PrintErrln("Not counted, as they did not answer:", oneLine(few(listed.Silent)))
 			}
-			return printImages(cmd.OutOrStdout(), listed.Images)
+			return report(cmd, remote, listed, imagesText(listed.Images))
 		},
 	}
 	remote.add(cmd.Flags())
@@ -55,7 +51,7 @@ func imagesCommand() *cobra.Command {
 	return cmd
 }
 
-func printImages(out io.Writer, images []api.Image) error {
+func imagesText(images []api.Image) string {
 	rows := [][]string{{"IMAGE", "DIGEST", "REPLICAS", "SIZE", "LAST USED", "HOLDERS", "NOTES"}}
 	for _, image := range images {
 		holders := strings.Join(image.Holders[:min(len(image.Holders), shownHolders)], ",")
@@ -67,7 +63,7 @@ func printImages(out io.Writer, images []api.Image) error {
 			bytesText(image.Size), humanize.Time(image.LastUsed), cmp.Or(holders, "-"), notes(image),
 		})
 	}
-	return printTable(out, rows)
+	return tableText(rows)
 }
 
 func shortName(image api.Image) string { return strings.TrimSuffix(image.Name, "@"+image.Digest) }

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"slices"
 	"strings"
-	"time"
 
 	"github.com/spf13/cobra"
 
@@ -18,7 +17,6 @@ import (
 func importCommand() *cobra.Command {
 	var remote remoteFlags
 	var rename string
-	timeout := time.Hour
 	cmd := &cobra.Command{
 		Use:   "import FILE",
 		Short: "Bring the images of an archive into the mesh",
@@ -36,7 +34,7 @@ func importCommand() *cobra.Command {
 				return err
 			}
 			var imported api.Images
-			err = within(cmd.Context(), timeout, func(ctx context.Context) error {
+			err = remote.withTimeout(cmd.Context(), func(ctx context.Context) error {
 				archive, result, err := sendArchive(ctx, cmd, client, args[0], rename)
 				if err != nil {
 					return err
@@ -54,21 +52,19 @@ func importCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			return reportImages(cmd.OutOrStdout(), remote, imported)
+			return reportImages(cmd, remote, imported)
 		},
 	}
 	remote.add(cmd.Flags())
 	cmd.Flags().StringVar(&rename, "name", "", "the name for the archive's only image, in place of its own")
-	cmd.Flags().Var(durationValue{&timeout}, "timeout", "how long to wait")
+	remote.addTimeout(cmd.Flags())
 	return cmd
 }
 
 // awaitImported returns an image's row once its replicas exist, or at once if they cannot be complete.
 func awaitImported(
 	ctx context.Context, cmd *cobra.Command, client *api.Client, name ref.Image, result api.ImportResult,
-) (api.Image, error) {
-	var row api.Image
-	var err error
+) (row api.Image, err error) {
 	if slices.Contains(result.Incomplete, name.String()) {
 		var listed api.Images
 		listed, err = client.Images(ctx)
@@ -85,17 +81,17 @@ func awaitImported(
 
 func sendArchive(
 	ctx context.Context, cmd *cobra.Command, client *api.Client, path, rename string,
-) (*layout.Archive, api.ImportResult, error) {
+) (archive *layout.Archive, result api.ImportResult, err error) {
 	// Contact the peer first, because verifying a large archive takes long and is wasted if the peer is unreachable.
 	if _, err := client.Status(ctx); err != nil {
-		return nil, api.ImportResult{}, err
+		return nil, result, err
 	}
 	refused := func(err error) error {
 		return fmt.Errorf("nothing was imported from %s: %w", path, cmp.Or(context.Cause(ctx), err))
 	}
 	file, size, err := openArchive(ctx, path, cmd.InOrStdin(), cmd.ErrOrStderr())
 	if err != nil {
-		return nil, api.ImportResult{}, refused(err)
+		return nil, result, refused(err)
 	}
 	defer file.Close()
 	// layout.Check takes no context, so interrupt it by closing the file.
@@ -103,15 +99,15 @@ func sendArchive(
 	defer stop()
 	watched := &watchedFile{file, newProgress(cmd.ErrOrStderr(), "Checking", inBytes)}
 	watched.progress.set(0, size)
-	archive, err := layout.Check(watched, size, rename)
+	archive, err = layout.Check(watched, size, rename)
 	watched.progress.finish()
 	if err != nil {
-		return nil, api.ImportResult{}, refused(err)
+		return nil, result, refused(err)
 	}
 	watched.progress = newProgress(cmd.ErrOrStderr(), "Importing", inBytes)
 	defer watched.progress.finish()
 	watched.progress.set(0, size)
-	result, err := client.Import(ctx, archive)
+	result, err = client.Import(ctx, archive)
 	return archive, result, err
 }
 

@@ -90,11 +90,7 @@ func versionCommand() *cobra.Command {
 				Go       string `json:"go"`
 				Platform string `json:"platform"`
 			}{release(), runtime.Version(), runtime.GOOS + "/" + runtime.GOARCH}
-			if remote.json() {
-				return printJSON(cmd.OutOrStdout(), about)
-			}
-			_, err := fmt.Fprintln(cmd.OutOrStdout(), "kuik-peer", about.Version, about.Go, about.Platform)
-			return err
+			return report(cmd, remote, about, fmt.Sprintln("kuik-peer", about.Version, about.Go, about.Platform))
 		},
 	}
 	remote.add(cmd.Flags())

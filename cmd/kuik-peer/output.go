@@ -10,10 +10,16 @@ import (
 
 	"github.com/dustin/go-humanize"
 	"github.com/dustin/go-humanize/english"
+	"github.com/spf13/cobra"
 )
 
-func printJSON[T any](out io.Writer, value T) error {
-	encoder := json.NewEncoder(out)
+// report prints a command's result: value with -o json, and otherwise text.
+func report[T any](cmd *cobra.Command, flags remoteFlags, value T, text string) error {
+	if !flags.json() {
+		_, err := io.WriteString(cmd.OutOrStdout(), text)
+		return err
+	}
+	encoder := json.NewEncoder(cmd.OutOrStdout())
 	encoder.SetIndent("", "  ")
 	return encoder.Encode(value)
 }
@@ -42,15 +48,17 @@ func few(names []string) string {
 
 func counted(n int, thing string) string { return english.Plural(n, thing, "") }
 
-func printTable(out io.Writer, rows [][]string) error {
-	table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
+func tableText(rows [][]string) string {
+	var text strings.Builder
+	table := tabwriter.NewWriter(&text, 0, 0, 2, ' ', 0)
 	for _, row := range rows {
 		for i, cell := range row {
 			row[i] = oneLine(cell)
 		}
-		_, _ = fmt.Fprintln(table, strings.Join(row, "\t")) // Flush returns any error
+		fmt.Fprintln(table, strings.Join(row, "\t"))
 	}
-	return table.Flush()
+	_ = table.Flush() // a Builder never fails
+	return text.String()
 }
 
 func bytesText(n int64) string { return humanize.IBytes(uint64(max(n, 0))) }

@@ -39,7 +39,6 @@ type puller struct {
 func pullCommand() *cobra.Command {
 	var remote remoteFlags
 	var p puller
-	timeout := time.Hour
 	cmd := &cobra.Command{
 		Use:   "pull IMAGE...",
 		Short: "Fetch images into the mesh",
@@ -61,7 +60,7 @@ func pullCommand() *cobra.Command {
 			}
 			p.terminal = cmd.ErrOrStderr()
 			pulled := api.Images{Images: []api.Image{}}
-			err = within(cmd.Context(), timeout, func(ctx context.Context) (failures error) {
+			err = remote.withTimeout(cmd.Context(), func(ctx context.Context) (failures error) {
 				for _, name := range names {
 					if image, err := p.pull(ctx, name); err != nil {
 						failures = errors.Join(failures, fmt.Errorf("%s: %w", name, err))
@@ -71,25 +70,23 @@ func pullCommand() *cobra.Command {
 				}
 				return failures
 			})
-			return errors.Join(err, reportImages(cmd.OutOrStdout(), remote, pulled))
+			return errors.Join(err, reportImages(cmd, remote, pulled))
 		},
 	}
 	remote.add(cmd.Flags())
 	cmd.ValidArgsFunction = remote.completeFrom(imageNames)
 	cmd.Flags().IntVar(&p.replicas, "replicas", 0, "replicas to make (default: the mesh's)")
 	cmd.Flags().BoolVar(&p.pin, "pin", false, "keep that many until unpin, however long they go unused")
-	cmd.Flags().Var(durationValue{&timeout}, "timeout", "how long to wait")
+	remote.addTimeout(cmd.Flags())
 	return cmd
 }
 
-func reportImages(out io.Writer, remote remoteFlags, listed api.Images) error {
-	if remote.json() {
-		return printJSON(out, listed)
-	}
-	if len(listed.Images) == 0 {
+// reportImages prints the images that a command has brought in. As text, it prints nothing if there are none.
+func reportImages(cmd *cobra.Command, remote remoteFlags, listed api.Images) error {
+	if len(listed.Images) == 0 && !remote.json() {
 		return nil
 	}
-	return printImages(out, listed.Images)
+	return report(cmd, remote, listed, imagesText(listed.Images))
 }
 
 func (p puller) pull(ctx context.Context, name string) (_ api.Image, err error) {
@@ -184,11 +181,7 @@ func unpinCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			if remote.json() {
-				return printJSON(cmd.OutOrStdout(), set)
-			}
-			_, err = fmt.Fprintln(cmd.OutOrStdout(), "unpinned", oneLine(strings.Join(names, ", ")))
-			return err
+			return report(cmd, remote, set, fmt.Sprintln("unpinned", oneLine(strings.Join(names, ", "))))
 		},
 	}
 	remote.add(cmd.Flags())

@@ -21,7 +21,10 @@ import (
 const defaultStatusPort = "7438"
 
 // remoteFlags are the flags of the commands that talk to a running peer.
-type remoteFlags struct{ addr, secretFile, output string }
+type remoteFlags struct {
+	addr, secretFile, output string
+	timeout                  time.Duration
+}
 
 func (f *remoteFlags) add(flags *pflag.FlagSet) {
 	flags.StringVar(&f.addr, "addr", defaultAddr(), "a peer's status port")
@@ -32,6 +35,11 @@ func (f *remoteFlags) add(flags *pflag.FlagSet) {
 func (f *remoteFlags) addOutput(flags *pflag.FlagSet) {
 	f.output = "text"
 	flags.VarP(choiceValue{&f.output, []string{"text", "json"}}, "output", "o", "form of the output")
+}
+
+func (f *remoteFlags) addTimeout(flags *pflag.FlagSet) {
+	f.timeout = time.Hour
+	flags.Var(durationValue{&f.timeout}, "timeout", "how long to wait")
 }
 
 // defaultAddr uses KUIK_STATUS_LISTEN if it is set, so that a command run in the peer's own environment needs no --addr.
@@ -72,9 +80,9 @@ func (f *remoteFlags) address() string {
 	return address
 }
 
-// within runs work with a timeout. If work fails after the timeout has passed, the error wraps errTimedOut.
-func within(ctx context.Context, timeout time.Duration, work func(context.Context) error) error {
-	ctx, cancel := context.WithTimeoutCause(ctx, timeout, errTimedOut)
+// withTimeout runs work for at most --timeout. If work fails after the timeout has passed, the error wraps errTimedOut.
+func (f *remoteFlags) withTimeout(ctx context.Context, work func(context.Context) error) error {
+	ctx, cancel := context.WithTimeoutCause(ctx, f.timeout, errTimedOut)
 	defer cancel()
 	err := work(ctx)
 	if err != nil && errors.Is(context.Cause(ctx), errTimedOut) && !errors.Is(err, errTimedOut) {
@@ -113,13 +121,10 @@ func tokenCommand() *cobra.Command {
 			if ring.Empty() {
 				return api.ErrNoSecret
 			}
-			if remote.json() {
-				return printJSON(cmd.OutOrStdout(), struct {
-					Token string `json:"token"`
-				}{api.Token(ring)})
-			}
-			_, err = fmt.Fprintln(cmd.OutOrStdout(), api.Token(ring))
-			return err
+			result := struct {
+				Token string `json:"token"`
+			}{api.Token(ring)}
+			return report(cmd, remote, result, result.Token+"\n")
 		},
 	}
 	remote.add(cmd.Flags())

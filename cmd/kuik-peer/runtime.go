@@ -3,6 +3,7 @@ package main
 import (
 	"errors"
 	"fmt"
+	"strings"
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
@@ -36,18 +37,17 @@ func unregisterCommand() *cobra.Command {
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			restored, err := node.Unregister(root, hosts)
-			if form.json() {
-				return errors.Join(err, printJSON(cmd.OutOrStdout(), struct {
-					Restored []string `json:"restored"`
-				}{append([]string{}, restored...)}))
-			}
+			var text strings.Builder
 			for _, name := range restored {
-				fmt.Fprintln(cmd.OutOrStdout(), "restored", oneLine(name))
+				fmt.Fprintln(&text, "restored", oneLine(name))
 			}
 			if err == nil && len(restored) == 0 {
-				fmt.Fprintln(cmd.OutOrStdout(), "no peer is registered in", oneLine(hosts))
+				fmt.Fprintln(&text, "no peer is registered in", oneLine(hosts))
 			}
-			return err
+			result := struct {
+				Restored []string `json:"restored"`
+			}{append([]string{}, restored...)}
+			return errors.Join(err, report(cmd, form, result, text.String()))
 		},
 	}
 	cmd.Flags().StringVar(&root, "host-root", "/", "where the node's files are")

@@ -39,11 +39,7 @@ func statusCommand() *cobra.Command {
 			if cmd.Flags().Changed("without") {
 				return reportLoss(cmd, remote, client, status, without)
 			}
-			if remote.json() {
-				err = printJSON(cmd.OutOrStdout(), status)
-			} else {
-				err = printStatus(cmd.OutOrStdout(), status)
-			}
+			err = report(cmd, remote, status, statusText(cmd.OutOrStdout(), status))
 			if err == nil && status.Health != api.HealthOK {
 				return errReported
 			}
@@ -58,21 +54,16 @@ func statusCommand() *cobra.Command {
 }
 
 // awaitHealth polls the status until it is healthy or wait has passed, and returns the last result.
-func awaitHealth(ctx context.Context, client *api.Client, wait time.Duration) (api.Status, error) {
-	for deadline := time.Now().Add(wait); ; {
-		status, err := client.Status(ctx)
-		if err == nil && status.Health == api.HealthOK || !time.Now().Before(deadline) {
-			return status, err
-		}
-		select {
-		case <-time.After(pollInterval):
-		case <-ctx.Done():
-			return status, err
-		}
-	}
+func awaitHealth(ctx context.Context, client *api.Client, wait time.Duration) (status api.Status, err error) {
+	deadline := time.Now().Add(wait)
+	_ = poll(ctx, pollInterval, func() (bool, error) { // if ctx ends, the last result stands
+		status, err = client.Status(ctx)
+		return err == nil && status.Health == api.HealthOK || !time.Now().Before(deadline), nil
+	})
+	return status, err
 }
 
-func printStatus(out io.Writer, status api.Status) error {
+func statusText(out io.Writer, status api.Status) string {
 	rows := [][]string{{"PEER", "ZONE", "STATE", "SINCE", "ADDRESS", "CAPACITY", "ROOM"}}
 	running := 0
 	for _, peer := range status.Peers {
@@ -90,15 +81,12 @@ func printStatus(out io.Writer, status api.Status) error {
 	var text strings.Builder
 	fmt.Fprintf(&text, "Mesh %s: %d of %d peers running, as %s sees it\n\n", paintHealth(out, status.Health, string(status.Health)),
 		running, len(status.Peers), oneLine(status.Name))
-	if err := printTable(&text, rows); err != nil {
-		return err
-	}
+	text.WriteString(tableText(rows))
 	for _, problem := range status.Problems {
 		fmt.Fprintf(&text, "\n%s: %s\n  %s\n", paintHealth(out, problem.Health, string(problem.Code)),
 			oneLine(problem.Message), oneLine(problem.Cure))
 	}
-	_, err := io.WriteString(out, text.String())
-	return err
+	return text.String()
 }
 
 func paintHealth(out io.Writer, health api.Health, text string) string {

@@ -35,11 +35,7 @@ func reportLoss(cmd *cobra.Command, remote remoteFlags, client *api.Client, stat
 		return err
 	}
 	found := lossOf(listed, gone)
-	if remote.json() {
-		err = printJSON(cmd.OutOrStdout(), found)
-	} else {
-		err = printLoss(cmd.OutOrStdout(), found, strings.Join(selectors, ", "))
-	}
+	err = report(cmd, remote, found, lossText(cmd.OutOrStdout(), found, strings.Join(selectors, ", ")))
 	if err == nil && len(found.Lost) > 0 {
 		return errReported
 	}
@@ -99,7 +95,7 @@ func lossOf(listed api.Images, gone []string) loss {
 	return found
 }
 
-func printLoss(out io.Writer, found loss, selectors string) error {
+func lossText(out io.Writer, found loss, selectors string) string {
 	summary := paint(out, green, "no image would be lost")
 	total := len(found.Lost) + len(found.Reduced) + found.Unaffected
 	if len(found.Lost) > 0 {
@@ -120,12 +116,8 @@ func printLoss(out io.Writer, found loss, selectors string) error {
 				shortName(image), shortened(image.Digest), bytesText(image.Size), cmp.Or(few(image.PinnedBy), "-"), notes(image),
 			})
 		}
-		text.WriteString("\n")
-		if err := printTable(&text, rows); err != nil {
-			return err
-		}
+		text.WriteString("\n" + tableText(rows))
 		text.WriteString("\nThey could then come only from their registries. Raise their replicas, or drain those peers first.\n")
 	}
-	_, err := io.WriteString(out, text.String())
-	return err
+	return text.String()
 }
