@@ -54,7 +54,7 @@ func (d direct) resolve(n *node, done func(outcome)) {
 	}
 }
 
-func (direct) serve(p *pull, v *version, fetch func(*blob, func(outcome))) {
+func (direct) serve(p *pull, v *version, fetch fetcher) {
 	p.version = v
 	fetch(v.manifest(), func(o outcome) {
 		if o == succeeded {

@@ -19,6 +19,9 @@ const (
 	noRoom
 )
 
+// fetcher gets one blob, and then calls done.
+type fetcher func(b *blob, done func(outcome))
+
 // pull is one runtime's pull of one image.
 type pull struct {
 	world   *world
@@ -65,7 +68,7 @@ func (p *pull) end(o outcome) {
 }
 
 // fetchLayers gets the layers that the runtime lacks, as many at a time as it and a peer allow.
-func (p *pull) fetchLayers(fetch func(*blob, func(outcome)), done func(outcome)) {
+func (p *pull) fetchLayers(fetch fetcher, done func(outcome)) {
 	n := p.node
 	missing := slices.DeleteFunc(slices.Clone(p.version.layers()), func(b *blob) bool { return n.layers[b] })
 	fetchAll(missing, min(p.world.scenario.Model.LayersAtOnce, pacing.LayersAtOnce), func(b *blob, done func(outcome)) {
@@ -79,7 +82,7 @@ func (p *pull) fetchLayers(fetch func(*blob, func(outcome)), done func(outcome))
 }
 
 // fetchAll fetches blobs, atOnce at a time. It calls done after the last one, or at the first failure.
-func fetchAll(blobs []*blob, atOnce int, fetch func(*blob, func(outcome)), done func(outcome)) {
+func fetchAll(blobs []*blob, atOnce int, fetch fetcher, done func(outcome)) {
 	if len(blobs) == 0 {
 		done(succeeded)
 		return
