@@ -13,6 +13,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/kuik-mesh/kuik-mesh/cmd/internal/cli"
 	"github.com/kuik-mesh/kuik-mesh/node"
 	"github.com/kuik-mesh/kuik-mesh/node/api"
 	"github.com/kuik-mesh/kuik-mesh/oci/ref"
@@ -38,7 +39,7 @@ func doctorCommand() *cobra.Command {
 				return err
 			}
 			if info, err := os.Stat(hostRoot); hostRoot != "" && (err != nil || !info.IsDir()) {
-				return misuse(cmd, "--host-root %q is not a directory", hostRoot)
+				return cli.Misuse(cmd, "--host-root %q is not a directory", hostRoot)
 			}
 			if hostRoot == "" && remote.isLocal() {
 				hostRoot = "/"

@@ -6,6 +6,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/kuik-mesh/kuik-mesh/cmd/internal/cli"
 	"github.com/kuik-mesh/kuik-mesh/node/api"
 )
 
@@ -37,7 +38,7 @@ func drainCommand() *cobra.Command {
 					last = result
 					most = max(most, result.Remaining)
 					bar.set(int64(most-last.Remaining), int64(most))
-					if last.Remaining > 0 && !remote.json() && terminalWidth(cmd.ErrOrStderr()) == 0 {
+					if last.Remaining > 0 && !remote.json() && cli.TerminalWidth(cmd.ErrOrStderr()) == 0 {
 						cmd.PrintErrln("Images that still depend on this peer:", last.Remaining)
 					}
 					return last.Remaining == 0, nil

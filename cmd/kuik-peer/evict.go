@@ -11,6 +11,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/kuik-mesh/kuik-mesh/cmd/internal/cli"
 	"github.com/kuik-mesh/kuik-mesh/node/api"
 )
 
@@ -25,7 +26,7 @@ func evictCommand() *cobra.Command {
 		Example: "  kuik-peer evict nginx:1.26 'ghcr.io/team/*'",
 		RunE: func(cmd *cobra.Command, names []string) error {
 			if all == (len(names) > 0) {
-				return misuse(cmd, "give either the images to evict, or --all for every unpinned one")
+				return cli.Misuse(cmd, "give either the images to evict, or --all for every unpinned one")
 			}
 			if all {
 				names = []string{"*"}

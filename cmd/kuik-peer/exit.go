@@ -2,11 +2,9 @@ package main
 
 import (
 	"errors"
-	"fmt"
 	"net/http"
 
-	"github.com/spf13/cobra"
-
+	"github.com/kuik-mesh/kuik-mesh/cmd/internal/cli"
 	"github.com/kuik-mesh/kuik-mesh/node/api"
 )
 
@@ -33,32 +31,8 @@ var (
 	errTimedOut = errors.New("--timeout has passed")
 )
 
-type usageError struct{ error }
-
-func (e usageError) Unwrap() error { return e.error }
-
-func misuse(cmd *cobra.Command, format string, args ...any) error {
-	return usageError{fmt.Errorf("%w; see '%s --help'", fmt.Errorf(format, args...), cmd.CommandPath())}
-}
-
-// markMisuse turns what cobra finds wrong with a command line into usage errors.
-func markMisuse(cmd *cobra.Command) {
-	cmd.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error { return misuse(cmd, "%w", err) })
-	if check := cmd.Args; check != nil {
-		cmd.Args = func(cmd *cobra.Command, args []string) error {
-			if err := check(cmd, args); err != nil {
-				return misuse(cmd, "%w", err)
-			}
-			return nil
-		}
-	}
-	for _, sub := range cmd.Commands() {
-		markMisuse(sub)
-	}
-}
-
 func exitCode(err error) int {
-	_, misused := errors.AsType[usageError](err)
+	_, misused := errors.AsType[cli.UsageError](err)
 	var status int
 	if refusal, refused := errors.AsType[*api.Error](err); refused {
 		status = refusal.Status

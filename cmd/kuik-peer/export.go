@@ -10,6 +10,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/kuik-mesh/kuik-mesh/cmd/internal/cli"
 	"github.com/kuik-mesh/kuik-mesh/node/api"
 	"github.com/kuik-mesh/kuik-mesh/oci/ref"
 )
@@ -32,8 +33,8 @@ func exportCommand() *cobra.Command {
 			"  kubectl -n kuik-system exec ds/kuik-mesh-peer -- kuik-peer export nginx:1.27 -f - > images.tar",
 		Args: cobra.MinimumNArgs(1),
 		RunE: func(cmd *cobra.Command, names []string) error {
-			if result.File == "-" && terminalWidth(cmd.OutOrStdout()) > 0 {
-				return misuse(cmd, "an archive is not for a terminal; redirect the output, or give a file")
+			if result.File == "-" && cli.TerminalWidth(cmd.OutOrStdout()) > 0 {
+				return cli.Misuse(cmd, "an archive is not for a terminal; redirect the output, or give a file")
 			}
 			client, err := remote.client()
 			if err != nil {
@@ -51,7 +52,7 @@ func exportCommand() *cobra.Command {
 				return remote.withTimeout(cmd.Context(), func(ctx context.Context) error {
 					bar := newProgress(cmd.ErrOrStderr(), "Exporting", inBytes)
 					defer bar.finish()
-					if terminalWidth(cmd.ErrOrStderr()) > 0 {
+					if cli.TerminalWidth(cmd.ErrOrStderr()) > 0 {
 						bar.set(0, totalSize(ctx, client, images))
 					}
 					return client.Export(ctx, api.ExportRequest{Images: result.Images}, io.MultiWriter(to, bar))

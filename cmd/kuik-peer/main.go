@@ -3,26 +3,22 @@ package main
 
 import (
 	"cmp"
-	"context"
 	"errors"
 	"fmt"
 	"os"
-	"os/signal"
 	"runtime"
 	"runtime/debug"
-	"syscall"
 
 	"github.com/spf13/cobra"
+
+	"github.com/kuik-mesh/kuik-mesh/cmd/internal/cli"
 )
 
 // version is stamped in by the linker.
 var version = ""
 
 func main() {
-	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM, os.Interrupt)
-	context.AfterFunc(ctx, stop) // a second signal ends the process at once
-	err := rootCommand().ExecuteContext(ctx)
-	stop()
+	err := cli.Execute(rootCommand())
 	if err != nil {
 		if !errors.Is(err, errReported) {
 			fmt.Fprintln(os.Stderr, "kuik-peer:", plain(err.Error()))
@@ -37,23 +33,10 @@ func rootCommand() *cobra.Command {
 		Short: "A peer-to-peer cache that keeps container images available",
 		Long: "A peer-to-peer cache that keeps container images available.\n\n" +
 			"Each flag can also be set in the environment: --data-dir is KUIK_DATA_DIR.\n\n" + exitCodesHelp,
-		Example:       "  kuik-peer status\n  kuik-peer doctor nginx:1.27",
-		SilenceUsage:  true,
-		SilenceErrors: true,
-		Args: func(cmd *cobra.Command, args []string) error {
-			if len(args) == 0 {
-				return nil
-			}
-			if similar := cmd.SuggestionsFor(args[0]); len(similar) > 0 {
-				return fmt.Errorf("there is no command %q, but there is %q", args[0], similar[0])
-			}
-			return fmt.Errorf("there is no command %q", args[0])
-		},
-		SuggestionsMinimumDistance: 2,
-		RunE:                       func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
+		Example: "  kuik-peer status\n  kuik-peer doctor nginx:1.27",
 		PersistentPreRunE: func(cmd *cobra.Command, _ []string) error {
 			if err := cmp.Or(applyEnvironment(cmd.Flags()), cmd.ValidateRequiredFlags()); err != nil {
-				return misuse(cmd, "%w", err)
+				return cli.Misuse(cmd, "%w", err)
 			}
 			return nil
 		},
@@ -62,9 +45,8 @@ func rootCommand() *cobra.Command {
 		serveCommand(), statusCommand(), imagesCommand(), doctorCommand(), pullCommand(), unpinCommand(), evictCommand(), drainCommand(),
 		exportCommand(), importCommand(), unregisterCommand(), tokenCommand(), probeCommand(), versionCommand(),
 	)
-	markMisuse(root)
 	completeChoices(root)
-	return root
+	return cli.Root(root)
 }
 
 func release() string {

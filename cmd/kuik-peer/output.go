@@ -1,7 +1,6 @@
 package main
 
 import (
-	"encoding/json"
 	"fmt"
 	"io"
 	"strings"
@@ -11,17 +10,17 @@ import (
 	"github.com/dustin/go-humanize"
 	"github.com/dustin/go-humanize/english"
 	"github.com/spf13/cobra"
+
+	"github.com/kuik-mesh/kuik-mesh/cmd/internal/cli"
 )
 
 // report prints a command's result: value with -o json, and otherwise text.
 func report[T any](cmd *cobra.Command, flags remoteFlags, value T, text string) error {
-	if !flags.json() {
-		_, err := io.WriteString(cmd.OutOrStdout(), text)
-		return err
+	if flags.json() {
+		return cli.PrintJSON(cmd.OutOrStdout(), value)
 	}
-	encoder := json.NewEncoder(cmd.OutOrStdout())
-	encoder.SetIndent("", "  ")
-	return encoder.Encode(value)
+	_, err := io.WriteString(cmd.OutOrStdout(), text)
+	return err
 }
 
 // plain replaces control characters, so that text from registries and other peers cannot send commands to the terminal.

@@ -6,6 +6,8 @@ import (
 	"time"
 
 	"github.com/schollz/progressbar/v3"
+
+	"github.com/kuik-mesh/kuik-mesh/cmd/internal/cli"
 )
 
 const (
@@ -33,7 +35,7 @@ type progress struct {
 }
 
 func newProgress(out io.Writer, label string, u unit) *progress {
-	width := terminalWidth(out)
+	width := cli.TerminalWidth(out)
 	if width == 0 {
 		return &progress{}
 	}

@@ -14,6 +14,7 @@ import (
 	"github.com/opencontainers/go-digest"
 	"github.com/spf13/cobra"
 
+	"github.com/kuik-mesh/kuik-mesh/cmd/internal/cli"
 	"github.com/kuik-mesh/kuik-mesh/node/api"
 	"github.com/kuik-mesh/kuik-mesh/oci/login"
 	"github.com/kuik-mesh/kuik-mesh/oci/ref"
@@ -48,7 +49,7 @@ func pullCommand() *cobra.Command {
 		Args:    cobra.MinimumNArgs(1),
 		RunE: func(cmd *cobra.Command, names []string) (err error) {
 			if cmd.Flags().Changed("replicas") && p.replicas < 1 {
-				return misuse(cmd, "--replicas is %d; give 1 or more", p.replicas)
+				return cli.Misuse(cmd, "--replicas is %d; give 1 or more", p.replicas)
 			}
 			p.client, err = remote.client()
 			if err != nil {
@@ -120,7 +121,7 @@ func (p puller) pull(ctx context.Context, name string) (_ api.Image, err error) 
 }
 
 func (p puller) fetch(ctx context.Context, request api.FetchRequest) (api.FetchResult, error) {
-	if terminalWidth(p.terminal) > 0 {
+	if cli.TerminalWidth(p.terminal) > 0 {
 		bar := newProgress(p.terminal, request.Image, inBytes)
 		defer bar.finish()
 		var following sync.WaitGroup

@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"strings"
 
+	"github.com/kuik-mesh/kuik-mesh/cmd/internal/cli"
 	"github.com/kuik-mesh/kuik-mesh/node/api"
 	"github.com/kuik-mesh/kuik-mesh/oci/login"
 	"github.com/kuik-mesh/kuik-mesh/oci/ref"
@@ -21,7 +22,7 @@ func parseImage(name string) (ref.Image, error) {
 	}
 	image, err := ref.Parse(name)
 	if err != nil {
-		return image, usageError{err}
+		return image, cli.UsageError{Err: err}
 	}
 	return image, nil
 }

@@ -10,6 +10,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/kuik-mesh/kuik-mesh/cmd/internal/cli"
 	"github.com/kuik-mesh/kuik-mesh/node/api"
 )
 
@@ -28,7 +29,7 @@ type loss struct {
 func reportLoss(cmd *cobra.Command, remote remoteFlags, client *api.Client, status api.Status, selectors []string) error {
 	gone, err := selectPeers(status.Peers, selectors)
 	if err != nil {
-		return misuse(cmd, "--without: %w", err)
+		return cli.Misuse(cmd, "--without: %w", err)
 	}
 	listed, err := client.Images(cmd.Context())
 	if err != nil {

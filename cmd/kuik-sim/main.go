@@ -3,22 +3,19 @@ package main
 
 import (
 	"cmp"
-	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"io/fs"
 	"os"
-	"os/signal"
 	"runtime"
 	"slices"
 	"strings"
-	"syscall"
 	"text/tabwriter"
 
 	"github.com/spf13/cobra"
 
+	"github.com/kuik-mesh/kuik-mesh/cmd/internal/cli"
 	"github.com/kuik-mesh/kuik-mesh/sim/scenario"
 )
 
@@ -30,24 +27,15 @@ const (
 	exitUsage  = 2
 )
 
-type usageError struct{ error }
-
-func misuse(cmd *cobra.Command, format string, args ...any) error {
-	return usageError{fmt.Errorf("%w; see '%s --help'", fmt.Errorf(format, args...), cmd.CommandPath())}
-}
-
 func main() {
-	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM, os.Interrupt)
-	context.AfterFunc(ctx, stop) // a second signal ends the process at once
-	err := rootCommand().ExecuteContext(ctx)
-	stop()
+	err := cli.Execute(rootCommand())
 	if err == nil {
 		return
 	}
 	for line := range strings.SplitSeq(err.Error(), "\n") {
 		fmt.Fprintln(os.Stderr, "kuik-sim:", line)
 	}
-	if _, misused := errors.AsType[usageError](err); misused {
+	if _, misused := errors.AsType[cli.UsageError](err); misused {
 		os.Exit(exitUsage)
 	}
 	os.Exit(exitFailed)
@@ -61,22 +49,8 @@ func rootCommand() *cobra.Command {
 			"The exit code is 0 even if simulated pulls fail, 1 for a bad scenario, and 2 for a wrong command line.",
 		Example: "  kuik-sim run zone-outage --report outage.html\n" +
 			"  kuik-sim examples zone-outage > mine.yaml\n  kuik-sim sweep mine.yaml",
-		Version:                    cmp.Or(version, "devel"),
-		SilenceUsage:               true,
-		SilenceErrors:              true,
-		SuggestionsMinimumDistance: 2,
-		Args: func(cmd *cobra.Command, args []string) error {
-			if len(args) == 0 {
-				return nil
-			}
-			if similar := cmd.SuggestionsFor(args[0]); len(similar) > 0 {
-				return misuse(cmd, "there is no command %q, but there is %q", args[0], similar[0])
-			}
-			return misuse(cmd, "there is no command %q", args[0])
-		},
-		RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
+		Version: cmp.Or(version, "devel"),
 	}
-	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error { return misuse(cmd, "%w", err) })
 	root.AddCommand(runCommand(), sweepCommand(), examplesCommand(), snapshotCommand(), &cobra.Command{
 		Use: "version", Short: "Print this program's version", Args: atMost(0),
 		RunE: func(cmd *cobra.Command, _ []string) error {
@@ -84,13 +58,13 @@ func rootCommand() *cobra.Command {
 			return err
 		},
 	})
-	return root
+	return cli.Root(root)
 }
 
 func atMost(n int) cobra.PositionalArgs {
-	return func(cmd *cobra.Command, args []string) error {
+	return func(_ *cobra.Command, args []string) error {
 		if len(args) > n {
-			return misuse(cmd, "%q is one argument too many", args[n])
+			return fmt.Errorf("%q is one argument too many", args[n])
 		}
 		return nil
 	}
@@ -98,7 +72,7 @@ func atMost(n int) cobra.PositionalArgs {
 
 func oneScenario(cmd *cobra.Command, args []string) error {
 	if len(args) == 0 {
-		return misuse(cmd, "give a scenario's file, or one of %s", strings.Join(scenario.Examples(), ", "))
+		return fmt.Errorf("give a scenario's file, or one of %s", strings.Join(scenario.Examples(), ", "))
 	}
 	return atMost(1)(cmd, args)
 }
@@ -128,12 +102,6 @@ func parseExample(name string) (*scenario.Scenario, error) {
 		return nil, err
 	}
 	return scenario.Parse(name, strings.NewReader(text))
-}
-
-func printJSON(w io.Writer, value any) error {
-	encoder := json.NewEncoder(w)
-	encoder.SetIndent("", "  ")
-	return encoder.Encode(value)
 }
 
 func examplesCommand() *cobra.Command {

@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/kuik-mesh/kuik-mesh/cmd/internal/cli"
 	"github.com/kuik-mesh/kuik-mesh/internal/testregistry"
 	"github.com/kuik-mesh/kuik-mesh/node"
 	"github.com/kuik-mesh/kuik-mesh/node/api"
@@ -115,7 +116,7 @@ func TestMistakesOnTheCommandLine(t *testing.T) {
 		}
 		_, err := execute(t, "", args...)
 		assert.ErrorContains(t, err, c.want, c.args)
-		_, misused := errors.AsType[usageError](err)
+		_, misused := errors.AsType[cli.UsageError](err)
 		assert.Equal(t, c.misuse, misused, c.args)
 	}
 	kept, err := os.ReadFile(file)

@@ -2,11 +2,11 @@ package main
 
 import (
 	"io"
-	"os"
 	"time"
 
 	"github.com/schollz/progressbar/v3"
-	"golang.org/x/term"
+
+	"github.com/kuik-mesh/kuik-mesh/cmd/internal/cli"
 )
 
 const (
@@ -25,7 +25,7 @@ type progress struct {
 }
 
 func newProgress(out io.Writer) *progress {
-	if file, ok := out.(*os.File); !ok || !term.IsTerminal(int(file.Fd())) || os.Getenv("TERM") == "dumb" {
+	if cli.TerminalWidth(out) == 0 {
 		return &progress{}
 	}
 	return &progress{out: out, showAt: time.Now().Add(showAfter)}

@@ -10,6 +10,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/kuik-mesh/kuik-mesh/cmd/internal/cli"
 	"github.com/kuik-mesh/kuik-mesh/sim"
 	"github.com/kuik-mesh/kuik-mesh/sim/report"
 	"github.com/kuik-mesh/kuik-mesh/sim/scenario"
@@ -50,7 +51,7 @@ func runCommand() *cobra.Command {
 				return err
 			}
 			if asJSON {
-				err = printJSON(cmd.OutOrStdout(), result)
+				err = cli.PrintJSON(cmd.OutOrStdout(), result)
 			} else {
 				err = report.Text(cmd.OutOrStdout(), result)
 			}
@@ -74,7 +75,7 @@ func override(cmd *cobra.Command, s *scenario.Scenario, nodes, replicas int) (_ 
 	scale := cmd.Flags().Changed("nodes")
 	replicate := cmd.Flags().Changed("replicas")
 	if scale && (nodes < 1 || nodes >= scenario.All) || replicate && (replicas < 1 || replicas >= scenario.All) {
-		return nil, misuse(cmd, "--nodes and --replicas take a whole number from 1")
+		return nil, cli.Misuse(cmd, "--nodes and --replicas take a whole number from 1")
 	}
 	if scale {
 		s, err = s.WithNodes(nodes)
@@ -91,11 +92,11 @@ func checkPage(cmd *cobra.Command, page, source string) error {
 	input, inputErr := os.Stat(source)
 	switch extension := strings.ToLower(filepath.Ext(page)); {
 	case page == "" || strings.HasPrefix(page, "-"):
-		return misuse(cmd, "--report needs a file's name, such as report.html")
+		return cli.Misuse(cmd, "--report needs a file's name, such as report.html")
 	case err == nil && target.IsDir():
-		return misuse(cmd, "--report %q is a directory; give a file's name, such as report.html", page)
+		return cli.Misuse(cmd, "--report %q is a directory; give a file's name, such as report.html", page)
 	case err == nil && (extension == ".yaml" || extension == ".yml" || inputErr == nil && os.SameFile(target, input)):
-		return misuse(cmd, "--report %q would overwrite a scenario; give another name, such as report.html", page)
+		return cli.Misuse(cmd, "--report %q would overwrite a scenario; give another name, such as report.html", page)
 	case errors.Is(err, fs.ErrNotExist):
 		if _, err := os.Stat(filepath.Dir(page)); err != nil {
 			return fmt.Errorf("--report: there is no directory %q; create it first", filepath.Dir(page))

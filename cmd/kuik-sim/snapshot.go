@@ -17,6 +17,7 @@ import (
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
 
+	"github.com/kuik-mesh/kuik-mesh/cmd/internal/cli"
 	"github.com/kuik-mesh/kuik-mesh/node/api"
 	"github.com/kuik-mesh/kuik-mesh/p2p/secret"
 	"github.com/kuik-mesh/kuik-mesh/sim/scenario"
@@ -48,12 +49,12 @@ func snapshotCommand() *cobra.Command {
 		RunE: func(cmd *cobra.Command, _ []string) (err error) {
 			for _, flag := range []string{"link", "upstream"} {
 				if _, err := scenario.ParseRate(cmd.Flag(flag).Value.String()); err != nil {
-					return misuse(cmd, "--%s %q: %w", flag, cmd.Flag(flag).Value, err)
+					return cli.Misuse(cmd, "--%s %q: %w", flag, cmd.Flag(flag).Value, err)
 				}
 			}
 			switch {
 			case (statusFile == "") != (imagesFile == ""):
-				return misuse(cmd, "--status and --images go together")
+				return cli.Misuse(cmd, "--status and --images go together")
 			case statusFile != "":
 				err = errors.Join(readJSON(statusFile, "status", "peers", &s.status), readJSON(imagesFile, "images", "images", &s.images))
 			default:

@@ -9,6 +9,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/kuik-mesh/kuik-mesh/cmd/internal/cli"
 	"github.com/kuik-mesh/kuik-mesh/sim"
 	"github.com/kuik-mesh/kuik-mesh/sim/report"
 	"github.com/kuik-mesh/kuik-mesh/sim/scenario"
@@ -41,10 +42,10 @@ func sweepCommand() *cobra.Command {
 			}
 			settings := max(len(sweep.Replicas), 1) * max(len(sweep.Nodes), 1)
 			if sweep.Seeds < 1 {
-				return misuse(cmd, "--seeds takes a whole number from 1")
+				return cli.Misuse(cmd, "--seeds takes a whole number from 1")
 			}
 			if sweep.Seeds > maxSweepRuns/settings {
-				return misuse(cmd, "%d seeds for each of %d settings pass the limit of %d runs; lower --target or --seeds",
+				return cli.Misuse(cmd, "%d seeds for each of %d settings pass the limit of %d runs; lower --target or --seeds",
 					sweep.Seeds, settings, maxSweepRuns)
 			}
 			s, err := load(cmd, args[0])
@@ -59,7 +60,7 @@ func sweepCommand() *cobra.Command {
 				return err
 			}
 			if asJSON {
-				return printJSON(cmd.OutOrStdout(), result)
+				return cli.PrintJSON(cmd.OutOrStdout(), result)
 			}
 			return report.Sweep(cmd.OutOrStdout(), result)
 		},
