@@ -6,7 +6,7 @@
 //	heal := lan.Isolate(b)
 //
 // A Host is a network.Network. The package starts no goroutine, and waits only on channels and timers with
-// no lock held, so it works under testing/synctest. Create the Network inside the bubble.
+// no lock held, so it works under testing/synctest. Create the Network inside Bubble.
 //
 // It models what a program can see of TCP and UDP over IPv4, and leaves out headers, slow start, random
 // loss and keep-alives. A stream across a partition stalls, and resumes as soon as the partition heals.

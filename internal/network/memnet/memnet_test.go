@@ -38,7 +38,7 @@ func connect(t *testing.T, client, server *memnet.Host) (dialed, accepted net.Co
 
 // onTwoHosts runs a test in a bubble, on two hosts with the same link.
 func onTwoHosts(t *testing.T, link memnet.Link, test func(t *testing.T, lan *memnet.Network, a, b *memnet.Host)) {
-	synctest.Test(t, func(t *testing.T) {
+	memnet.Bubble(t, func(t *testing.T) {
 		lan := memnet.New()
 		test(t, lan, lan.AddHost("a", link), lan.AddHost("b", link))
 	})
@@ -262,7 +262,7 @@ func TestStatsCountBytesAndConnectionsByPort(t *testing.T) {
 }
 
 func TestAThousandHostsWithIdleConnectionsNeedNoGoroutine(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	memnet.Bubble(t, func(t *testing.T) {
 		before := runtime.NumGoroutine()
 		lan := memnet.New()
 		var hosts []*memnet.Host

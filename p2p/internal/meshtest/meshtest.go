@@ -9,7 +9,6 @@ import (
 	"strings"
 	"sync"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/require"
@@ -46,7 +45,7 @@ type Peer struct {
 // Run calls test in a synctest bubble, and then closes the peers that it added.
 func Run(t *testing.T, test func(*testing.T, *Cluster)) {
 	t.Helper()
-	synctest.Test(t, func(t *testing.T) {
+	memnet.Bubble(t, func(t *testing.T) {
 		c := &Cluster{Network: memnet.New(), t: t}
 		t.Cleanup(func() {
 			for _, p := range c.Peers {
