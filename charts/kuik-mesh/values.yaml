@@ -29,10 +29,10 @@ namespaceCaps:
 mode: rewrite
 
 mirror:
-  # The peer adds itself to containerd's host configuration, and takes that back when it
+  # The peer adds itself to containerd's host configuration, and removes itself when it
   # stops. Turn it off where you configure the runtime yourself, as with CRI-O.
   register: true
-  # How long a pull that the mesh cannot answer waits for a silent registry, before the runtime goes on without the peer.
+  # How long a pull that the mesh cannot answer waits for an unresponsive registry, before the runtime goes on without the peer.
   timeout: 5s
 
 # What peers use of their nodes' containerd. By default that is nothing.
@@ -40,7 +40,7 @@ containerd:
   # Reach registries as containerd does: by the mirrors and with the CAs and client
   # certificates in its host configuration. It is always on with mirror.register in mirror mode.
   trustHosts: false
-  # Take running images from containerd's content store, so that installing costs no download.
+  # Import running images from containerd's content store, so that installing costs no download.
   takeContent: false
   # Where the next three are by default: standard, k3s or rke2.
   distribution: standard
@@ -52,7 +52,7 @@ containerd:
   contentPath: ""
   # In mirror mode, read config.toml, and add no mirror for every registry unless that is safe and containerd will see it.
   checkConfig: true
-  # More files or folders of the nodes to mount read-only, such as CAs that a hosts.toml names.
+  # More files or directories of the nodes to mount read-only, such as CAs that a hosts.toml names.
   extraPaths: []
 
 # Also serve the image names that kube-image-keeper v1 wrote, until its pods have been replaced.
@@ -72,15 +72,15 @@ ignoredImages: []
 acceptedImages: []
 
 webhook:
-  # Off, new pods keep their names and peers go on serving the old ones. It is the first step of leaving.
+  # Off, new pods keep their names and peers go on serving the old ones. It is the first step of uninstalling.
   enabled: true
-  # Also rewrite the image volumes of every pod. They cannot be rescued, so the
+  # Also rewrite the image volumes of every pod. They cannot fail over, so the
   # default is only those of pods annotated kuik-mesh.io/image-volumes: "true".
   imageVolumes: false
   # How long the API server waits before it admits a pod unchanged.
   timeoutSeconds: 2
   # Try each workload's pod with its new names first, and leave it alone if a policy refuses that.
-  # A dry run takes the right to create pods, in every namespace.
+  # A dry run needs the right to create pods, in every namespace.
   dryRun: true
 
 startupTaint:
@@ -109,7 +109,7 @@ notifications:
   secretName: ""
   # The CloudEvents source, which tells this cluster from others.
   source: kuik-mesh
-  # Leave out the good news, such as Cached and Ready.
+  # Leave out Events that are not warnings, such as Cached and Ready.
   warningsOnly: false
   # PEM certificates to trust, in addition to the public roots.
   caBundle: ""
@@ -137,13 +137,13 @@ upstream:
   dockerConfigSecret: ""
   # The kubelet's credential plugins, as paths on the nodes. Give a preset, or the next two.
   credentialProvider:
-    # eks, gke or aks: where those keep them. The values below win over it or add to it.
+    # eks, gke or aks: the paths that those clouds use. The values below win over it or add to it.
     preset: ""
     # The CredentialProviderConfig file or directory.
     configPath: ""
     # The directory with the plugins.
     binDir: ""
-    # Other files and folders that the plugins read, such as libraries. They appear at the same paths, read-only.
+    # Other files and directories that the plugins read, such as libraries. They appear at the same paths, read-only.
     hostPaths: []
 
 # How peers reach registries. Calls between peers and to the API server never use it.
@@ -179,7 +179,7 @@ peer:
   repairDelay: 2m
   # How long a tag may be served without asking upstream.
   tagTTL: 0s
-  # How long a silent peer holds up a pull before it is passed over. Raise it between distant zones.
+  # How long an unresponsive peer can delay a pull before it is skipped. Raise it between distant zones.
   peerTimeout: 400ms
   # Platforms to keep, such as linux/arm64. Empty means those of the live peers.
   platforms: []
@@ -209,7 +209,7 @@ peer:
   extraArgs: []
   # More environment variables, as in a pod.
   extraEnv: []
-  # Nodes that get a peer. Pods on other nodes still run: they are rescued to their registry.
+  # Nodes that get a peer. Pods on other nodes still run: they fail over to their registry.
   nodeSelector: {}
   # As in a pod.
   affinity: {}
@@ -250,7 +250,7 @@ controller:
   tolerations: []
   # Empty means that replicas prefer different nodes.
   affinity: {}
-  # Pods that start while it is pending are not cached.
+  # Pods that start while the controller is pending are not cached.
   priorityClassName: system-cluster-critical
   # Added to the pods.
   podLabels: {}
@@ -268,9 +268,9 @@ fleet:
   hub:
     # Makes this cluster a hub. Turning it off again deletes the MemberClusters.
     enabled: false
-    # Those whose ImageSets may have a placement. Whoever can edit a set there decides what members serve under any name that they allow.
+    # The namespaces whose ImageSets may have a placement. Whoever can edit a set there decides what members serve under any name that they allow.
     namespaces: []
-    # How often members report. One that misses four is unknown.
+    # How often members report. One that misses four heartbeats counts as unreachable.
     heartbeat: 10s
     # The controller's TLS port for members.
     port: 7443
@@ -287,7 +287,7 @@ fleet:
     hub: ""
     # This cluster's name there.
     name: ""
-    # Its labels there. They are taken once, when it joins.
+    # Its labels there. They are read once, when it joins.
     labels: {}
     # From kuik-controller fleet token. It works once. Or put it under the key "token" of the Secret kuik-mesh-fleet-token.
     token: ""
@@ -303,7 +303,7 @@ install:
   awaitRewriting: true
 
 uninstall:
-  # A Job clears the start-up taint, and deletes the companion pull secrets and the generated Secrets, after the uninstall.
+  # A Job clears the start-up taint, and deletes the derived pull secrets and the generated Secrets, after the uninstall.
   cleanup: true
   # That Job also starts one on each node, which empties peer.dataPath.
   removeData: false

@@ -46,7 +46,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Peers and containerd do not share their settings: {{ $labels.code }} on {{ $value }} nodes."
-          description: Run kuik-peer doctor on a peer that reports it, and mend the file that it names.
+          description: Run kuik-peer doctor on a peer that reports it, and fix the file that it names.
       - alert: KuikPeerDown
         expr: max by (instance) (up{job="kuik-mesh-peer"}) == 0
         for: 10m
@@ -67,7 +67,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: No controller answers.
-          description: New pods are not cached, pinned or rescued. Check the controller's Deployment.
+          description: New pods are not cached or pinned, and do not fail over. Check the controller's Deployment.
 
       - alert: KuikDiskTrouble
         expr: max by (instance, code) (kuik_problem{code=~"DiskFailing|DiskLow"}) == 1
@@ -90,7 +90,7 @@ groups:
         annotations:
           summary: "{{ $labels.registry }} is failing."
           description: Images in the mesh are still served. Hold back rollouts of new ones.
-      # A mistyped name fails too, which is no news while the registries answer.
+      # A mistyped name fails too, which needs no alert while the registries answer.
       - alert: KuikPullsFailing
         expr: sum(increase(kuik_pulls_total{answered_by="nobody"}[10m])) > 0 and max(kuik_problem{code="UpstreamFailing"}) == 1
         for: 15m

@@ -70,12 +70,12 @@ metadata:
   labels: {{- include "kuik.labels" (list $ "controller") | nindent 4 }}
 rules:
   {{- if $hub.enabled }}
-  # Taking members in, and noting what they report.
+  # Admitting members, and recording what they report.
   - {apiGroups: [kuik-mesh.io], resources: [memberclusters], verbs: [get, list, watch, create, update]}
   - {apiGroups: [kuik-mesh.io], resources: [memberclusters/status], verbs: [patch]}
   {{- end }}
   {{- if $pulls }}
-  # Keeping the copies of the hub's sets.
+  # Keeping the sets that the hub has placed here.
   - {apiGroups: [kuik-mesh.io], resources: [imagesets], verbs: [create, update, delete]}
   {{- end }}
 ---

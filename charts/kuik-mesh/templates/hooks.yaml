@@ -5,9 +5,9 @@
 {{- end }}
 
 {{- if .Values.uninstall.cleanup }}
-{{- /* After the delete, so that it blocks nothing and no controller makes the companions again. */}}
+{{- /* After the delete, so that it blocks nothing and no controller makes the derived pull secrets again. */}}
 {{- $args := list "cleanup" }}
-{{- /* Companions are in every namespace. */}}
+{{- /* Derived pull secrets are in every namespace. */}}
 {{- $rules := dict "ClusterRole" (list (dict "apiGroups" (list "") "resources" (list "secrets") "verbs" (list "list" "delete"))) }}
 {{- /* Any node may have the start-up taint. */}}
 {{- $_ := set $rules "ClusterRole" (append $rules.ClusterRole (dict "apiGroups" (list "") "resources" (list "nodes") "verbs" (list "get" "list" "patch"))) }}

@@ -51,15 +51,15 @@ rules:
   - {apiGroups: [""], resources: [pods, namespaces, serviceaccounts], verbs: [get, list, watch]}
   - {apiGroups: [apps], resources: [deployments, statefulsets, daemonsets, replicasets], verbs: [list, watch]}
   - {apiGroups: [batch], resources: [jobs, cronjobs], verbs: [list, watch]}
-  # Rescuing a pod that cannot pull.
+  # Failing over a pod that cannot pull.
   - {apiGroups: [""], resources: [pods], verbs: [patch]}
   {{- if .Values.webhook.dryRun }}
-  # Trying a rewritten pod. RBAC cannot narrow this to dry runs.
+  # The dry run of a rewritten pod. RBAC cannot narrow this to dry runs.
   - {apiGroups: [""], resources: [pods], verbs: [create]}
   {{- end }}
   # Removing the start-up taint, which a node may still have after that was turned off.
   - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch, patch]}
-  # Reading pull secrets and keeping their companions. RBAC cannot narrow this to a type of Secret.
+  # Reading pull secrets and keeping the secrets derived from them. RBAC cannot narrow this to a type of Secret.
   - {apiGroups: [""], resources: [secrets], verbs: [get, list, watch, create, update, delete]}
   # Giving the API server the webhook's certificate.
   - apiGroups: [admissionregistration.k8s.io]
@@ -83,7 +83,7 @@ metadata:
   namespace: {{ quote .Release.Namespace }}
   labels: {{- include "kuik.labels" (list $ "controller") | nindent 4 }}
 rules:
-  # Its settings, and the note on them of the registries that it bypasses.
+  # Its settings, and the annotation on them that lists the registries that it bypasses.
   - {apiGroups: [""], resources: [configmaps], resourceNames: [{{ $name }}-settings], verbs: [list, watch, patch]}
   # Electing a leader.
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}

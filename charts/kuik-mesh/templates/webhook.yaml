@@ -16,7 +16,7 @@ admissionReviewVersions: [v1]
 clientConfig:
   service: {namespace: {{ quote .Release.Namespace }}, name: {{ include "kuik.name" . }}-webhook, path: /pods}
 failurePolicy: Ignore # without the controller, pods pull from their registries
-sideEffects: NoneOnDryRun # it may write a companion pull secret
+sideEffects: NoneOnDryRun # it may write a derived pull secret
 timeoutSeconds: {{ .Values.webhook.timeoutSeconds }}
 {{- end }}
 {{- define "kuik.notOptedOut" }}
