@@ -60,9 +60,7 @@ func (a *admission) dryRunPod() *corev1.Pod {
 		copied.OwnerReferences[i].BlockOwnerDeletion = nil
 	}
 	// A pod cannot be created with ephemeral containers, so the dry run has them as ordinary ones.
-	for _, c := range pod.Spec.EphemeralContainers {
-		copied.Spec.Containers = append(slices.Clip(copied.Spec.Containers), corev1.Container(c.EphemeralContainerCommon))
-	}
+	copied.Spec.Containers = slices.Concat(pod.Spec.Containers, ephemeralContainers(&pod.Spec))
 	copied.Spec.EphemeralContainers = nil
 	return copied
 }

@@ -147,10 +147,9 @@ func (a *admission) addEphemeral(ctx context.Context, old *corev1.Pod) {
 	if node := a.pod.Spec.NodeName; node == "" || !a.cluster.PeerReady(node) || !a.rewriting(ctx) {
 		return
 	}
-	existing := ephemeralFields(&old.Spec)
-	added := slices.DeleteFunc(ephemeralFields(&a.pod.Spec), func(field imageField) bool {
-		_, found := find(existing, field.key)
-		return found
+	fields := fieldsOf("ephemeralContainers", ephemeralContainers(&a.pod.Spec))
+	added := slices.DeleteFunc(fields, func(field imageField) bool {
+		return slices.ContainsFunc(old.Spec.EphemeralContainers, func(c corev1.EphemeralContainer) bool { return c.Name == field.key })
 	})
 	// This subresource discards changes to annotations, so the originals go unrecorded.
 	a.rewrite(ctx, added, Originals{}, true)

@@ -50,26 +50,25 @@ type imageField struct {
 	pullPolicy       corev1.PullPolicy
 }
 
-func containerFields(spec *corev1.PodSpec) []imageField {
-	fields := make([]imageField, 0, len(spec.InitContainers)+len(spec.Containers))
-	add := func(field string, containers []corev1.Container) {
-		for i := range containers {
-			c := &containers[i]
-			fields = append(fields, imageField{c.Name, fmt.Sprintf("/spec/%s/%d/image", field, i), c.Image, c.ImagePullPolicy})
-		}
+// fieldsOf returns the fields of the containers in one list of a pod's spec. list is its name in JSON.
+func fieldsOf(list string, containers []corev1.Container) []imageField {
+	fields := make([]imageField, len(containers))
+	for i, c := range containers {
+		fields[i] = imageField{c.Name, fmt.Sprintf("/spec/%s/%d/image", list, i), c.Image, c.ImagePullPolicy}
 	}
-	add("initContainers", spec.InitContainers)
-	add("containers", spec.Containers)
 	return fields
 }
 
-func ephemeralFields(spec *corev1.PodSpec) []imageField {
-	fields := make([]imageField, len(spec.EphemeralContainers))
-	for i := range spec.EphemeralContainers {
-		c := &spec.EphemeralContainers[i]
-		fields[i] = imageField{c.Name, fmt.Sprintf("/spec/ephemeralContainers/%d/image", i), c.Image, c.ImagePullPolicy}
+func containerFields(spec *corev1.PodSpec) []imageField {
+	return append(fieldsOf("initContainers", spec.InitContainers), fieldsOf("containers", spec.Containers)...)
+}
+
+// ephemeralContainers returns a pod's ephemeral containers as ordinary ones.
+func ephemeralContainers(spec *corev1.PodSpec) (containers []corev1.Container) {
+	for _, c := range spec.EphemeralContainers {
+		containers = append(containers, corev1.Container(c.EphemeralContainerCommon))
 	}
-	return fields
+	return containers
 }
 
 func volumeFields(spec *corev1.PodSpec) []imageField {

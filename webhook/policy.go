@@ -139,7 +139,6 @@ func (p *Policy) Route(image string) (Route, bool) {
 }
 
 // isLoopback recognises a registry on the node itself. That is a different registry on each node, and peers refuse to call it.
-
 func isLoopback(registry string) bool {
 	host, _, _ := strings.Cut(registry, ":")
 	return host == "localhost" || host == "127.0.0.1" || strings.HasPrefix(registry, "[::1]")

@@ -15,6 +15,8 @@ import (
 	"regexp"
 	"strings"
 	"time"
+
+	"k8s.io/client-go/util/keyutil"
 )
 
 // Identity is the key of a hub or of a member.
@@ -32,12 +34,9 @@ func NewKey() []byte {
 
 // NewIdentity reads a key that NewKey made, and makes a self-signed certificate for it with the given name.
 func NewIdentity(text []byte, name string) (*Identity, error) {
-	var key ed25519.PrivateKey
-	if block, _ := pem.Decode(text); block != nil {
-		parsed, _ := x509.ParsePKCS8PrivateKey(block.Bytes)
-		key, _ = parsed.(ed25519.PrivateKey)
-	}
-	if key == nil {
+	parsed, err := keyutil.ParsePrivateKeyPEM(text)
+	key, isEd25519 := parsed.(ed25519.PrivateKey)
+	if err != nil || !isEd25519 {
 		return nil, errors.New("it is not an Ed25519 private key in PEM")
 	}
 	// Neither side checks the dates, so their clocks need not agree.

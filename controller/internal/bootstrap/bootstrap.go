@@ -20,6 +20,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"sigs.k8s.io/controller-runtime/pkg/client"
+	"sigs.k8s.io/controller-runtime/pkg/controller/controllerutil"
 
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/loop"
 	"github.com/kuik-mesh/kuik-mesh/p2p/secret"
@@ -143,28 +144,17 @@ func (r *Reconciler) checkMeshSecret(ctx context.Context) error {
 
 func (r *Reconciler) checkCertificate(ctx context.Context) error {
 	stored := Generated(r.config.Namespace, r.config.TLSSecret)
-	err := r.config.Client.Get(ctx, client.ObjectKeyFromObject(stored), stored)
-	missing := apierrors.IsNotFound(err)
-	if err != nil && !missing {
-		return fmt.Errorf("reading the webhook's certificate: %w", err)
-	}
 	now := time.Now()
-	certificate, good := usable(stored.Data, r.config.Host, now)
-	if !good {
-		stored.Data, err = issue(r.config.Host, now, stored.Data[corev1.TLSCertKey])
-		if err != nil {
-			return fmt.Errorf("making the webhook's certificate: %w", err)
+	_, err := controllerutil.CreateOrUpdate(ctx, r.config.Client, stored, func() (err error) {
+		if _, good := usable(stored.Data, r.config.Host, now); !good {
+			stored.Data, err = issue(r.config.Host, now, stored.Data[corev1.TLSCertKey])
 		}
-		if missing {
-			err = r.config.Client.Create(ctx, stored)
-		} else {
-			err = r.config.Client.Update(ctx, stored)
-		}
-		if err != nil {
-			return fmt.Errorf("storing the webhook's certificate: %w", err)
-		}
-		certificate, _ = usable(stored.Data, r.config.Host, now)
+		return err
+	})
+	if err != nil {
+		return fmt.Errorf("reading or renewing the webhook's certificate: %w", err)
 	}
+	certificate, _ := usable(stored.Data, r.config.Host, now)
 	// The API server must trust a certificate before it is served.
 	if err := r.publish(ctx, stored.Data[bundleKey]); err != nil {
 		return fmt.Errorf("giving the webhook's certificate to the API server: %w", err)

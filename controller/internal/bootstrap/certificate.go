@@ -11,6 +11,7 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/client-go/util/keyutil"
 )
 
 const (
@@ -48,7 +49,7 @@ func issue(host string, now time.Time, previous []byte) (map[string][]byte, erro
 	if err != nil {
 		return nil, err
 	}
-	private, err := x509.MarshalPKCS8PrivateKey(key)
+	private, err := keyutil.MarshalPrivateKeyToPEM(key)
 	if err != nil {
 		return nil, err
 	}
@@ -57,9 +58,5 @@ func issue(host string, now time.Time, previous []byte) (map[string][]byte, erro
 	if block, _ := pem.Decode(previous); block != nil && block.Type == "CERTIFICATE" {
 		bundle += string(pem.EncodeToMemory(block))
 	}
-	return map[string][]byte{
-		corev1.TLSCertKey:       certificate,
-		corev1.TLSPrivateKeyKey: pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: private}),
-		bundleKey:               []byte(bundle),
-	}, nil
+	return map[string][]byte{corev1.TLSCertKey: certificate, corev1.TLSPrivateKeyKey: private, bundleKey: []byte(bundle)}, nil
 }

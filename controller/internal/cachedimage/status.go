@@ -29,8 +29,7 @@ func objectName(image string) string {
 	stem, _, _ := strings.Cut(strings.ToLower(image), "@")
 	words := strings.FieldsFunc(stem, func(r rune) bool { return (r < 'a' || r > 'z') && (r < '0' || r > '9') })
 	stem = strings.Join(words, "-")
-	sum := sha256.Sum256([]byte(image))
-	return strings.TrimLeft(fmt.Sprintf("%.*s-%x", maxStemLength, stem, sum[:5]), "-")
+	return strings.TrimLeft(fmt.Sprintf("%.*s-%.5x", maxStemLength, stem, sha256.Sum256([]byte(image))), "-")
 }
 
 // observation is what one poll found out about one image.

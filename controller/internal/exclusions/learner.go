@@ -7,10 +7,9 @@ import (
 	"log/slog"
 	"regexp"
 	"slices"
-	"sync"
 	"time"
 
-	"github.com/hashicorp/golang-lru/v2/simplelru"
+	lru "github.com/hashicorp/golang-lru/v2"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
@@ -49,10 +48,8 @@ type Config struct {
 type Learner struct {
 	config    Config
 	confirmed chan candidate
-
-	mu sync.Mutex
 	// candidates has the containers that have failed over to their registries, and have not yet started.
-	candidates *simplelru.LRU[containerID, candidate]
+	candidates *lru.Cache[containerID, candidate]
 }
 
 type containerID struct {
@@ -69,7 +66,7 @@ type candidate struct {
 
 // NewLearner returns a Learner, which writes no entry until it is Run.
 func NewLearner(config Config) *Learner {
-	candidates, _ := simplelru.NewLRU[containerID, candidate](maxCandidates, nil) // the size is positive
+	candidates, _ := lru.New[containerID, candidate](maxCandidates) // the size is positive
 	return &Learner{config: config, confirmed: make(chan candidate, maxEntries), candidates: candidates}
 }
 
@@ -88,8 +85,6 @@ func (l *Learner) ObserveFailover(ctx context.Context, pod *corev1.Pod, move web
 	if found.NodeCredential && len(pod.Spec.ImagePullSecrets) > 0 {
 		return // one tenant's secret may be at fault, which is no reason to exclude anything for others
 	}
-	l.mu.Lock()
-	defer l.mu.Unlock()
 	l.candidates.Add(containerID{pod.UID, move.Container}, candidate{found, move.Original, message})
 }
 
@@ -119,8 +114,6 @@ func (l *Learner) ObservePod(pod *corev1.Pod) {
 		return
 	}
 	containers := slices.Concat(pod.Spec.InitContainers, pod.Spec.Containers)
-	l.mu.Lock()
-	defer l.mu.Unlock()
 	for _, status := range slices.Concat(pod.Status.InitContainerStatuses, pod.Status.ContainerStatuses) {
 		id := containerID{pod.UID, status.Name}
 		pending, found := l.candidates.Peek(id)

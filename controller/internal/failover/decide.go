@@ -13,10 +13,8 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/webhook"
 )
 
-const (
-	// peerGrace is how long a pod waits for a peer that is starting.
-	peerGrace = 5 * time.Second
-)
+// peerGrace is how long a pod waits for a peer that is starting.
+const peerGrace = 5 * time.Second
 
 // backoff spaces the moves of a container that can pull from neither source.
 var backoff = loop.Backoff{Initial: 15 * time.Second, Max: 5 * time.Minute}

@@ -25,8 +25,7 @@ const (
 )
 
 func checksum(text []byte) string {
-	sum := sha256.Sum256(text)
-	return fmt.Sprintf("%x", sum[:5])
+	return fmt.Sprintf("%.5x", sha256.Sum256(text))
 }
 
 // daemonSetName ends in a checksum of the set's UID, so that it cannot be the name of a user's DaemonSet.

@@ -78,7 +78,8 @@ func (p *pass) entry(ctx context.Context, name string, before v1alpha1.ImageStat
 	image := route.Upstream
 	last := p.resolver.lastResult(p.state.lookups[name])
 	e.ImageStatus = v1alpha1.ImageStatus{Image: name, Digest: before.Digest, SizeBytes: before.SizeBytes, CheckedAt: before.CheckedAt}
-	following := refreshOf(p.set) > 0 && image.Digest == ""
+	refresh := refreshOf(p.set)
+	following := refresh > 0 && image.Digest == ""
 	if e.Digest == "" || following {
 		p.applyResult(&e, image, last)
 	}
@@ -134,9 +135,9 @@ func (p *pass) entry(ctx context.Context, name string, before v1alpha1.ImageStat
 		if last.at.IsZero() { // a new leader has made no attempt yet
 			e.RefreshError = before.RefreshError
 		}
-		request.maxDelay = min(lookupBackoff.Max, refreshOf(p.set))
-		if e.CheckedAt != nil && p.now.Before(e.CheckedAt.Add(refreshOf(p.set))) {
-			p.requeueAt(e.CheckedAt.Add(refreshOf(p.set)))
+		request.maxDelay = min(lookupBackoff.Max, refresh)
+		if e.CheckedAt != nil && p.now.Before(e.CheckedAt.Add(refresh)) {
+			p.requeueAt(e.CheckedAt.Add(refresh))
 			return e
 		}
 	}

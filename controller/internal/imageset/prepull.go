@@ -143,12 +143,11 @@ func (p *pass) countPods(ctx context.Context, result *prePullStatus, daemonSet *
 			continue
 		}
 		started[pod.Spec.NodeName] = true
-		for j := range pod.Status.InitContainerStatuses {
-			result.problem = cmp.Or(result.problem, waitingProblem(pod, &pod.Status.InitContainerStatuses[j]))
+		for _, status := range pod.Status.InitContainerStatuses {
+			result.problem = cmp.Or(result.problem, waitingProblem(pod, status))
 		}
 		pulled := 0
-		for j := range pod.Status.ContainerStatuses {
-			status := &pod.Status.ContainerStatuses[j]
+		for _, status := range pod.Status.ContainerStatuses {
 			if e := containers[status.Name]; e != nil && status.ImageID != "" {
 				e.Nodes++
 				pulled++
@@ -181,7 +180,7 @@ func (p *pass) checkMissingPods(result *prePullStatus, daemonSet string, missing
 }
 
 // waitingProblem returns why a container cannot start, or "" if it runs or is only starting.
-func waitingProblem(pod *corev1.Pod, status *corev1.ContainerStatus) string {
+func waitingProblem(pod *corev1.Pod, status corev1.ContainerStatus) string {
 	waiting := status.State.Waiting
 	starting := []string{"", "ContainerCreating", "PodInitializing"}
 	// Hitting the kubelet's own rate limit is routine in a large set.

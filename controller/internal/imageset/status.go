@@ -47,10 +47,10 @@ func nextStatus(set *v1alpha1.ImageSet, entries []entry, prePull *prePullStatus,
 	}
 	var bytes int64
 	done := 0
-	for i := range entries {
-		status.Images = append(status.Images, entries[i].ImageStatus)
-		bytes += entries[i].SizeBytes
-		if entries[i].State == v1alpha1.StateReplicated {
+	for _, e := range entries {
+		status.Images = append(status.Images, e.ImageStatus)
+		bytes += e.SizeBytes
+		if e.State == v1alpha1.StateReplicated {
 			done++
 		}
 	}

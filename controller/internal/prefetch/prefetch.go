@@ -12,7 +12,6 @@ import (
 	"fmt"
 	"log/slog"
 	"maps"
-	"slices"
 	"sync"
 	"time"
 
@@ -69,8 +68,6 @@ type Prefetcher struct {
 	workers sync.WaitGroup
 	mu      sync.Mutex
 	tasks   map[taskID]*task
-	// running has the namespace of each fetch that is under way.
-	running []string
 }
 
 // taskID identifies an image and a credential. It has only a hash, so that no password stays in memory.
@@ -86,6 +83,8 @@ type task struct {
 	succeeded bool
 	attempts  int
 	problem   string
+	// namespace is the one whose limit the fetch counts against while it is running.
+	namespace string
 }
 
 // Plan starts the fetches that are due. It reports whether some image is still in its initial delay.
@@ -98,10 +97,13 @@ func (p *Prefetcher) Plan(ctx context.Context, demands []usage.Demand, inventory
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	// An image is fetched with one credential at a time.
-	started := map[string]bool{}
+	started := map[string]bool{} // by image, since each is fetched with one credential at a time
+	fetches := map[string]int{}  // by namespace
 	for id, t := range p.tasks {
-		started[id.image] = started[id.image] || t.running
+		if t.running {
+			started[id.image] = true
+			fetches[t.namespace]++
+		}
 	}
 	wanted := map[taskID]bool{}
 	for _, demand := range demands {
@@ -124,10 +126,11 @@ func (p *Prefetcher) Plan(ctx context.Context, demands []usage.Demand, inventory
 			case t.running || t.succeeded && held:
 			case time.Now().Before(t.due):
 				waiting = waiting || t.attempts == 0
-			case !started[name] && p.hasRoom(demand.Namespace):
+			case !started[name] && len(started) < maxFetches && fetches[demand.Namespace] < maxFetchesPerNamespace:
 				started[name] = true
+				fetches[demand.Namespace]++
 				t.running = true
-				p.running = append(p.running, demand.Namespace)
+				t.namespace = demand.Namespace
 				p.workers.Go(func() { p.run(ctx, t, demand, credential, row, demands) })
 			}
 		}
@@ -149,11 +152,6 @@ func (p *Prefetcher) taskFor(id taskID, held bool) *task {
 	return p.tasks[id]
 }
 
-func (p *Prefetcher) hasRoom(namespace string) bool {
-	own := slices.DeleteFunc(slices.Clone(p.running), func(other string) bool { return other != namespace })
-	return len(p.running) < maxFetches && len(own) < maxFetchesPerNamespace
-}
-
 // run makes one attempt at a task, and records the outcome.
 func (p *Prefetcher) run(ctx context.Context, t *task, demand usage.Demand, credential oci.Credential, row *api.Image, all []usage.Demand) {
 	defer p.Poll.Notify()
@@ -167,8 +165,6 @@ func (p *Prefetcher) run(ctx context.Context, t *task, demand usage.Demand, cred
 
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	i := slices.Index(p.running, demand.Namespace)
-	p.running = slices.Delete(p.running, i, i+1)
 	// A success backs off too: if it left the mesh without the image, it must not be repeated at once.
 	*t = task{succeeded: err == nil, due: time.Now().Add(backoff.Delay(t.attempts)), attempts: t.attempts + 1}
 	if err != nil {

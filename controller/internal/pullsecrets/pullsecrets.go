@@ -19,6 +19,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/tools/events"
 	"sigs.k8s.io/controller-runtime/pkg/client"
+	"sigs.k8s.io/controller-runtime/pkg/controller/controllerutil"
 	ctrllog "sigs.k8s.io/controller-runtime/pkg/log"
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
@@ -135,7 +136,7 @@ func (m *Manager) cachedDerived(ctx context.Context, original *corev1.Secret) *c
 
 // write makes the derived secret cover repositories, besides those that it covers already.
 func (m *Manager) write(ctx context.Context, original *corev1.Secret, config login.DockerConfig, needed []ref.Repository, dryRun bool) error {
-	key := client.ObjectKey{Namespace: original.Namespace, Name: derivedName(original.Name)}
+	name := derivedName(original.Name)
 	endpoint := m.Settings.Get().Policy.Endpoint()
 	if cached := m.cachedDerived(ctx, original); cached != nil && !fill(cached, original, config, endpoint, needed) {
 		return nil
@@ -146,26 +147,24 @@ func (m *Manager) write(ctx context.Context, original *corev1.Secret, config log
 	}
 	var err error
 	for range writeAttempts {
-		current := &corev1.Secret{}
-		err = m.Live.Get(ctx, key, current)
-		switch {
-		case apierrors.IsNotFound(err):
-			current.ObjectMeta = metav1.ObjectMeta{Namespace: key.Namespace, Name: key.Name, Labels: map[string]string{Label: "true"}}
-			current.Type = corev1.SecretTypeDockerConfigJson
+		current := &corev1.Secret{ObjectMeta: metav1.ObjectMeta{Namespace: original.Namespace, Name: name}}
+		_, err = controllerutil.CreateOrUpdate(ctx, writer, current, func() error {
+			if current.ResourceVersion == "" { // it does not exist yet
+				current.Labels = map[string]string{Label: "true"}
+				current.Type = corev1.SecretTypeDockerConfigJson
+			}
+			if !isDerived(current) {
+				return errors.New("another secret has that name; rename it")
+			}
 			fill(current, original, config, endpoint, needed)
-			err = writer.Create(ctx, current)
-		case err != nil:
-		case !isDerived(current):
-			err = errors.New("another secret has that name; rename it")
-		case fill(current, original, config, endpoint, needed):
-			err = writer.Update(ctx, current)
-		}
+			return nil
+		})
 		if !apierrors.IsAlreadyExists(err) && !apierrors.IsConflict(err) {
 			break
 		}
 	}
 	if err != nil {
-		return fmt.Errorf("writing the secret %s: %w", key.Name, err)
+		return fmt.Errorf("writing the secret %s: %w", name, err)
 	}
 	return nil
 }

@@ -9,7 +9,6 @@ import (
 	"math"
 	"strings"
 	"sync/atomic"
-	"time"
 
 	"github.com/dustin/go-humanize"
 	corev1 "k8s.io/api/core/v1"
@@ -28,19 +27,19 @@ const defaultReplicationFactor = 3
 
 // Settings is one version of the ConfigMap. It is immutable.
 type Settings struct {
-	Policy *webhook.Policy
+	Policy *webhook.Policy `json:"-"`
 	// ReplicationFactor is the number of replicas that the peers keep of a pin that gives no number.
-	ReplicationFactor int
-	PrePull           PrePull
-	Notifications     Notifications
+	ReplicationFactor int           `json:"replicationFactor"`
+	PrePull           PrePull       `json:"prePull"`
+	Notifications     Notifications `json:"notifications"`
 	// CredentialPlugins is whether the peers have the kubelet's credential plugins.
-	CredentialPlugins bool
-	// StartupTimeout is how long a new node may keep the start-up taint.
-	StartupTimeout time.Duration
+	CredentialPlugins bool `json:"credentialPlugins"`
+	// StartupTimeoutSeconds is how long a new node may keep the start-up taint.
+	StartupTimeoutSeconds int `json:"startupTimeoutSeconds"`
 	// ImportFromRuntime means that peers can import images from their nodes' runtimes.
-	ImportFromRuntime bool
-
-	caps namespaceCaps
+	ImportFromRuntime bool `json:"takeContent"`
+	// Caps is read through CapOf.
+	Caps namespaceCaps `json:"namespaceCaps"`
 }
 
 // PrePull holds the operator's choices for the pods that pre-pull an ImageSet.
@@ -101,37 +100,26 @@ func (s *size) UnmarshalJSON(text []byte) error {
 
 // CapOf returns the operator's cap for a namespace.
 func (s *Settings) CapOf(namespace string) Cap {
-	own := s.caps.Overrides[namespace]
-	return Cap{Replicas: *cmp.Or(own.Replicas, s.caps.Replicas, new(0)), Bytes: int64(*cmp.Or(own.Bytes, s.caps.Bytes, new(size(0))))}
+	own := s.Caps.Overrides[namespace]
+	return Cap{Replicas: *cmp.Or(own.Replicas, s.Caps.Replicas, new(0)), Bytes: int64(*cmp.Or(own.Bytes, s.Caps.Bytes, new(size(0))))}
 }
 
 // Parse reads the text of the entry. It skips keys that it does not know,
 // because during an upgrade the old controller sees the new ConfigMap.
 func Parse(text string) (*Settings, error) {
-	var file struct {
-		webhook.Settings
-		ReplicationFactor int           `json:"replicationFactor"`
-		NamespaceCaps     namespaceCaps `json:"namespaceCaps"`
-		PrePull           PrePull       `json:"prePull"`
-		ImportFromRuntime bool          `json:"takeContent"`
-		Notifications     Notifications `json:"notifications"`
-		CredentialPlugins bool          `json:"credentialPlugins"`
-		StartupTimeout    int           `json:"startupTimeoutSeconds"`
-	}
-	if err := yaml.Unmarshal([]byte(text), &file); err != nil {
+	var settings Settings
+	var rewriting webhook.Settings
+	err := cmp.Or(yaml.Unmarshal([]byte(text), &settings), yaml.Unmarshal([]byte(text), &rewriting))
+	if err != nil {
 		return nil, fmt.Errorf("%s is not readable (%w); let helm upgrade write it again", Key, err)
 	}
-	policy, err := webhook.NewPolicy(file.Settings)
+	settings.Policy, err = webhook.NewPolicy(rewriting)
 	if err != nil {
 		return nil, err
 	}
-	file.PrePull.Image = cmp.Or(file.PrePull.Image, file.OwnImage)
-	return &Settings{
-		Policy: policy, ReplicationFactor: cmp.Or(max(file.ReplicationFactor, 0), defaultReplicationFactor),
-		PrePull: file.PrePull, Notifications: file.Notifications, caps: file.NamespaceCaps,
-		CredentialPlugins: file.CredentialPlugins, StartupTimeout: time.Duration(file.StartupTimeout) * time.Second,
-		ImportFromRuntime: file.ImportFromRuntime,
-	}, nil
+	settings.PrePull.Image = cmp.Or(settings.PrePull.Image, rewriting.OwnImage)
+	settings.ReplicationFactor = cmp.Or(max(settings.ReplicationFactor, 0), defaultReplicationFactor)
+	return &settings, nil
 }
 
 // Store holds the newest valid Settings.

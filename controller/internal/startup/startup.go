@@ -49,9 +49,10 @@ func (r *Reconciler) Reconcile(ctx context.Context, request reconcile.Request) (
 	}
 	peer := r.Peers.On(node.Name)
 	age := time.Since(node.CreationTimestamp.Time)
+	timeout := time.Duration(r.Settings.Get().StartupTimeoutSeconds) * time.Second
 	// A pod that was ready before the node was created may be left over from an earlier node of the same name.
 	ready := peer.State == peers.Ready && !peer.Since.Before(node.CreationTimestamp.Time)
-	if !ready && age < r.Settings.Get().StartupTimeout && (peer.State == peers.Starting || age < podGrace) {
+	if !ready && age < timeout && (peer.State == peers.Starting || age < podGrace) {
 		return reconcile.Result{RequeueAfter: recheckInterval}, nil
 	}
 	removed, err := Untaint(ctx, r.Live, node.Name)

@@ -72,7 +72,7 @@ func (d *Demands) Retained(ctx context.Context) ([]Demand, error) {
 	for i := range list.Items {
 		if spec := list.Items[i].Spec; spec.Retain {
 			if image, err := ref.Parse(spec.Image); err == nil {
-				demands = append(demands, Demand{Image: withDefaultTag(image)})
+				demands = append(demands, Demand{Image: WithDefaultTag(image)})
 			}
 		}
 	}
@@ -95,7 +95,7 @@ func (d *Demands) Of(ctx context.Context, namespace *corev1.Namespace) *Allowanc
 			continue
 		}
 		demand := Demand{
-			Namespace: namespace.Name, Image: withDefaultTag(route.Upstream),
+			Namespace: namespace.Name, Image: WithDefaultTag(route.Upstream),
 			Secrets: d.secrets(ctx, namespace.Name, u), Pulling: u.pulling && route.Name == u.image,
 		}
 		if u.pod {
@@ -167,7 +167,8 @@ func runningDigest(endpoint string, repository ref.Repository, imageID string, i
 	return ""
 }
 
-func withDefaultTag(image ref.Image) ref.Image {
+// WithDefaultTag gives the tag latest to an image that has neither a tag nor a digest.
+func WithDefaultTag(image ref.Image) ref.Image {
 	if image.Digest == "" {
 		image.Tag = image.Reference()
 	}

@@ -48,17 +48,16 @@ func (d *Demands) SecretsOf(ctx context.Context, set *v1alpha1.ImageSet) []strin
 
 // usesInSet lists the images of a set that have a digest in its status. A name that is not resolved yet pins nothing.
 func usesInSet(set *v1alpha1.ImageSet) []use {
-	resolved := map[string]*v1alpha1.ImageStatus{}
-	for i := range set.Status.Images {
-		resolved[set.Status.Images[i].Image] = &set.Status.Images[i]
+	resolved := map[string]v1alpha1.ImageStatus{}
+	for _, status := range set.Status.Images {
+		resolved[status.Image] = status
 	}
 	var uses []use
 	u := secretsIn(&corev1.PodSpec{ImagePullSecrets: set.Spec.ImagePullSecrets}, false)
 	for i, name := range Names(set) {
-		if status := resolved[name]; status != nil && digest.Digest(status.Digest).Validate() == nil {
+		if status := resolved[name]; digest.Digest(status.Digest).Validate() == nil {
 			u.image = name
 			u.entry = setEntry{set.Name, Replicas(set), digest.Digest(status.Digest), status.SizeBytes, set.CreationTimestamp.Unix(), i}
-
 			uses = append(uses, u)
 		}
 	}

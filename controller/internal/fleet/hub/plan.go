@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"crypto/sha256"
-	"encoding/hex"
 	"fmt"
 	"maps"
 	"reflect"
@@ -79,8 +78,7 @@ func (h *Hub) newPlan(ctx context.Context, old *plan, now time.Time) (*plan, err
 		for _, placed := range m.sets {
 			text = append(text, "\n"+placed.Key()+" "+placed.Revision...)
 		}
-		sum := sha256.Sum256(text)
-		m.revision = hex.EncodeToString(sum[:12])
+		m.revision = fmt.Sprintf("%.12x", sha256.Sum256(text))
 	}
 	return p, nil
 }

@@ -140,16 +140,11 @@ func (h *Hub) whileAllowed(ctx context.Context, check func(*plan) error) (_ cont
 	ctx, cancel := context.WithCancelCause(ctx)
 	var watching sync.WaitGroup
 	watching.Go(func() {
-		for ctx.Err() == nil {
-			p := h.plan.Load()
+		h.onEachPlan(ctx, func(p *plan) {
 			if err := check(p); err != nil {
 				cancel(err)
 			}
-			select {
-			case <-p.outdated:
-			case <-ctx.Done():
-			}
-		}
+		})
 	})
 	return ctx, func() {
 		cancel(nil)

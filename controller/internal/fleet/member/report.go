@@ -87,7 +87,6 @@ func (m *Member) vitals(ctx context.Context, heartbeat time.Duration) v1alpha1.V
 	}
 	for _, problem := range status.Problems {
 		// The other problems that leave the mesh healthy are normal for a member, which may have no route to a registry.
-
 		if problem.Health != api.HealthOK || problem.Code == api.CodePeerDown {
 			vitals.Problems = append(vitals.Problems, v1alpha1.MemberProblem{Code: string(problem.Code), Message: problem.Message})
 		}

@@ -3,8 +3,8 @@
 package placement
 
 import (
+	"cmp"
 	"crypto/sha256"
-	"encoding/hex"
 	"encoding/json"
 	"fmt"
 	"slices"
@@ -56,10 +56,7 @@ func Compile(set *v1alpha1.ImageSet, policy *webhook.Policy) (*Rule, error) {
 			r.complete = false
 			continue
 		}
-		image := route.Upstream
-		if image.Digest == "" {
-			image.Tag = image.Reference()
-		}
+		image := usage.WithDefaultTag(route.Upstream)
 		image.Digest = digests[name]
 		r.images = append(r.images, image)
 	}
@@ -142,14 +139,10 @@ func (r *Rule) variant(applying []byte) *Variant {
 		if applying[i] == 0 {
 			continue
 		}
-		if override.Replicas != nil {
-			v.Spec.Replicas = override.Replicas
-		}
+		v.Spec.Replicas = cmp.Or(override.Replicas, v.Spec.Replicas)
+		registry = cmp.Or(override.Registry, registry)
 		if override.PrePull != nil || override.NoPrePull {
 			v.Spec.PrePull = override.PrePull
-		}
-		if override.Registry != "" {
-			registry = override.Registry
 		}
 	}
 	for _, image := range r.images {
@@ -160,7 +153,6 @@ func (r *Rule) variant(applying []byte) *Variant {
 		}
 	}
 	text, _ := json.Marshal(v.Spec) // it came from JSON
-	sum := sha256.Sum256(text)
-	v.Revision = hex.EncodeToString(sum[:12])
+	v.Revision = fmt.Sprintf("%.12x", sha256.Sum256(text))
 	return v
 }
