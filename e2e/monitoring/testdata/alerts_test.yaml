@@ -29,7 +29,7 @@ tests:
         exp_alerts:
           - exp_labels: {code: ImageLost, severity: critical}
             exp_annotations:
-              summary: No live peer has a complete copy of an image.
+              summary: No live peer has a complete replica of an image.
               description: Bring back a peer that held it, or pull it again while its registry answers. The status page names it.
 
   - name: lasting trouble
