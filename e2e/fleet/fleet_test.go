@@ -224,7 +224,7 @@ func (w *world) privateImages(t *testing.T) {
 	w.hub.setPullSecret(t, "hub", "hub-password")
 	const spec = `{images: [%s], imagePullSecrets: [%s], placement: {clusterSelector: {matchLabels: {kuik-mesh.io/cluster: %s}}}}`
 	require.NoError(t, w.hub.apply(setText("private", fmt.Sprintf(spec, nameOf(private), "{name: login}", "paris"))))
-	w.hub.awaitSet(t, "private", says("FetchFailed", "paris", "login"))
+	w.hub.awaitSet(t, "private", says("FetchFailed", "paris", "needs a credential"))
 	w.hub.awaitEvent(t, "private", "FetchFailed", "Cluster paris")
 	require.NoError(t, w.hub.apply(setText("no-login", fmt.Sprintf(spec, nameOf(private), "", "berlin"))))
 
