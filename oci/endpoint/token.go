@@ -43,16 +43,16 @@ func newTokenCipher(key []byte) tokenCipher {
 	return tokenCipher{aead}
 }
 
-func (s tokenCipher) encrypt(c claims) string {
-	return base64.RawURLEncoding.EncodeToString(s.aead.Seal(nil, nil, c.encode(), []byte(tokenFormat)))
+func (t tokenCipher) encrypt(c claims) string {
+	return base64.RawURLEncoding.EncodeToString(t.aead.Seal(nil, nil, c.encode(), []byte(tokenFormat)))
 }
 
-func (s tokenCipher) decrypt(token string, now time.Time) (claims, bool) {
+func (t tokenCipher) decrypt(token string, now time.Time) (claims, bool) {
 	encrypted, err := base64.RawURLEncoding.DecodeString(token)
 	if err != nil {
 		return claims{}, false
 	}
-	plain, err := s.aead.Open(nil, nil, encrypted, []byte(tokenFormat))
+	plain, err := t.aead.Open(nil, nil, encrypted, []byte(tokenFormat))
 	if err != nil {
 		return claims{}, false
 	}

@@ -77,8 +77,8 @@ func (rc repoClient) errorFrom(ctx context.Context, r apiResponse, what, notFoun
 // caller's credential is invalid.
 type credentialNotSentError struct{ refusal *oci.Error }
 
-func (l credentialNotSentError) Error() string { return l.refusal.Error() }
-func (l credentialNotSentError) Unwrap() error { return l.refusal }
+func (e credentialNotSentError) Error() string { return e.refusal.Error() }
+func (e credentialNotSentError) Unwrap() error { return e.refusal }
 
 func defaultCode(status int, notFoundCode string) string {
 	switch status {

@@ -100,36 +100,32 @@ func tryHosts[T any](ctx context.Context, c *Client, op operation, try hostFunc[
 	var none T
 	route := c.route(op, time.Now())
 	ended := make(chan *attempt[T], len(route))
-	var attempts []*attempt[T]
-	var winner *attempt[T]
+	var pending []*attempt[T] // in the order in which they started
 	var running sync.WaitGroup
 	defer func() {
-		for _, a := range attempts {
-			if a != winner || op.purpose != forDownload { // the download's context closes the winner's body
-				a.cancel()
-			}
+		for _, a := range pending {
+			a.cancel()
 		}
 		running.Wait()
 	}()
-	start := func(via *mirror) *attempt[T] {
+	start := func(via *mirror) {
 		ctx, cancel := context.WithCancel(ctx)
 		a := &attempt[T]{via: via, cancel: cancel}
-		attempts = append(attempts, a)
+		pending = append(pending, a)
 		running.Go(func() {
 			rc := c.repoClientFor(ctx, via, op)
 			a.asCaller = rc.credential == op.credential
 			a.result, a.err = try(ctx, rc)
 			ended <- a
 		})
-		return a
 	}
 
 	failed := &failures{}
-	var pending []*attempt[T] // in the order in which they started
 	for {
 		var slow <-chan time.Time
-		if len(attempts) < len(route) && ctx.Err() == nil {
-			pending = append(pending, start(route[len(attempts)]))
+		if len(route) > 0 && ctx.Err() == nil {
+			start(route[0])
+			route = route[1:]
 			slow = time.After(c.timeouts.nextHost)
 		}
 		if len(pending) == 0 {
@@ -143,16 +139,18 @@ func tryHosts[T any](ctx context.Context, c *Client, op operation, try hostFunc[
 			return none, failed
 		case a := <-ended:
 			a.via.recordResult(ctx, a.err)
-			at := slices.Index(pending, a)
+			if a.err != nil || op.purpose != forDownload { // the download's context closes the winner's body
+				a.cancel()
+			}
+			position := slices.Index(pending, a)
+			pending = slices.Delete(pending, position, position+1)
 			if a.err == nil {
-				winner = a
 				// The mirrors that were tried earlier and have not yet responded count as unresponsive.
-				for _, overtaken := range pending[:at] {
+				for _, overtaken := range pending[:position] {
 					overtaken.via.recordResult(ctx, errTimeout)
 				}
 				return a.result, nil
 			}
-			pending = slices.Delete(pending, at, at+1)
 			failed.add(ctx, op, a.via, a.asCaller, a.err)
 		}
 	}

@@ -48,13 +48,13 @@ func (c *Client) RateLimit(registry string) (RateLimit, bool) {
 	return RateLimit{}, false
 }
 
-func (o *hostState) recordRateLimit(header http.Header, user string, now time.Time) {
+func (s *hostState) recordRateLimit(header http.Header, user string, now time.Time) {
 	limit, ok := parseRateLimit(header)
 	if !ok {
 		return
 	}
-	if old := o.rateLimit.Load(); old == nil || old.user == user || limit.Remaining <= old.limit.Remaining || now.After(old.until) {
-		o.rateLimit.Store(&reportedLimit{limit, user, now.Add(cmp.Or(limit.Window, unknownWindow))})
+	if old := s.rateLimit.Load(); old == nil || old.user == user || limit.Remaining <= old.limit.Remaining || now.After(old.until) {
+		s.rateLimit.Store(&reportedLimit{limit, user, now.Add(cmp.Or(limit.Window, unknownWindow))})
 	}
 }
 

@@ -59,14 +59,15 @@ func (m *Mesh) Probe(ctx context.Context, to Member) Probing {
 func (m *Mesh) probePorts(ctx context.Context, to Member) []Port {
 	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
 	defer cancel()
+	connect := func(address netip.AddrPort) error { return m.tryConnect(ctx, address, nil) }
 	checks := []struct {
 		protocol string
 		address  netip.AddrPort
 		try      func(netip.AddrPort) error
 	}{
 		{"UDP", to.Address, func(address netip.AddrPort) error { return m.gossip.Ping(to.Name, address) }},
-		{"TCP", to.Address, func(address netip.AddrPort) error { return m.tryConnect(ctx, address, nil) }},
-		{"TCP", to.callAddress, func(address netip.AddrPort) error { return m.tryConnect(ctx, address, nil) }},
+		{"TCP", to.Address, connect},
+		{"TCP", to.callAddress, connect},
 		{"TCP", to.BlobAddress, func(address netip.AddrPort) error { return m.tryConnect(ctx, address, m.TLS(&to)) }},
 	}
 	ports := make([]Port, len(checks))
