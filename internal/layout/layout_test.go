@@ -26,7 +26,7 @@ var (
 	}
 
 	// testSupport may be imported only by tests and by each other.
-	testSupport = []string{"internal/network/memnet", "p2p/internal/meshtest"}
+	testSupport = []string{"internal/network/memnet", "p2p/internal/meshtest", "node/internal/nodetest"}
 
 	everything = []string{"oci", "p2p", "node", "webhook", "controller", "sim", "charts"}
 
@@ -115,7 +115,7 @@ func TestImportsFollowTheDesign(t *testing.T) {
 			continue
 		}
 		allowed := append([]string{room}, others...)
-		if file.isTest() {
+		if file.isTest() || within(file.path, testSupport...) {
 			allowed = append(allowed, "internal/testregistry", "internal/golden")
 		}
 		for _, imported := range file.imports {

@@ -1,0 +1,227 @@
+package nodetest
+
+import (
+	"context"
+	"crypto/ed25519"
+	"log/slog"
+	"net/http"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/opencontainers/go-digest"
+	"github.com/stretchr/testify/require"
+
+	"github.com/kuik-mesh/kuik-mesh/internal/network/memnet"
+	"github.com/kuik-mesh/kuik-mesh/node/api"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/admin"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/authz"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/availability"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/capability"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/containerd"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/fetch"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/fleet"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/gc"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/health"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/ingest"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/metadata"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/metrics"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/pins"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/pull"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/registries"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/replica"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/replication"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/resolve"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/statusport"
+	"github.com/kuik-mesh/kuik-mesh/oci/endpoint"
+	"github.com/kuik-mesh/kuik-mesh/oci/store"
+	"github.com/kuik-mesh/kuik-mesh/p2p/mesh"
+)
+
+const (
+	pullAddress = "localhost:7439"
+	peerTimeout = 400 * time.Millisecond
+)
+
+// Options are a peer's settings. Apart from MaxSize and ScrubRate, the defaults are those of a real peer.
+type Options struct {
+	Policy             replica.Policy
+	Platform           string
+	Capabilities       mesh.Capabilities
+	MaxSize, ScrubRate int64
+	TagTTL             time.Duration
+}
+
+// Replicas sets the default number of replicas.
+func Replicas(n int) func(*Options) { return func(o *Options) { o.Policy.Replicas = n } }
+
+// MaxSize sets the quota.
+func MaxSize(size int64) func(*Options) { return func(o *Options) { o.MaxSize = size } }
+
+// Peer is the components of a running peer, connected as package node connects them.
+type Peer struct {
+	Name, Dir    string
+	Host         *memnet.Host
+	Mesh         *mesh.Mesh
+	Blobs        *store.Store
+	Records      *metadata.Store
+	Assessor     *replica.Assessor
+	Replicas     *replica.Local
+	Ingester     *ingest.Ingester
+	Pins         *pins.Service
+	Availability *availability.Advertiser
+	Collector    *gc.Collector
+	Registries   *registries.Client
+	Fetcher      *fetch.Fetcher
+	Replicator   *replication.Replicator
+	Authorizer   *authz.Authorizer
+	Resolver     *resolve.Resolver
+	Backend      *pull.Backend
+	Containerd   *containerd.Importer
+	Fleet        *fleet.Transferer
+	// StatusPort lacks the routes for archives and for the doctor.
+	StatusPort http.Handler
+
+	t *testing.T
+}
+
+// AddPeers adds n peers with the same options.
+func (c *Cluster) AddPeers(n int, adjust ...func(*Options)) []*Peer {
+	c.t.Helper()
+	added := make([]*Peer, n)
+	for i := range added {
+		added[i] = c.Add(adjust...)
+	}
+	return added
+}
+
+// Add starts a peer, and returns once all peers see each other.
+func (c *Cluster) Add(adjust ...func(*Options)) *Peer {
+	c.t.Helper()
+	p := c.start("n"+strconv.Itoa(len(c.Peers)), "n0", adjust)
+	c.Peers = append(c.Peers, p)
+	c.Await("all peers see each other", func() bool {
+		return !slices.ContainsFunc(c.Peers, func(one *Peer) bool {
+			return slices.ContainsFunc(c.Peers, func(other *Peer) bool { return !one.Mesh.View().Member(other.Name).Responsive() })
+		})
+	})
+	return p
+}
+
+// AddAlone starts a peer that forms a mesh of its own. It is not among the Peers.
+func (c *Cluster) AddAlone(name string, adjust ...func(*Options)) *Peer {
+	c.t.Helper()
+	return c.start(name, name, adjust)
+}
+
+func (c *Cluster) start(name, seed string, adjust []func(*Options)) *Peer {
+	t := c.t
+	t.Helper()
+	options := Options{
+		Policy:   replica.Policy{Replicas: 3, RepairDelay: 2 * time.Minute, Expiry: 720 * time.Hour},
+		Platform: Platform, Capabilities: capability.All, MaxSize: 64 << 20,
+	}
+	for _, change := range adjust {
+		change(&options)
+	}
+	p := &Peer{Name: name, Dir: t.TempDir(), Host: c.addHost(name), t: t}
+	m := metrics.New()
+	changes := replica.NewChanges()
+	p.Registries = c.newRegistries(p.Host, "", m)
+	_, key, err := ed25519.GenerateKey(nil)
+	require.NoError(t, err)
+	p.Blobs, err = store.Open(p.Dir, func(digest.Digest) { changes.AddAll() })
+	require.NoError(t, err)
+	t.Cleanup(p.Blobs.Close)
+	p.Mesh, err = mesh.New(mesh.Config{
+		Name: name, Platform: options.Platform, Capabilities: options.Capabilities, Listen: ":7440", Key: key, Ring: Ring(t),
+		RememberDead: time.Hour, Network: p.Host, Seeds: func(context.Context) []string { return []string{seed} },
+		Log: slog.New(slog.DiscardHandler),
+	})
+	require.NoError(t, err)
+	p.wire(options, changes, m)
+	p.run()
+	return p
+}
+
+func (p *Peer) wire(o Options, changes *replica.Changes, m *metrics.Metrics) {
+	log := slog.New(slog.DiscardHandler)
+	p.Records = metadata.Open(metadata.Config{
+		Path: filepath.Join(p.Dir, "records.db"), Mesh: p.Mesh, PeerTimeout: peerTimeout, OnChange: changes.AddEntry, Log: log,
+	})
+	p.Assessor = replica.NewAssessor(o.Policy, p.Mesh, p.Records)
+	p.Replicas = replica.NewLocal(p.Assessor, p.Mesh, p.Records, p.Blobs, changes)
+	p.Ingester = ingest.New(p.Name, p.Records, p.Replicas)
+	p.Pins = pins.New(p.Mesh, p.Records)
+	p.Availability = availability.New(p.Mesh)
+	p.Collector = gc.New(gc.Config{
+		Mesh: p.Mesh, Blobs: p.Blobs, Records: p.Records, Assessor: p.Assessor, Replicas: p.Replicas, Availability: p.Availability,
+		Dir: p.Dir, MaxSize: o.MaxSize, Expiry: o.Policy.Expiry, ScrubRate: o.ScrubRate, PeerTimeout: peerTimeout, Metrics: m, Log: log,
+	})
+	p.Fetcher = fetch.New(fetch.Config{
+		Mesh: p.Mesh, Store: p.Blobs, Quota: p.Collector, Replicas: p.Replicas, Holders: p.Assessor, Registries: p.Registries,
+		PeerTimeout: peerTimeout, BackgroundRate: 50 << 20, Metrics: m, Log: log,
+	})
+	p.Replicator = replication.New(replication.Config{
+		Mesh: p.Mesh, Records: p.Records, Assessor: p.Assessor, Replicas: p.Replicas, Changes: changes, Ingester: p.Ingester,
+		Quota: p.Collector, Blobs: p.Blobs, Fetcher: p.Fetcher, Registries: p.Registries, Expiry: o.Policy.Expiry, Metrics: m, Log: log,
+	})
+	p.Authorizer = authz.New(p.Records, p.Registries)
+	p.Resolver = resolve.New(resolve.Config{
+		Self: p.Name, Records: p.Records, Registries: p.Registries, Authorizer: p.Authorizer, Assessor: p.Assessor, Replicas: p.Replicas,
+		Fetcher: p.Fetcher, Completer: p.Replicator, TagTTL: o.TagTTL,
+	})
+	p.Backend = pull.New(pull.Config{
+		Resolver: p.Resolver, Authorizer: p.Authorizer, Fetcher: p.Fetcher, Ingester: p.Ingester, Records: p.Records, Replicas: p.Replicas,
+		Completer: p.Replicator, Allows: p.Registries.Allows, UsedAsMirror: func(string) {}, Metrics: m, Log: log,
+	})
+	p.Containerd = &containerd.Importer{
+		Allows: p.Registries.Allows, Platform: o.Platform, Records: p.Records, Assessor: p.Assessor, Replicas: p.Replicas,
+		Authorizer: p.Authorizer, Ingester: p.Ingester, Receiver: p.Fetcher, Log: log,
+	}
+	p.Fleet = &fleet.Transferer{
+		Records: p.Records, Assessor: p.Assessor, Replicas: p.Replicas, Authorizer: p.Authorizer, Ingester: p.Ingester,
+		Fetcher: p.Fetcher, Blobs: p.Blobs, Credentials: p.Registries,
+	}
+
+	router := statusport.NewRouter(p.Mesh)
+	health.New(health.Config{
+		Policy: o.Policy, Mesh: p.Mesh, Records: p.Records, Blobs: p.Blobs, Assessor: p.Assessor, Replicas: p.Replicas,
+		Quota: p.Collector, Replication: p.Replicator, Downloads: p.Fetcher, Registries: p.Registries.Health, Pins: p.Pins.List,
+		Metrics: m, OtherProblems: func([]api.Peer) []api.Problem { return nil },
+	}).Register(router)
+	routes := &admin.Routes{
+		Records: p.Records, Assessor: p.Assessor, Pins: p.Pins, Prefetcher: p.Backend, Availability: p.Availability,
+		Replicator: p.Replicator, Containerd: p.Containerd, Fleet: p.Fleet, Log: log,
+	}
+	routes.Register(router)
+	p.StatusPort = router.Mux
+}
+
+// run starts the background work and the pull endpoint, which stop when the test ends.
+func (p *Peer) run() {
+	t := p.t
+	t.Helper()
+	p.Records.Start()
+	require.NoError(t, p.Mesh.Start())
+	listener, err := p.Host.Listen(t.Context(), "tcp", pullAddress)
+	require.NoError(t, err)
+	handler := endpoint.New(endpoint.Config{Backend: p.Backend, TokenKey: make([]byte, 32), Log: slog.New(slog.DiscardHandler)})
+	server := &http.Server{Handler: handler, ReadHeaderTimeout: time.Minute}
+	var workers sync.WaitGroup
+	workers.Go(func() { _ = server.Serve(listener) }) // it ends with Close
+	for _, loop := range []func(context.Context){p.Replicator.Run, p.Collector.Run, p.Backend.Run} {
+		workers.Go(func() { loop(t.Context()) })
+	}
+	t.Cleanup(func() {
+		_ = server.Close()
+		p.Resolver.Close()
+		p.Fetcher.Close()
+		workers.Wait()
+		p.Mesh.Close(false)
+		p.Records.Close()
+	})
+}
