@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	v1 "github.com/opencontainers/image-spec/specs-go/v1"
 	"github.com/stretchr/testify/assert"
@@ -324,5 +325,32 @@ func TestTheSecretChangesWithoutLosingPeersOrGrants(t *testing.T) {
 		assert.Contains(t, outsider.log.String(), "different mesh secret")
 		outsider.refuses(alice, "v1")
 		assert.Len(t, c.peers[0].Peers(), 3)
+	})
+}
+
+func TestABackgroundFetchNeitherReplaysARejectedCredentialNorRevokesItsNewGrant(t *testing.T) {
+	inBubble(t, func(t *testing.T) {
+		c := newCluster(t, 2)
+		image := c.push("v1", spec{Seed: 1})
+		c.up.Restrict("team/app", bob)
+		username, password, _ := strings.Cut(alice, ":")
+		request := api.FetchRequest{Image: c.fullName("v1"), Username: username, Password: password, Background: true}
+		_, err := c.peers[0].api.Fetch(t.Context(), request)
+		require.ErrorContains(t, err, "401")
+
+		c.up.Restrict("team/app", alice)
+		c.peers[1].pullGranted(alice, "v1", image)
+		c.awaitReplicas(image, 2)
+		c.up.ResetCounts()
+		_, err = c.peers[0].api.Fetch(t.Context(), request)
+		require.ErrorContains(t, err, "can lock its account")
+		assert.Zero(t, c.up.Counts().Requests)
+
+		c.up.Fail(testregistry.Down)
+		c.peers[1].pullAs(alice, "v1", image)
+		c.up.Fail(testregistry.Healthy)
+		time.Sleep(time.Minute)
+		_, err = c.peers[0].api.Fetch(t.Context(), request)
+		require.NoError(t, err)
 	})
 }

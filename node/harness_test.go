@@ -10,6 +10,7 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"strconv"
 	"strings"
@@ -47,6 +48,9 @@ var (
 
 // TestMain looks for goroutines that the tests on real sockets have leaked. A bubble does that for itself.
 func TestMain(m *testing.M) {
+	if memnet.Race {
+		runtime.GOMAXPROCS(1) // as memnet.Bubble does, which parallel tests cannot use
+	}
 	code := m.Run()
 	leaks := goleak.Find()
 	for deadline := time.Now().Add(eventually); code == 0 && leaks != nil && time.Now().Before(deadline); {

@@ -107,7 +107,7 @@ func (p *Peer) wire(keychain *login.Keychain, diskSize int64, tokenKey []byte) *
 			Replicas: replicas, Authorizer: authorizer, Ingester: ingester, Receiver: fetcher, Log: cfg.Log,
 		},
 		Archiver: &archive.Archiver{Records: records, Assessor: assessor, Ingester: ingester, Fetcher: fetcher},
-		Fleet: &fleet.Transferer{
+		Fleet: &fleet.Service{
 			Records: records, Assessor: assessor, Replicas: replicas, Authorizer: authorizer, Ingester: ingester,
 			Fetcher: fetcher, Blobs: p.blobs, Credentials: client,
 		},

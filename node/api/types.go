@@ -124,6 +124,9 @@ type FetchRequest struct {
 	// accepts them, the mesh records a grant for that credential.
 	Username string `json:"username,omitempty"`
 	Password string `json:"password,omitempty"`
+	// Background is for a caller that repeats the request by itself. The peer then pauses before it
+	// sends a credential again that upstream has rejected, since that can lock its account.
+	Background bool `json:"background,omitempty"`
 }
 
 // FetchResult says what was fetched. The mesh has a complete replica by then, and

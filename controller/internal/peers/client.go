@@ -61,6 +61,7 @@ func (c *Client) SetPins(ctx context.Context, set api.PinSet) (api.PinSet, error
 // Fetch has one peer fetch an image. It prefers one of holders, so that the fetch makes no extra replica.
 // Otherwise the image's name decides, which spreads the work over the peers.
 func (c *Client) Fetch(ctx context.Context, request api.FetchRequest, holders []string) (api.FetchResult, error) {
+	request.Background = true // every caller in the controller retries for as long as the image is wanted
 	ready := c.Tracker.Ready()
 	if len(ready) > 0 {
 		hash := fnv.New32a()

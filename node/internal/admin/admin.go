@@ -41,7 +41,7 @@ type Records interface {
 
 // Prefetcher brings an image into the mesh.
 type Prefetcher interface {
-	Prefetch(context.Context, ref.Image, oci.Credential) (_ digest.Digest, current bool, _ error)
+	Prefetch(ctx context.Context, name ref.Image, credential oci.Credential, background bool) (_ digest.Digest, current bool, _ error)
 }
 
 // Routes is what the routes work with.
@@ -54,7 +54,7 @@ type Routes struct {
 	Replicator   *replication.Replicator
 	Containerd   *containerd.Importer
 	Archiver     *archive.Archiver
-	Fleet        *fleet.Transferer
+	Fleet        *fleet.Service
 	Doctor       *doctor.Doctor
 	Log          *slog.Logger
 }
@@ -82,7 +82,8 @@ func (r *Routes) prefetch(ctx context.Context, request api.FetchRequest) (api.Fe
 	}
 	ctx, cancel := context.WithTimeout(ctx, fetchTimeout)
 	defer cancel()
-	d, current, err := r.Prefetcher.Prefetch(ctx, name, oci.Credential{Username: request.Username, Password: request.Password})
+	credential := oci.Credential{Username: request.Username, Password: request.Password}
+	d, current, err := r.Prefetcher.Prefetch(ctx, name, credential, request.Background)
 	return api.FetchResult{Digest: d.String(), Unconfirmed: !current}, err
 }
 

@@ -3,6 +3,7 @@ package authz
 import (
 	"cmp"
 	"context"
+	"errors"
 	"slices"
 	"time"
 
@@ -33,7 +34,8 @@ func (a *Authorizer) RecordFailures(ctx context.Context, name ref.Image, result 
 	var changed []record.Grant
 	for _, failure := range result.Failures {
 		kind := failure.Kind()
-		if kind != registries.Rejected && kind != registries.NotFound {
+		// A remembered rejection is no news, and upstream may have accepted the credential through another peer since.
+		if kind != registries.Rejected && kind != registries.NotFound || errors.Is(failure.Err, registries.ErrNotRetried) {
 			continue
 		}
 		switch grant := a.grantOf(name.Repository, failure.Credential); {

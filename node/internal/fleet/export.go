@@ -23,9 +23,9 @@ func queryFor(name ref.Image) metadata.Query {
 }
 
 // Describe returns the manifest that a name's digest stands for.
-func (t *Transferer) Describe(ctx context.Context, name ref.Image) (api.Root, error) {
-	t.Records.Refresh(ctx, queryFor(name)) // its visibility may just have been found out
-	image, top, err := t.find(ctx, name)
+func (s *Service) Describe(ctx context.Context, name ref.Image) (api.Root, error) {
+	s.Records.Refresh(ctx, queryFor(name)) // its visibility may just have been found out
+	image, top, err := s.find(ctx, name)
 	if err != nil {
 		return api.Root{}, err
 	}
@@ -33,9 +33,9 @@ func (t *Transferer) Describe(ctx context.Context, name ref.Image) (api.Root, er
 }
 
 // find returns the manifest of a name's digest, and an image that lists it.
-func (t *Transferer) find(ctx context.Context, name ref.Image) (*record.Image, record.Item, error) {
+func (s *Service) find(ctx context.Context, name ref.Image) (*record.Image, record.Item, error) {
 	for searched := false; ; searched = true {
-		for _, image := range t.Records.ImagesListing(name.Repository.String(), name.Digest) {
+		for _, image := range s.Records.ImagesListing(name.Repository.String(), name.Digest) {
 			if top, listed := image.Find(name.Digest, true); listed {
 				return image, top, nil
 			}
@@ -43,24 +43,24 @@ func (t *Transferer) find(ctx context.Context, name ref.Image) (*record.Image, r
 		if searched {
 			return nil, record.Item{}, oci.Errorf(http.StatusNotFound, "MANIFEST_UNKNOWN", "the mesh does not have %s", name)
 		}
-		t.Records.Search(ctx, queryFor(name))
+		s.Records.Search(ctx, queryFor(name))
 	}
 }
 
 // Open reads a part of an image. What the mesh lacks comes from upstream, with the callers' credentials.
-func (t *Transferer) Open(ctx context.Context, name ref.Image, part api.Part, callers []oci.Credential) (io.ReadCloser, error) {
-	image, top, err := t.find(ctx, name)
+func (s *Service) Open(ctx context.Context, name ref.Image, part api.Part, callers []oci.Credential) (io.ReadCloser, error) {
+	image, top, err := s.find(ctx, name)
 	if err != nil {
 		return nil, err
 	}
 	var credentials []registries.Credential
 	for _, caller := range callers {
-		credentials = append(credentials, t.Credentials.Credentials(name.Repository, caller)[0])
+		credentials = append(credentials, s.Credentials.Credentials(name.Repository, caller)[0])
 	}
-	credentials = append(credentials, t.Credentials.Credentials(name.Repository, oci.Credential{})...)
-	request := t.Fetcher.NewRequest(name.Repository, image, top, credentials)
+	credentials = append(credentials, s.Credentials.Credentials(name.Repository, oci.Credential{})...)
+	request := s.Fetcher.NewRequest(name.Repository, image, top, credentials)
 
-	request.Item, err = t.findPart(ctx, request, top, digest.Digest(part.Digest))
+	request.Item, err = s.findPart(ctx, request, top, digest.Digest(part.Digest))
 	if err != nil {
 		return nil, err
 	}
@@ -71,20 +71,20 @@ func (t *Transferer) Open(ctx context.Context, name ref.Image, part api.Part, ca
 	}
 	if _, read := image.Listing(request.Item.Digest); request.Item.IsManifest() && !read {
 		// The caller asks for this manifest's blobs next.
-		if err := t.addListing(ctx, request); err != nil {
+		if err := s.addListing(ctx, request); err != nil {
 			return nil, err
 		}
 	}
-	return t.Fetcher.Open(ctx, request, part.Offset, part.Length, nil)
+	return s.Fetcher.Open(ctx, request, part.Offset, part.Length, nil)
 }
 
 // findPart looks for a digest under the manifest top. The part may belong to a platform that this mesh
 // does not keep, so the manifests that the record lacks are read one by one until one lists it.
-func (t *Transferer) findPart(ctx context.Context, request fetch.Request, top record.Item, d digest.Digest) (record.Item, error) {
+func (s *Service) findPart(ctx context.Context, request fetch.Request, top record.Item, d digest.Digest) (record.Item, error) {
 	var failure error
 	tried := map[digest.Digest]bool{}
 	for failure == nil || registries.KindOf(failure) == registries.NotFound {
-		image := cmp.Or(t.Records.Image(request.ImageID()), &record.Image{Root: top})
+		image := cmp.Or(s.Records.Image(request.ImageID()), &record.Image{Root: top})
 		var unread []record.Item
 		for _, item := range image.Under(top) {
 			if item.Digest == d && !item.Foreign {
@@ -98,9 +98,9 @@ func (t *Transferer) findPart(ctx context.Context, request fetch.Request, top re
 			break
 		}
 		// A manifest that is stored here costs no request upstream, so it goes first.
-		request.Item = unread[max(0, slices.IndexFunc(unread, func(item record.Item) bool { return t.Replicas.Has(item) }))]
+		request.Item = unread[max(0, slices.IndexFunc(unread, func(item record.Item) bool { return s.Replicas.Has(item) }))]
 		tried[request.Item.Digest] = true
-		failure = t.addListing(ctx, request)
+		failure = s.addListing(ctx, request)
 	}
 	if failure == nil {
 		failure = oci.Errorf(http.StatusNotFound, "BLOB_UNKNOWN", "%.80q is no part of %s@%s", d, request.Repo, top.Digest)
@@ -109,10 +109,10 @@ func (t *Transferer) findPart(ctx context.Context, request fetch.Request, top re
 }
 
 // addListing reads a manifest, and adds what it lists to its image's record.
-func (t *Transferer) addListing(ctx context.Context, request fetch.Request) error {
-	body, _, err := t.Fetcher.ReadManifest(ctx, request)
+func (s *Service) addListing(ctx context.Context, request fetch.Request) error {
+	body, _, err := s.Fetcher.ReadManifest(ctx, request)
 	if err != nil {
 		return err
 	}
-	return t.Ingester.Shared(request.ImageID()).AddListing(request.Item, body)
+	return s.Ingester.Shared(request.ImageID()).AddListing(request.Item, body)
 }

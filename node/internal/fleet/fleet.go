@@ -23,7 +23,7 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/oci/ref"
 )
 
-// Records is what a Transferer needs of the metadata store.
+// Records is what a Service needs of the metadata store.
 type Records interface {
 	Image(record.ImageID) *record.Image
 	ImagesListing(repo string, d digest.Digest) []*record.Image
@@ -51,8 +51,8 @@ type Credentials interface {
 	Credentials(ref.Repository, oci.Credential) []registries.Credential
 }
 
-// Transferer is safe for concurrent use.
-type Transferer struct {
+// Service is safe for concurrent use.
+type Service struct {
 	Records     Records
 	Assessor    *replica.Assessor
 	Replicas    *replica.Local

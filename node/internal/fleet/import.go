@@ -20,7 +20,7 @@ import (
 type Remote func(api.Part) (io.Reader, error)
 
 // Import completes an image for this mesh's platforms, moves the name's tag to it, and grants it to the credentials.
-func (t *Transferer) Import(ctx context.Context, name ref.Image, root api.Root, credentials []oci.Credential, remote Remote) error {
+func (s *Service) Import(ctx context.Context, name ref.Image, root api.Root, credentials []oci.Credential, remote Remote) error {
 	// Unless the other mesh knows the image to be public, it is private until this mesh's upstream says otherwise.
 	image := &record.Image{Root: record.Item{Digest: name.Digest, Size: root.Size, MediaType: root.MediaType}}
 	if root.Public {
@@ -30,37 +30,37 @@ func (t *Transferer) Import(ctx context.Context, name ref.Image, root api.Root, 
 		return err
 	}
 	id := record.ImageID{Repo: name.Repository.String(), Digest: name.Digest}
-	done := t.Replicas.Use(id)
+	done := s.Replicas.Use(id)
 	defer done()
-	t.Records.RefreshOrSearch(ctx, metadata.QueryFor(name))
-	old := t.Records.Image(id)
+	s.Records.RefreshOrSearch(ctx, metadata.QueryFor(name))
+	old := s.Records.Image(id)
 	draft := ingest.NewDraft(image.Merge(old))
 	defer draft.Close()
-	needed := old == nil || !t.Assessor.Assess(id.Repo, old).AllPlatforms
+	needed := old == nil || !s.Assessor.Assess(id.Repo, old).AllPlatforms
 	if needed {
-		from := source{transferer: t, repo: name.Repository, remote: remote, draft: draft}
-		if err := ingest.Walk(ctx, draft, from, ingest.Platforms(t.Assessor.KeptPlatforms()...), 1); err != nil {
+		from := source{service: s, repo: name.Repository, remote: remote, draft: draft}
+		if err := ingest.Walk(ctx, draft, from, ingest.Platforms(s.Assessor.KeptPlatforms()...), 1); err != nil {
 			return err
 		}
 	}
 	if draft.Image().Visibility != record.Public {
-		t.Authorizer.GrantImported(ctx, name.Repository, credentials)
+		s.Authorizer.GrantImported(ctx, name.Repository, credentials)
 	}
-	t.Ingester.Publish(ctx, name, draft.Image(), needed)
+	s.Ingester.Publish(ctx, name, draft.Image(), needed)
 	return nil
 }
 
 // source is the ingest.Source of an import: this mesh's peers, and the other mesh for what they lack.
 type source struct {
-	transferer *Transferer
-	repo       ref.Repository
-	remote     Remote
-	draft      *ingest.Draft
+	service *Service
+	repo    ref.Repository
+	remote  Remote
+	draft   *ingest.Draft
 }
 
 // request has no credentials, so only this mesh's peers are asked, and they give only what the repository has a right to.
 func (s source) request(image *record.Image, item record.Item) fetch.Request {
-	return s.transferer.Fetcher.NewRequest(s.repo, image, item, nil)
+	return s.service.Fetcher.NewRequest(s.repo, image, item, nil)
 }
 
 // ReadManifest implements ingest.Source.
@@ -72,17 +72,17 @@ func (s source) ReadManifest(ctx context.Context, image *record.Image, item reco
 		return nil, err
 	}
 	item.Verified = true
-	body, _, err := s.transferer.Fetcher.ReadManifest(ctx, s.request(image, item))
+	body, _, err := s.service.Fetcher.ReadManifest(ctx, s.request(image, item))
 	return body, err
 }
 
 // Store implements ingest.Source.
 func (s source) Store(ctx context.Context, image *record.Image, item record.Item) error {
-	release := s.transferer.Blobs.Hold(item.Digest)
+	release := s.service.Blobs.Hold(item.Digest)
 	request := s.request(image, item)
-	err := s.transferer.Fetcher.Ensure(ctx, request)
+	err := s.service.Fetcher.Ensure(ctx, request)
 	if err != nil {
-		err = s.transferer.Fetcher.ReceiveRest(ctx, request, func(offset int64) (io.Reader, error) { return s.open(item, offset) })
+		err = s.service.Fetcher.ReceiveRest(ctx, request, func(offset int64) (io.Reader, error) { return s.open(item, offset) })
 	}
 	if err != nil {
 		release()

@@ -77,7 +77,7 @@ func TestNothingIsEvictedForAnImageThatCannotFitAnyway(t *testing.T) {
 		p := c.Add(nodetest.MaxSize(twoImages))
 		older, newer := fill(c, p)
 		c.Push("huge", testregistry.NewImage(testregistry.Spec{Layers: []int64{2 * layerSize, 2 * layerSize}}))
-		_, _, err := p.Backend.Prefetch(t.Context(), nodetest.Tagged("huge"), oci.Credential{})
+		_, _, err := p.Backend.Prefetch(t.Context(), nodetest.Tagged("huge"), oci.Credential{}, false)
 		require.ErrorIs(t, err, store.ErrNoRoom)
 		assert.True(t, p.Stores(older))
 		assert.True(t, p.Stores(newer))

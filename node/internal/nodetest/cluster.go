@@ -7,7 +7,6 @@ package nodetest
 import (
 	"strings"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/require"
@@ -49,7 +48,7 @@ func Run(t *testing.T, test func(*testing.T, *Cluster)) {
 	// The machine's proxy does not exist on the in-memory network.
 	t.Setenv("NO_PROXY", "*")
 	t.Setenv("no_proxy", "*")
-	synctest.Test(t, func(t *testing.T) {
+	memnet.Bubble(t, func(t *testing.T) {
 		t.Cleanup(func() { time.Sleep(windDown) })
 		c := &Cluster{Network: memnet.New(), t: t}
 		listener, err := c.addHost("registry.example").Listen(t.Context(), "tcp", Registry)

@@ -69,7 +69,7 @@ func (p *Peer) Pull(reference, credential string) (digest.Digest, error) {
 // Prefetch gives the peer a complete replica of a tag of Repo.
 func (p *Peer) Prefetch(tag, credential string) {
 	p.t.Helper()
-	_, _, err := p.Backend.Prefetch(p.t.Context(), Tagged(tag), Credential(credential))
+	_, _, err := p.Backend.Prefetch(p.t.Context(), Tagged(tag), Credential(credential), false)
 	require.NoError(p.t, err)
 	time.Sleep(time.Second) // the pull ends, and its records reach the other peers
 }

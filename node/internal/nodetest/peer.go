@@ -81,7 +81,7 @@ type Peer struct {
 	Resolver     *resolve.Resolver
 	Backend      *pull.Backend
 	Containerd   *containerd.Importer
-	Fleet        *fleet.Transferer
+	Fleet        *fleet.Service
 	// StatusPort lacks the routes for archives and for the doctor.
 	StatusPort http.Handler
 
@@ -182,7 +182,7 @@ func (p *Peer) wire(o Options, changes *replica.Changes, m *metrics.Metrics) {
 		Allows: p.Registries.Allows, Platform: o.Platform, Records: p.Records, Assessor: p.Assessor, Replicas: p.Replicas,
 		Authorizer: p.Authorizer, Ingester: p.Ingester, Receiver: p.Fetcher, Log: log,
 	}
-	p.Fleet = &fleet.Transferer{
+	p.Fleet = &fleet.Service{
 		Records: p.Records, Assessor: p.Assessor, Replicas: p.Replicas, Authorizer: p.Authorizer, Ingester: p.Ingester,
 		Fetcher: p.Fetcher, Blobs: p.Blobs, Credentials: p.Registries,
 	}

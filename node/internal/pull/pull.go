@@ -24,6 +24,7 @@ import (
 // Resolver finds content, and checks that a caller may read it.
 type Resolver interface {
 	Manifest(context.Context, endpoint.Caller, ref.Image) (resolve.Content, error)
+	ManifestInBackground(context.Context, endpoint.Caller, ref.Image) (resolve.Content, error)
 	Blob(context.Context, endpoint.Caller, ref.Repository, digest.Digest) (resolve.Content, error)
 	Tags(context.Context, endpoint.Caller, ref.Repository) ([]string, error)
 	Referrers(context.Context, endpoint.Caller, ref.Repository, digest.Digest) ([]byte, error)
@@ -86,7 +87,7 @@ func (b *Backend) Run(ctx context.Context) { b.tracker.run(ctx) }
 
 // Manifest implements endpoint.Backend.
 func (b *Backend) Manifest(ctx context.Context, caller endpoint.Caller, name ref.Image, headOnly bool) (endpoint.Manifest, error) {
-	content, p, err := b.beginManifest(ctx, caller, name)
+	content, p, err := b.beginManifest(ctx, caller, name, b.cfg.Resolver.Manifest)
 	described := endpoint.Manifest{Digest: content.Item.Digest, MediaType: content.Item.MediaType, Size: content.Item.Size}
 	if err != nil {
 		// Upstream has named a manifest that could not be read. A runtime that has the image already needs only the name.
@@ -112,8 +113,12 @@ func (b *Backend) Manifest(ctx context.Context, caller endpoint.Caller, name ref
 	return described, err
 }
 
+type resolveFunc func(context.Context, endpoint.Caller, ref.Image) (resolve.Content, error)
+
 // beginManifest finds a manifest that the caller may read, and begins a request of the pull that it belongs to.
-func (b *Backend) beginManifest(ctx context.Context, caller endpoint.Caller, name ref.Image) (resolve.Content, *pull, error) {
+func (b *Backend) beginManifest(
+	ctx context.Context, caller endpoint.Caller, name ref.Image, find resolveFunc,
+) (resolve.Content, *pull, error) {
 	if caller.Patience > 0 {
 		b.cfg.UsedAsMirror(name.Repository.Registry)
 	}
@@ -125,7 +130,7 @@ func (b *Backend) beginManifest(ctx context.Context, caller endpoint.Caller, nam
 			return content, p, nil
 		}
 	}
-	content, err := b.cfg.Resolver.Manifest(ctx, caller, name)
+	content, err := find(ctx, caller, name)
 	if err != nil {
 		b.tracker.refuse(caller.Session, name.Repository)
 		return content, nil, err
@@ -135,12 +140,19 @@ func (b *Backend) beginManifest(ctx context.Context, caller endpoint.Caller, nam
 }
 
 // Prefetch brings an image into the mesh, and returns once there is a complete replica. The credential may be empty.
+// background is set for a caller that retries by itself.
 // current is false if the mesh answered in upstream's place, so that a tag may have moved since.
-func (b *Backend) Prefetch(ctx context.Context, name ref.Image, credential oci.Credential) (_ digest.Digest, current bool, _ error) {
+func (b *Backend) Prefetch(
+	ctx context.Context, name ref.Image, credential oci.Credential, background bool,
+) (_ digest.Digest, current bool, _ error) {
 	if name.Digest != "" {
 		name.Tag = ""
 	}
-	content, p, err := b.beginManifest(ctx, endpoint.Caller{Credential: credential}, name)
+	find := b.cfg.Resolver.Manifest
+	if background {
+		find = b.cfg.Resolver.ManifestInBackground
+	}
+	content, p, err := b.beginManifest(ctx, endpoint.Caller{Credential: credential}, name, find)
 	if err != nil {
 		return "", false, err
 	}

@@ -107,7 +107,7 @@ func TestAPrefetchSaysWhenTheMeshAnsweredInUpstreamsPlace(t *testing.T) {
 		image := c.Push("v1", nodetest.NewImage(1))
 		for _, fault := range []testregistry.Fault{testregistry.Healthy, testregistry.Down} {
 			c.Upstream.Fail(fault)
-			d, current, err := p.Backend.Prefetch(t.Context(), nodetest.Tagged("v1"), oci.Credential{})
+			d, current, err := p.Backend.Prefetch(t.Context(), nodetest.Tagged("v1"), oci.Credential{}, false)
 			require.NoError(t, err)
 			assert.Equal(t, image.Digest, d)
 			assert.True(t, p.Stores(image))

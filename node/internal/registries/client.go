@@ -3,6 +3,7 @@
 package registries
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -24,9 +25,14 @@ import (
 
 const (
 	maxRemembered = 1024
-	// rejectionMemory is how long background work leaves a rejected credential alone.
-	rejectionMemory = 24 * time.Hour
+	// Background work leaves a rejected credential alone for retryFactor times as long as it has been rejected, within these bounds.
+	retryFactor   = 4
+	minRetryDelay = time.Minute
+	maxRetryDelay = 24 * time.Hour
 )
+
+// ErrNotRetried accompanies an earlier rejection, when the credential was not sent again.
+var ErrNotRetried = errors.New("it is not sent again yet, since that can lock its account")
 
 // Client is safe for concurrent use.
 type Client struct {
@@ -46,8 +52,8 @@ type Client struct {
 }
 
 type rejection struct {
-	at  time.Time
-	err error
+	first, retryAt time.Time
+	err            error
 }
 
 // New returns a Client that sends its requests with client, and finds this peer's own credentials in keychain.
@@ -122,8 +128,9 @@ func (c *Client) prepare(ctx context.Context, request Request, candidate Credent
 	if err != nil {
 		return oci.Credential{}, fmt.Errorf("%w for %s: %w", ErrOwnCredential, registry, err)
 	}
-	if last, found := c.rejections.Peek(c.rejectionKey(request.Repo, credential)); found && request.Background && time.Since(last.at) < rejectionMemory {
-		return oci.Credential{}, last.err
+	last, _ := c.rejections.Peek(c.rejectionKey(request.Repo, credential))
+	if request.Background && time.Now().Before(last.retryAt) {
+		return oci.Credential{}, fmt.Errorf("%w; %w", last.err, ErrNotRetried)
 	}
 	return credential, nil
 }
@@ -134,11 +141,16 @@ func (c *Client) rejectionKey(repo ref.Repository, credential oci.Credential) st
 }
 
 func (c *Client) recordRejection(repo ref.Repository, credential oci.Credential, err error) {
+	key := c.rejectionKey(repo, credential)
 	switch {
 	case credential.Anonymous():
 	case err == nil:
-		c.rejections.Remove(c.rejectionKey(repo, credential))
+		c.rejections.Remove(key)
 	case KindOf(err) == Rejected:
-		c.rejections.Add(c.rejectionKey(repo, credential), rejection{time.Now(), err})
+		now := time.Now()
+		last, _ := c.rejections.Peek(key)
+		first := cmp.Or(last.first, now)
+		delay := min(max(retryFactor*now.Sub(first), minRetryDelay), maxRetryDelay)
+		c.rejections.Add(key, rejection{first: first, retryAt: now.Add(delay), err: err})
 	}
 }

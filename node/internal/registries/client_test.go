@@ -52,7 +52,7 @@ func send(t *testing.T, client *registries.Client, request registries.Request) (
 	return sent, result
 }
 
-func TestBackgroundRequestsDoNotSendARejectedCredentialForADayButAPullDoes(t *testing.T) {
+func TestBackgroundRequestsSendARejectedCredentialEverLessOftenButAPullSendsItAtOnce(t *testing.T) {
 	for whose, credentials := range map[string]struct{ caller, own string }{
 		"the caller's":   {caller: alice},
 		"the peer's own": {own: alice},
@@ -69,17 +69,17 @@ func TestBackgroundRequestsDoNotSendARejectedCredentialForADayButAPullDoes(t *te
 				background := foreground
 				background.Background = true
 
-				sent, _ := send(t, client, background)
-				require.Equal(t, []string{alice}, sent)
-				time.Sleep(23 * time.Hour)
-				sent, result := send(t, client, background)
-				assert.Empty(t, sent)
-				assert.Equal(t, registries.Rejected, registries.KindOf(result.Err), "the rejection is still reported")
-
-				time.Sleep(2 * time.Hour)
-				sent, _ = send(t, client, background)
-				assert.Equal(t, []string{alice}, sent, "after a day")
-				sent, _ = send(t, client, foreground)
+				var sentAt []int
+				for minute := range 3 * 24 * 60 {
+					sent, result := send(t, client, background)
+					require.Equal(t, registries.Rejected, registries.KindOf(result.Err), "the rejection is still reported")
+					if len(sent) > 0 {
+						sentAt = append(sentAt, minute)
+					}
+					time.Sleep(time.Minute)
+				}
+				assert.Equal(t, []int{0, 1, 5, 25, 125, 625, 625 + 24*60, 625 + 48*60}, sentAt)
+				sent, _ := send(t, client, foreground)
 				assert.Equal(t, []string{alice}, sent, "for a pull")
 			})
 		})

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/kuik-mesh/kuik-mesh/node/internal/fetch"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/ingest"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/registries"
@@ -54,7 +55,8 @@ func (r *Replicator) Await(ctx context.Context, id record.ImageID, credentials [
 		return nil
 	}
 	// If it does not fit here, another peer may take it, or room may be made.
-	for isNoRoom(err) {
+	// With too many downloads under way, the queued job tries again.
+	for isNoRoom(err) || errors.Is(err, fetch.ErrTooManyDownloads) {
 		select {
 		case <-time.After(awaitInterval):
 		case <-ctx.Done():

@@ -76,7 +76,7 @@ func TestAnImageThatDoesNotFitHereIsPrefetchedByAPeerWithRoom(t *testing.T) {
 		small := c.Add(nodetest.MaxSize(1 << 20))
 		large := c.Add()
 		image := c.Push("v1", testregistry.NewImage(testregistry.Spec{Layers: []int64{1 << 20}}))
-		_, _, err := small.Backend.Prefetch(t.Context(), nodetest.Tagged("v1"), oci.Credential{})
+		_, _, err := small.Backend.Prefetch(t.Context(), nodetest.Tagged("v1"), oci.Credential{}, false)
 		require.NoError(t, err)
 		assert.True(t, large.Stores(image))
 	})
@@ -102,7 +102,7 @@ func TestAPlatformThatUpstreamCannotSupplyKeepsNeitherTheOthersNorLaterTriesFrom
 		wrong := testregistry.NewBlob("", make([]byte, image.Blobs[0].Size))
 		wrong.Digest = image.Blobs[0].Digest
 		c.Push("v1", testregistry.ImageOf(image.Manifests, wrong)) // replaces the layer for linux/amd64
-		_, _, err := p.Backend.Prefetch(t.Context(), nodetest.Tagged("v1"), oci.Credential{})
+		_, _, err := p.Backend.Prefetch(t.Context(), nodetest.Tagged("v1"), oci.Credential{}, false)
 		require.ErrorContains(t, err, "linux/amd64")
 		assert.Equal(t, "linux/arm64", p.State(image).Own.Platforms)
 		awaitCondition(c, p, replication.Incomplete)

@@ -15,6 +15,15 @@ import (
 
 // Manifest resolves a tag or a digest. If upstream has named a manifest that then could not be read, its Item comes with the error.
 func (r *Resolver) Manifest(ctx context.Context, caller endpoint.Caller, name ref.Image) (Content, error) {
+	return r.manifest(ctx, caller, name, false)
+}
+
+// ManifestInBackground is Manifest for a caller that repeats its request by itself. See registries.Request.Background.
+func (r *Resolver) ManifestInBackground(ctx context.Context, caller endpoint.Caller, name ref.Image) (Content, error) {
+	return r.manifest(ctx, caller, name, true)
+}
+
+func (r *Resolver) manifest(ctx context.Context, caller endpoint.Caller, name ref.Image, background bool) (Content, error) {
 	repo := name.Repository
 	credentials := r.cfg.Registries.Credentials(repo, caller.Credential)
 	authoritative := r.cfg.Records.Refresh(ctx, metadata.QueryFor(name))
@@ -25,7 +34,7 @@ func (r *Resolver) Manifest(ctx context.Context, caller endpoint.Caller, name re
 	if !complete || !r.withinTTL(name, cached) {
 		c := &call[Content]{
 			resolver:      r,
-			request:       registries.Request{Repo: repo, Credentials: credentials, Optional: complete},
+			request:       registries.Request{Repo: repo, Credentials: credentials, Optional: complete, Background: background},
 			mirrorTimeout: caller.Patience,
 			query:         metadata.QueryFor(name),
 			hasFallback: func(result registries.Result) bool {
