@@ -23,8 +23,9 @@ build: ## Build the programs into bin/.
 demo: ## Watch real peers survive the loss of their registry and of a holder.
 	@go run ./e2e/demo
 
+# The race detector would otherwise sleep for a second after each package.
 test: ## Run the tests that need only Go; with the race detector if there is a C compiler.
-	$(if $(filter 1,$(RACE)),CGO_ENABLED=1 go test -race,go test) -vet=off -run '$(value RUN)' ./...
+	$(if $(filter 1,$(RACE)),CGO_ENABLED=1 GORACE=atexit_sleep_ms=0 go test -race,go test) -vet=off -run '$(value RUN)' ./...
 
 lint: $(LINT) ## Run go vet and golangci-lint.
 	go vet -tags e2e ./...
