@@ -122,7 +122,8 @@ func (c *Config) check() error {
 	case c.MirrorTimeout < 100*time.Millisecond:
 		return fmt.Errorf("--mirror-timeout %s is too short for a registry to answer; give a duration such as 5s", c.MirrorTimeout)
 	case c.Upstream.Retry < 0 || c.Upstream.Retry > pacing.GiveUpAfter:
-		return fmt.Errorf("--upstream-retry %s is past the %s after which a download gives up; give a duration such as 30s, or 0", c.Upstream.Retry, pacing.GiveUpAfter)
+		return fmt.Errorf("--upstream-retry %s is past the %s after which a download gives up; give a duration such as 30s, or 0",
+			c.Upstream.Retry, pacing.GiveUpAfter)
 	case c.MaxSize.Percent <= 0 && c.MaxSize.Bytes < minMaxSize:
 		return errors.New("--max-size is under 1MiB; give a size with a unit, such as 50GiB, or a share such as 10%")
 	case c.UpstreamBackgroundRate != 0 && c.UpstreamBackgroundRate < minBackgroundRate:

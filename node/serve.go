@@ -120,7 +120,8 @@ func listenStatus(ctx context.Context, address string) (net.Listener, error) {
 func listenLoopback(ctx context.Context, address string) ([]net.Listener, error) {
 	host, port, err := net.SplitHostPort(address)
 	if ip, ipErr := netip.ParseAddr(host); err != nil || host != "localhost" && (ipErr != nil || !ip.IsLoopback()) {
-		return nil, fmt.Errorf("--listen %q is not a loopback HOST:PORT, and the pull endpoint carries credentials in the clear; try localhost:7439", address)
+		return nil, fmt.Errorf("--listen %q is not a loopback HOST:PORT, and the pull endpoint carries credentials in the clear; try localhost:7439",
+			address)
 	}
 	hosts := []string{host}
 	if host == "localhost" {
@@ -134,7 +135,8 @@ func listenLoopback(ctx context.Context, address string) ([]net.Listener, error)
 		}
 		if err != nil {
 			closeAll(listeners)
-			return nil, fmt.Errorf("cannot listen on %s: %w; stop what uses it, such as the proxy of kube-image-keeper v1, or give another port with --listen", address, err)
+			return nil, fmt.Errorf("cannot listen on %s: %w; stop what uses it, such as the proxy of kube-image-keeper v1, or give another port with --listen",
+				address, err)
 		}
 		listeners = append(listeners, listener)
 		_, port, _ = net.SplitHostPort(listener.Addr().String())

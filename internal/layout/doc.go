@@ -1,3 +1,3 @@
-// Package layout has the tests that keep the repository's folders apart: who
+// Package layout has the tests that keep the repository's directories apart: who
 // may import whom, and which packages must stay free of I/O.
 package layout

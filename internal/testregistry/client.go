@@ -78,7 +78,8 @@ func (c *Client) Pull(ctx context.Context, reference string) (digest.Digest, err
 		if document.Manifests == nil {
 			return top, c.blobs(ctx, append(document.Layers, document.Config))
 		}
-		if next, err = c.choose(document.Manifests); err != nil {
+		next, err = c.choose(document.Manifests)
+		if err != nil {
 			return "", err
 		}
 	}
@@ -161,7 +162,8 @@ func (c *Client) Open(ctx context.Context, method, tail string, header http.Head
 	if refusal == nil || refusal.Status != http.StatusUnauthorized || refusal.Header.Get("Www-Authenticate") == "" {
 		return response, err
 	}
-	if authorization, err = c.answer(ctx, refusal.Header.Get("Www-Authenticate")); err != nil {
+	authorization, err = c.answer(ctx, refusal.Header.Get("Www-Authenticate"))
+	if err != nil {
 		return nil, err
 	}
 	c.mu.Lock()

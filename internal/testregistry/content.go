@@ -29,7 +29,8 @@ func (c *call) serveManifest(reference string) {
 	var manifest Blob
 	var found bool
 	c.view(func(repo *repository) {
-		if manifest, found = repo.manifests[cmp.Or(repo.tags[reference], digest.Digest(reference))]; found && isHead {
+		manifest, found = repo.manifests[cmp.Or(repo.tags[reference], digest.Digest(reference))]
+		if found && isHead {
 			c.counts.ManifestHeads++
 		} else if found {
 			c.counts.ManifestGets++
@@ -45,7 +46,8 @@ func (c *call) serveManifest(reference string) {
 		body = append(body, ' ')
 	}
 	if c.has(OversizedManifest) {
-		if body = append(body, bytes.Repeat([]byte{' '}, 4<<20)...); reference != named.String() {
+		body = append(body, bytes.Repeat([]byte{' '}, 4<<20)...)
+		if reference != named.String() {
 			named = digest.FromBytes(body)
 		}
 	}

@@ -9,7 +9,7 @@
 //	got, err := client.Pull(ctx, "v1") // got == image.Digest
 //
 // It shares no code with the product, so that one mistake cannot be on both sides.
-// A login is "user:password" throughout. All methods are safe for concurrent use.
+// A credential is "user:password" throughout. All methods are safe for concurrent use.
 package testregistry
 
 import (
@@ -72,7 +72,7 @@ type Options struct {
 type Counts struct {
 	Requests      int // of any kind, refused ones too
 	Tokens        int // issued
-	Anonymous     int // requests for content that passed the challenge without a login
+	Anonymous     int // requests for content that passed the challenge without a credential
 	ManifestHeads int // answered with 200
 	ManifestGets  int
 	BlobHeads     int
@@ -95,7 +95,7 @@ type Registry struct {
 	quirks  Quirk
 	rate    int64
 	fault   Fault
-	faultOf map[string]Fault // by login
+	faultOf map[string]Fault // by credential
 	changed chan struct{}    // closed when a fault changes
 	gates   map[digest.Digest]*Gate
 	cut     map[digest.Digest]bool
@@ -104,12 +104,12 @@ type Registry struct {
 }
 
 type repository struct {
-	tags      map[string]digest.Digest
-	manifests map[digest.Digest]Blob
-	blobs     map[digest.Digest]Blob
-	referrers map[digest.Digest]*Image // by their own digest
-	private   bool
-	logins    []string
+	tags        map[string]digest.Digest
+	manifests   map[digest.Digest]Blob
+	blobs       map[digest.Digest]Blob
+	referrers   map[digest.Digest]*Image // by their own digest
+	private     bool
+	credentials []string
 }
 
 // Start serves until Close.
@@ -117,7 +117,8 @@ func Start(options Options) (*Registry, error) {
 	listener := options.Listener
 	if listener == nil {
 		var err error
-		if listener, err = net.Listen("tcp", "127.0.0.1:0"); err != nil {
+		listener, err = net.Listen("tcp", "127.0.0.1:0")
+		if err != nil {
 			return nil, err
 		}
 	}
@@ -229,13 +230,13 @@ func (r *Registry) DeleteImage(repo string, image *Image) {
 	})
 }
 
-// Restrict makes a repository private to exactly these logins. One that is left
+// Restrict makes a repository private to exactly these credentials. One that is left
 // out is refused at once, whatever tokens it holds.
-func (r *Registry) Restrict(repo string, logins ...string) {
-	r.edit(repo, func(repo *repository) { repo.private, repo.logins = true, logins })
+func (r *Registry) Restrict(repo string, credentials ...string) {
+	r.edit(repo, func(repo *repository) { repo.private, repo.credentials = true, credentials })
 }
 
-// Publish undoes Restrict. A public repository accepts any login.
+// Publish undoes Restrict. A public repository accepts any credential.
 func (r *Registry) Publish(repo string) {
 	r.edit(repo, func(repo *repository) { repo.private = false })
 }
@@ -252,9 +253,9 @@ func (r *Registry) SetRate(bytesPerSecond int64) { r.locked(func() { r.rate = by
 // Fail sets the fault for everyone.
 func (r *Registry) Fail(fault Fault) { r.changeFault(func() { r.fault = fault }) }
 
-// FailFor sets the fault for one login, or with "" for anonymous callers.
-func (r *Registry) FailFor(login string, fault Fault) {
-	r.changeFault(func() { r.faultOf[login] = fault })
+// FailFor sets the fault for one credential, or with "" for anonymous callers.
+func (r *Registry) FailFor(credential string, fault Fault) {
+	r.changeFault(func() { r.faultOf[credential] = fault })
 }
 
 func (r *Registry) changeFault(change func()) {

@@ -22,9 +22,9 @@ const Signature = "signed-url-secret"
 var route = regexp.MustCompile(`^/(v2|storage)/(.+)/(manifests|blobs|tags|referrers)/([^/]+)$`)
 
 type token struct {
-	login  string
-	scopes []string
-	uses   int
+	credential string
+	scopes     []string
+	uses       int
 }
 
 // call is one request, with the registry's quirks as they were when it came.
@@ -35,7 +35,7 @@ type call struct {
 	has  func(Quirk) bool
 	repo string
 
-	login      string // empty when anonymous
+	credential string // empty when anonymous
 	identified bool   // else it has yet to be challenged
 	viaStorage bool
 }
@@ -81,7 +81,7 @@ func (r *Registry) serve(w http.ResponseWriter, req *http.Request) {
 func (c *call) identify() {
 	username, password, isBasic := c.req.BasicAuth()
 	if isBasic {
-		c.login = username + ":" + password
+		c.credential = username + ":" + password
 	}
 	if c.req.URL.Path == "/token" || c.viaStorage || c.has(Basic) {
 		c.identified = true
@@ -92,7 +92,7 @@ func (c *call) identify() {
 		return
 	}
 	held.uses++
-	c.login, c.identified = held.login, c.repo == "" || slices.Contains(held.scopes, c.scope())
+	c.credential, c.identified = held.credential, c.repo == "" || slices.Contains(held.scopes, c.scope())
 }
 
 func (c *call) scope() string { return "repository:" + c.repo + ":pull" }
@@ -100,8 +100,9 @@ func (c *call) scope() string { return "repository:" + c.repo + ":pull" }
 // currentFault also returns a channel that is closed when it may have changed.
 func (c *call) currentFault() (fault Fault, changed <-chan struct{}) {
 	c.locked(func() {
-		if fault, changed = c.fault, c.changed; c.identified && !c.viaStorage {
-			fault = cmp.Or(fault, c.faultOf[c.login])
+		fault, changed = c.fault, c.changed
+		if c.identified && !c.viaStorage {
+			fault = cmp.Or(fault, c.faultOf[c.credential])
 		}
 	})
 	return fault, changed
@@ -132,10 +133,10 @@ func (c *call) faulted() bool {
 	}
 }
 
-// issueToken judges no login; admit does. A refresh token is taken for a login.
+// issueToken judges no credential; admit does. A refresh token is taken for a credential.
 func (c *call) issueToken() {
 	if c.req.Method == http.MethodPost {
-		c.login = cmp.Or(c.req.PostFormValue("refresh_token"), c.req.PostFormValue("username")+":"+c.req.PostFormValue("password"))
+		c.credential = cmp.Or(c.req.PostFormValue("refresh_token"), c.req.PostFormValue("username")+":"+c.req.PostFormValue("password"))
 	}
 	_ = c.req.ParseForm() // without a scope the token is good for nothing
 	value, field := rand.Text(), "token"
@@ -143,7 +144,7 @@ func (c *call) issueToken() {
 		field = "access_token"
 	}
 	c.locked(func() {
-		c.tokens[value] = &token{login: c.login, scopes: strings.Fields(strings.Join(c.req.Form["scope"], " "))}
+		c.tokens[value] = &token{credential: c.credential, scopes: strings.Fields(strings.Join(c.req.Form["scope"], " "))}
 		c.counts.Tokens++
 	})
 	c.reply("application/json", fmt.Appendf(nil, `{%q: %q, "expires_in": 300}`, field, value))
@@ -151,14 +152,14 @@ func (c *call) issueToken() {
 
 func (c *call) admit() (admitted bool) {
 	c.locked(func() {
-		if c.identified && c.login == "" && c.repo != "" {
+		if c.identified && c.credential == "" && c.repo != "" {
 			c.counts.Anonymous++
 		}
 		repo := c.repos[c.repo]
-		admitted = c.identified && (repo == nil || !repo.private || slices.Contains(repo.logins, c.login))
+		admitted = c.identified && (repo == nil || !repo.private || slices.Contains(repo.credentials, c.credential))
 	})
 	// Clients that ping learn of Basic only there.
-	return admitted && (c.repo != "" || c.login != "" || !c.has(Basic))
+	return admitted && (c.repo != "" || c.credential != "" || !c.has(Basic))
 }
 
 func (c *call) challenge() {
@@ -202,7 +203,8 @@ func (c *call) redirected(quirk Quirk) bool {
 // view looks at the call's repository, if there is one, under the lock.
 func (c *call) view(look func(*repository)) (exists bool) {
 	c.locked(func() {
-		if exists = c.repos[c.repo] != nil; exists {
+		exists = c.repos[c.repo] != nil
+		if exists {
 			look(c.repos[c.repo])
 		}
 	})

@@ -135,7 +135,9 @@ func (m *Manager) cachedDerived(ctx context.Context, original *corev1.Secret) *c
 }
 
 // write makes the derived secret cover repositories, besides those that it covers already.
-func (m *Manager) write(ctx context.Context, original *corev1.Secret, config login.DockerConfig, needed []ref.Repository, dryRun bool) error {
+func (m *Manager) write(
+	ctx context.Context, original *corev1.Secret, config login.DockerConfig, needed []ref.Repository, dryRun bool,
+) error {
 	name := derivedName(original.Name)
 	endpoint := m.Settings.Get().Policy.Endpoint()
 	if cached := m.cachedDerived(ctx, original); cached != nil && !fill(cached, original, config, endpoint, needed) {

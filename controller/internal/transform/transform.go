@@ -25,7 +25,9 @@ const pageSize = 250
 
 // NewInformer returns an informer that lists page by page and strips each page at once.
 // An ordinary informer holds every object of its first list in full before it transforms any.
-func NewInformer(source cache.ListerWatcher, example runtime.Object, resync time.Duration, indexers cache.Indexers) cache.SharedIndexInformer {
+func NewInformer(
+	source cache.ListerWatcher, example runtime.Object, resync time.Duration, indexers cache.Indexers,
+) cache.SharedIndexInformer {
 	full := cache.ToListerWatcherWithContext(source)
 	paged := &cache.ListWatch{
 		WatchFuncWithContext: full.WatchWithContext,

@@ -64,7 +64,8 @@ type RuntimeImage struct {
 func (im *Importer) Import(ctx context.Context, running RuntimeImage) (complete bool, _ error) {
 	name := running.Name
 	if im.Open == nil {
-		return false, oci.Errorf(http.StatusNotFound, "UNSUPPORTED", "this peer does not read its runtime's content; give it --containerd-content")
+		return false, oci.Errorf(http.StatusNotFound, "UNSUPPORTED",
+			"this peer does not read its runtime's content; give it --containerd-content")
 	}
 	if err := im.Allows(name.Repository.Registry); err != nil {
 		return false, err

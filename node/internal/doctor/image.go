@@ -31,7 +31,8 @@ func (d *Doctor) image(ctx context.Context, image ref.Image, caller oci.Credenti
 	if !reached {
 		return found
 	}
-	resolved, response := send(ctx, d, repo, d.cfg.Registries.Credentials(repo, caller), func(ctx context.Context, credential oci.Credential) (upstream.Resolved, error) {
+	credentials := d.cfg.Registries.Credentials(repo, caller)
+	resolved, response := send(ctx, d, repo, credentials, func(ctx context.Context, credential oci.Credential) (upstream.Resolved, error) {
 		return d.cfg.Upstream.Resolve(ctx, repo, credential, image.Reference())
 	})
 	found = append(found, checkCredentials(image, response)...)
@@ -61,15 +62,21 @@ func (d *Doctor) image(ctx context.Context, image ref.Image, caller oci.Credenti
 		return io.ReadFull(body, make([]byte, 1))
 	})
 	if response.Err != nil {
-		found.add(api.StepLayer, api.ResultFailed, "Registries often serve layers from another host: let the node reach that one too.", "%v", response.Err)
+		found.add(api.StepLayer, api.ResultFailed, "Registries often serve layers from another host: let the node reach that one too.",
+			"%v", response.Err)
 	} else {
 		found.pass(api.StepLayer, "the first bytes of %s arrive", blob)
 	}
 	return found
 }
 
-func send[T any](ctx context.Context, d *Doctor, repo ref.Repository, credentials []registries.Credential, do func(context.Context, oci.Credential) (T, error)) (T, registries.Result) {
-	return registries.Do(ctx, d.cfg.Registries, registries.Request{Repo: repo, Credentials: credentials}, func(credential oci.Credential) (T, error) {
+// send gives each credential's try a timeout of its own.
+func send[T any](
+	ctx context.Context, d *Doctor, repo ref.Repository, credentials []registries.Credential,
+	do func(context.Context, oci.Credential) (T, error),
+) (T, registries.Result) {
+	request := registries.Request{Repo: repo, Credentials: credentials}
+	return registries.Do(ctx, d.cfg.Registries, request, func(credential oci.Credential) (T, error) {
 		ctx, cancel := context.WithTimeoutCause(ctx, stepTimeout, fmt.Errorf("no answer within %s", stepTimeout))
 		defer cancel()
 		return do(ctx, credential)
@@ -86,13 +93,16 @@ func checkCredentials(image ref.Image, response registries.Result) (found checks
 	for _, failure := range response.Failures {
 		switch status := oci.StatusOf(failure.Err); {
 		case errors.Is(failure.Err, registries.ErrOwnCredential):
-			found.add(api.StepLogin, result, "Check the credential helper or plugin, and what it needs to run.", "%s: %v", failure.Credential.Describe(), failure.Err)
+			found.add(api.StepLogin, result, "Check the credential helper or plugin, and what it needs to run.",
+				"%s: %v", failure.Credential.Describe(), failure.Err)
 		case status != http.StatusUnauthorized && status != http.StatusForbidden:
 			other = failure.Err
 		case failure.Credential.Anonymous():
-			found.add(api.StepLogin, result, "Check the name. For a private image, run this where 'docker login' was used, or set DOCKER_CONFIG.", "%v", failure.Err)
+			found.add(api.StepLogin, result, "Check the name. For a private image, run this where 'docker login' was used, or set DOCKER_CONFIG.",
+				"%v", failure.Err)
 		default:
-			found.add(api.StepLogin, result, "Renew that credential, or give it the right to read "+image.Repository.String()+".", "%s is refused: %v", failure.Credential.Describe(), failure.Err)
+			found.add(api.StepLogin, result, "Renew that credential, or give it the right to read "+image.Repository.String()+".",
+				"%s is refused: %v", failure.Credential.Describe(), failure.Err)
 		}
 	}
 	switch {
@@ -120,7 +130,9 @@ func manifestCure(err error) string {
 }
 
 // someBlob finds the last blob of a platform. It prefers the mesh's record, since registries count each manifest that is read.
-func (d *Doctor) someBlob(ctx context.Context, repo ref.Repository, credential oci.Credential, root upstream.Resolved, platform string) (digest.Digest, error) {
+func (d *Doctor) someBlob(
+	ctx context.Context, repo ref.Repository, credential oci.Credential, root upstream.Resolved, platform string,
+) (digest.Digest, error) {
 	d.cfg.Records.Refresh(ctx, metadata.Query{Repo: repo.String(), Digest: root.Digest})
 	if image := d.cfg.Records.Image(record.ImageID{Repo: repo.String(), Digest: root.Digest}); image != nil {
 		items, _ := image.Required(platform)
@@ -150,7 +162,9 @@ func (d *Doctor) someBlob(ctx context.Context, repo ref.Repository, credential o
 	return "", oci.Errorf(http.StatusUnprocessableEntity, "MANIFEST_INVALID", "it nests indexes more than %d deep", manifest.MaxDepth)
 }
 
-func (d *Doctor) readManifest(ctx context.Context, repo ref.Repository, credential oci.Credential, of digest.Digest) (manifest.Manifest, error) {
+func (d *Doctor) readManifest(
+	ctx context.Context, repo ref.Repository, credential oci.Credential, of digest.Digest,
+) (manifest.Manifest, error) {
 	body, err := d.cfg.Upstream.OpenManifest(ctx, repo, credential, of)
 	if err != nil {
 		return manifest.Manifest{}, err

@@ -40,7 +40,8 @@ func (d *Doctor) endpoint(ctx context.Context) (found checks) {
 		return found
 	}
 	if err := probeEndpoint(ctx, d.cfg.Endpoint); err != nil {
-		found.add(api.StepEndpoint, api.ResultFailed, "Check that localhost resolves to a loopback address, and that no firewall rule or hostPort takes that port.",
+		found.add(api.StepEndpoint, api.ResultFailed,
+			"Check that localhost resolves to a loopback address, and that no firewall rule or hostPort takes that port.",
 			"%s does not lead to this peer: %v", d.cfg.Endpoint, err)
 	} else {
 		found.pass(api.StepEndpoint, "%s answers", d.cfg.Endpoint)
@@ -75,17 +76,20 @@ func (d *Doctor) disk(ctx context.Context) (found checks) {
 	err = errors.Join(err, statErr)
 	switch {
 	case err != nil:
-		found.add(api.StepDisk, api.ResultFailed, "Check that the disk is not full, read-only or broken."+stillServes, "cannot write to %s: %v", dir, err)
+		found.add(api.StepDisk, api.ResultFailed, "Check that the disk is not full, read-only or broken."+stillServes,
+			"cannot write to %s: %v", dir, err)
 	case d.cfg.Quota.DiskLow():
 		found.add(api.StepDisk, api.ResultFailed, "Free space on it, or lower --min-free if no kubelet shares it."+stillServes,
 			"the disk of %s has %s free, and --min-free keeps %s", dir, size(disk.Free), size(d.cfg.MinFree))
 	case took > slowDisk:
-		found.add(api.StepDisk, api.ResultWarning, "Look for what else keeps the disk busy.", "writing %s to %s took %s", size(probeSize), dir, took.Round(time.Millisecond))
+		found.add(api.StepDisk, api.ResultWarning, "Look for what else keeps the disk busy.",
+			"writing %s to %s took %s", size(probeSize), dir, took.Round(time.Millisecond))
 	case d.cfg.Quota.Room() == 0:
 		found.add(api.StepDisk, api.ResultWarning, "Raise --max-size, add peers or want fewer replicas.",
 			"wanted replicas fill %s, which may use %s", dir, size(d.cfg.Quota.Limit()))
 	default:
-		found.pass(api.StepDisk, "%s is writable and uses %s of %s; its disk has %s free", dir, size(d.cfg.Used()), size(d.cfg.Quota.Limit()), size(disk.Free))
+		found.pass(api.StepDisk, "%s is writable and uses %s of %s; its disk has %s free",
+			dir, size(d.cfg.Used()), size(d.cfg.Quota.Limit()), size(disk.Free))
 	}
 	return found
 }

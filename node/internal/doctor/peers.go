@@ -106,7 +106,8 @@ func checkPorts(results []probed, others int) (found checks) {
 		if len(unreachable) == len(results) {
 			result = api.ResultFailed
 		}
-		found.add(api.StepPorts, result, "If those peers run, open the mesh's ports between the nodes.", "no port answers on %s", firstFew(unreachable))
+		found.add(api.StepPorts, result, "If those peers run, open the mesh's ports between the nodes.",
+			"no port answers on %s", firstFew(unreachable))
 	}
 	if open > 0 {
 		message := fmt.Sprintf("all open, both ways, with %d of %d other peers", open, others)
@@ -139,7 +140,8 @@ func checkClocks(results []probed) (found checks) {
 	case len(off) == 0:
 		found.pass(api.StepClock, "within %s of the other peers", noticeableSkew)
 	case len(off) == len(results) && len(off) > 1:
-		found.add(api.StepClock, result, "Synchronise this node's clock, with NTP for instance.", "all others differ from this peer: %s", firstFew(off))
+		found.add(api.StepClock, result, "Synchronise this node's clock, with NTP for instance.",
+			"all others differ from this peer: %s", firstFew(off))
 	default:
 		found.add(api.StepClock, result, "Synchronise the nodes' clocks, with NTP for instance.", "%s", firstFew(off))
 	}

@@ -69,7 +69,8 @@ func checkRoute(route upstream.Way, failure api.Result, now time.Time) (found ch
 	}
 	switch {
 	case route.Stage == upstream.AtProxy:
-		found.add(api.StepProxy, failure, "Check the address and credential in HTTPS_PROXY and HTTP_PROXY, and that the proxy allows this host; or list the host in NO_PROXY.",
+		found.add(api.StepProxy, failure,
+			"Check the address and credential in HTTPS_PROXY and HTTP_PROXY, and that the proxy allows this host; or list the host in NO_PROXY.",
 			"%s does not lead to %s: %v", route.Proxy, host, route.Err)
 		return found
 	case route.Proxy == "":
@@ -79,9 +80,11 @@ func checkRoute(route upstream.Way, failure api.Result, now time.Time) (found ch
 	}
 	switch route.Stage {
 	case upstream.AtName:
-		found.add(api.StepRegistry, failure, "Check the name, and the node's DNS. Behind a proxy, set HTTPS_PROXY for the peer.", "%s has no address: %v", host, route.Err)
+		found.add(api.StepRegistry, failure, "Check the name, and the node's DNS. Behind a proxy, set HTTPS_PROXY for the peer.",
+			"%s has no address: %v", host, route.Err)
 	case upstream.AtConnection:
-		found.add(api.StepRegistry, failure, "Check that it runs and that the node may reach it. Behind a proxy, set HTTPS_PROXY for the peer.", "%s does not answer: %v", host, route.Err)
+		found.add(api.StepRegistry, failure, "Check that it runs and that the node may reach it. Behind a proxy, set HTTPS_PROXY for the peer.",
+			"%s does not answer: %v", host, route.Err)
 	default:
 		if route.Stage == upstream.Answered && route.Err != nil {
 			found.add(api.StepRegistry, failure, "Check the name, and whether a proxy or a login page stands between the node and the registry.",
@@ -92,7 +95,8 @@ func checkRoute(route upstream.Way, failure api.Result, now time.Time) (found ch
 		found = append(found, checkCertificate(host, route, failure, now)...)
 	}
 	if skew := route.Date.Sub(now); !route.Date.IsZero() && skew.Abs() > harmfulSkew {
-		found.add(api.StepClock, api.ResultWarning, "Check this node's clock: tokens and certificates are judged by it.", "%s is %s", host, describeSkew(skew))
+		found.add(api.StepClock, api.ResultWarning, "Check this node's clock: tokens and certificates are judged by it.",
+			"%s is %s", host, describeSkew(skew))
 	}
 	return found
 }
@@ -100,7 +104,8 @@ func checkRoute(route upstream.Way, failure api.Result, now time.Time) (found ch
 func checkCertificate(host string, route upstream.Way, failure api.Result, now time.Time) (found checks) {
 	switch certificate := route.Certificate; {
 	case route.Err != nil && certificate != nil:
-		found.add(api.StepCA, failure, certificateCure(route.Err), "the certificate of %s, from %.200q, is refused: %v", host, certificate.Issuer, route.Err)
+		found.add(api.StepCA, failure, certificateCure(route.Err),
+			"the certificate of %s, from %.200q, is refused: %v", host, certificate.Issuer, route.Err)
 	case route.Err != nil:
 		found.add(api.StepCA, failure, certificateCure(route.Err), "no TLS with %s: %v", host, route.Err)
 	case certificate == nil:
@@ -108,7 +113,8 @@ func checkCertificate(host string, route upstream.Way, failure api.Result, now t
 	case route.Unverified:
 		found.skip(api.StepCA, "%s is an --insecure-registry, so its certificate is not checked", host)
 	case certificate.NotAfter.Sub(now) < expiresSoon:
-		found.add(api.StepCA, api.ResultWarning, "Have it renewed.", "the certificate of %s expires %s", host, humanize.RelTime(certificate.NotAfter, now, "ago", "from now"))
+		found.add(api.StepCA, api.ResultWarning, "Have it renewed.",
+			"the certificate of %s expires %s", host, humanize.RelTime(certificate.NotAfter, now, "ago", "from now"))
 	default:
 		found.pass(api.StepCA, "the certificate of %s, from %.200q, is trusted", host, certificate.Issuer)
 	}

@@ -79,7 +79,8 @@ func (c *Collector) Allocate(ctx context.Context, a Allocation) (*store.Writer, 
 		writer, err = create()
 	}
 	if errors.Is(err, store.ErrNoRoom) {
-		err = fmt.Errorf("%w for %s, with %s of %s in use", store.ErrNoRoom, bytesText(a.Item.Size), bytesText(blobs.Used()), bytesText(c.Limit()))
+		err = fmt.Errorf("%w for %s, with %s of %s in use",
+			store.ErrNoRoom, bytesText(a.Item.Size), bytesText(blobs.Used()), bytesText(c.Limit()))
 	}
 	return writer, err
 }

@@ -45,7 +45,8 @@ type (
 )
 
 func (r *Reporter) handleImages(_ context.Context, _ mesh.Member, request imagesRequest) (imagesPage, error) {
-	images := slices.DeleteFunc(r.cfg.Records.All(record.KindImage), func(e record.Entry) bool { return e.ImageID().Compare(request.After) <= 0 })
+	alreadySent := func(e record.Entry) bool { return e.ImageID().Compare(request.After) <= 0 }
+	images := slices.DeleteFunc(r.cfg.Records.All(record.KindImage), alreadySent)
 	slices.SortFunc(images, func(a, b record.Entry) int { return a.ImageID().Compare(b.ImageID()) })
 	heads := map[record.ImageID][]tagHead{}
 	for _, e := range r.cfg.Records.All(record.KindTag) {

@@ -113,7 +113,8 @@ func (r *Reporter) addPeerProblems(found *problems) {
 	self := view.Member(r.cfg.Mesh.Name())
 	ports := fmt.Sprintf("TCP and UDP %d and TCP %d to %d", self.Address.Port(), self.Address.Port()+1, self.BlobAddress.Port())
 	found.addFor(api.CodePeerUnreachable, "gossip arrives, but calls on "+ports+" fail to", names[mesh.Suspect])
-	found.addFor(api.CodePeerIncompatible, "running a release that shares no version of the peer protocol with this one", names[mesh.Incompatible])
+	found.addFor(api.CodePeerIncompatible,
+		"running a release that shares no version of the peer protocol with this one", names[mesh.Incompatible])
 	found.addFor(api.CodePeerDown, "vanished", names[mesh.Dead])
 	alone := len(view.Live) == 1 && r.cfg.ExpectsPeers
 	if alone && time.Since(r.started) > networkGrace {

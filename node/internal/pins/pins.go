@@ -114,7 +114,8 @@ func (s *Service) Change(ctx context.Context, request api.PinChange) (api.PinSet
 }
 
 func errNoQuorum() error {
-	return statusport.Errorf(http.StatusServiceUnavailable, "most of the peers that keep the pins do not answer; try again, or through another peer")
+	return statusport.Errorf(http.StatusServiceUnavailable,
+		"most of the peers that keep the pins do not answer; try again, or through another peer")
 }
 
 func (s *Service) submit(ctx context.Context, c change) (api.PinSet, error) {

@@ -12,7 +12,7 @@ import (
 // They are stored, merged and passed on without being understood, and no hash covers them.
 //
 // Only the top level of an Image, Tag, Grants, List or PinSet keeps unknown fields. The values nested
-// in them, such as claims and items, are too many to decode one by one and so cannot gain fields.
+// in them, such as replica statuses and items, are too many to decode one by one and so cannot gain fields.
 // To say more about them, add a top-level list that refers to them by peer or by digest.
 type unknownFields map[int64]cbor.RawMessage
 

@@ -126,7 +126,9 @@ func unreachable(err error) bool {
 }
 
 // reconcileAll writes the wanted copies and deletes the others. It returns their statuses, and the resource version that it read.
-func reconcileAll(ctx context.Context, cluster client.Client, target Target, wanted []link.Assignment) ([]v1alpha1.CopyStatus, string, error) {
+func reconcileAll(
+	ctx context.Context, cluster client.Client, target Target, wanted []link.Assignment,
+) ([]v1alpha1.CopyStatus, string, error) {
 	var statuses []v1alpha1.CopyStatus
 	var list v1alpha1.ImageSetList
 	if err := withTimeout(ctx, func(ctx context.Context) error { return cluster.List(ctx, &list) }); err != nil {
@@ -211,7 +213,8 @@ func reconcileCopy(
 	return refused("%v", err)
 }
 
-// matches compares the specs as JSON. A semantic comparison would equate absent tolerations, which tolerate every taint, with an empty list.
+// matches compares the specs as JSON. A semantic comparison would equate absent tolerations, which tolerate every taint,
+// with an empty list.
 func matches(set *v1alpha1.ImageSet, assignment link.Assignment) bool {
 	is, _ := json.Marshal(set.Spec) // both came from JSON
 	should, _ := json.Marshal(assignment.Spec)

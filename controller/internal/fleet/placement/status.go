@@ -97,7 +97,8 @@ func (r *Rule) clusterStatus(cluster *Cluster, before v1alpha1.ClusterStatus) v1
 	return status
 }
 
-// readiness returns the Ready condition. Its message names a cluster that has a problem, else a silent one, else the first that is not ready.
+// readiness returns the Ready condition. Its message names a cluster that has a problem, else a silent one, else the first
+// that is not ready.
 func readiness(waiting []v1alpha1.ClusterStatus, all int) metav1.Condition {
 	if len(waiting) == 0 {
 		return success(v1alpha1.ConditionReady, fmt.Sprintf("Every image is ready in every chosen cluster (%d).", all))
