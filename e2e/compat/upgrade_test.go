@@ -6,6 +6,7 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"net/http"
 	"slices"
 	"strconv"
 	"sync/atomic"
@@ -144,5 +145,36 @@ func TestCompatHandover(t *testing.T) {
 
 		s.upstream.Fail(testregistry.Down)
 		s.checkStored(peer, images)
+	})
+}
+
+// A runtime keeps its token when the peer is replaced, and signature checks need the recorded lists in an outage.
+func TestCompatTokenAndLists(t *testing.T) {
+	version.EachDirection(t, func(t *testing.T, from, to version.Version) {
+		s := newScene(t, []version.Version{from})
+		require.NoError(t, s.Start(t.Context()))
+		peer := s.Peers[0]
+		image := s.pushPrivate("private")
+		client := peer.Client(s.upstream.Address(), image.Repository)
+		client.Login = credential
+		require.NoError(t, client.Expect(t.Context(), image.Tag, image.Digest))
+		readLists := func() (bodies []string) {
+			for _, path := range []string{"tags/list", "referrers/" + image.Digest.String()} {
+				response, err := client.Open(t.Context(), http.MethodGet, path, nil)
+				require.NoError(t, err)
+				body, err := io.ReadAll(response.Body)
+				response.Body.Close()
+				require.NoError(t, err)
+				bodies = append(bodies, string(body))
+			}
+			return bodies
+		}
+		before := readLists()
+
+		s.upstream.Fail(testregistry.Down)
+		s.restart(peer, to)
+		// Without the credential, only the token that the client already has gives access.
+		client.Login = ""
+		assert.Equal(t, before, readLists())
 	})
 }
