@@ -23,8 +23,9 @@ import (
 const (
 	// Registry is the address of a Cluster's upstream.
 	Registry = "registry.example:5000"
-	// Path is the name upstream of the repository that Push and Pull use, and Repo is its full name.
+	// Path is the name upstream of the repository that Push and Pull use.
 	Path = "team/app"
+	// Repo is the full name of that repository.
 	Repo = Registry + "/" + Path
 	// Platform is that of every peer, unless its Options say otherwise.
 	Platform = "linux/amd64"
