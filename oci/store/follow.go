@@ -2,7 +2,6 @@ package store
 
 import (
 	"context"
-	"fmt"
 	"io"
 )
 
@@ -24,7 +23,7 @@ func (w *Writer) Follow() (Reader, error) {
 	if ended {
 		return nil, ErrAborted
 	}
-	w.store.Hold(w.digest) // until Close
+	w.sparse.store.Hold(w.sparse.digest) // until Close
 	return &follower{writer: w}, nil
 }
 
@@ -38,18 +37,18 @@ func (w *Writer) Available() int64 {
 func (w *Writer) availableLocked() int64 {
 	switch {
 	case w.verified:
-		return w.size
-	case w.size <= ChunkSize:
+		return w.sparse.size
+	case w.sparse.size <= ChunkSize:
 		// A small blob is withheld until it is verified. That adds little delay, and lets a bad source be replaced
 		// before a follower has read from it.
 		return 0
 	default:
-		return min(w.written, w.size-1)
+		return min(w.written, w.sparse.size-1)
 	}
 }
 
-func (f *follower) Size() int64   { return f.writer.size }
-func (f *follower) Label() string { return f.writer.label }
+func (f *follower) Size() int64   { return f.writer.sparse.size }
+func (f *follower) Label() string { return f.writer.sparse.label }
 
 func (f *follower) Next(ctx context.Context, offset int64) ([]byte, error) {
 	w := f.writer
@@ -64,7 +63,7 @@ func (f *follower) Next(ctx context.Context, offset int64) ([]byte, error) {
 		}
 		w.mu.Lock()
 	}
-	if w.failure != nil || offset >= w.size {
+	if w.failure != nil || offset >= w.sparse.size {
 		defer w.mu.Unlock()
 		if w.failure != nil {
 			return nil, w.failure
@@ -72,22 +71,20 @@ func (f *follower) Next(ctx context.Context, offset int64) ([]byte, error) {
 		return nil, io.EOF
 	}
 	if f.buffer == nil {
-		f.buffer = w.store.takeChunk()
+		f.buffer = w.sparse.store.takeChunk()
 	}
 	index := offset / ChunkSize
 	from := offset % ChunkSize
 	to := min(ChunkSize, w.availableLocked()-index*ChunkSize)
-	if index == int64(len(w.chunks)) {
+	if index == w.chunks {
 		defer w.mu.Unlock()
 		copy(f.buffer[from:], w.tail[from:to]) // at the same position, so that Replay finds the start of the chunk before it
 		return f.buffer[from:to], nil
 	}
-	want := w.chunks[index]
 	w.mu.Unlock()
-	data, err := readCheckedChunk(w.file, f.buffer, index, w.size, want)
+	data, err := w.sparse.ReadChunk(index, f.buffer[:])
 	if err != nil {
-		// The same checksum fails again when the committed blob is next read, and that removes the blob.
-		return nil, fmt.Errorf("%s: %w: %w", w.digest, ErrDamaged, err)
+		return nil, err
 	}
 	return data[from:to], nil
 }
@@ -95,9 +92,9 @@ func (f *follower) Next(ctx context.Context, offset int64) ([]byte, error) {
 func (f *follower) Close() {
 	w := f.writer
 	if f.buffer != nil {
-		w.store.chunks.Put(f.buffer)
+		w.sparse.store.chunks.Put(f.buffer)
 		f.buffer = nil
 	}
-	w.store.doneReading(w.digest)
+	w.sparse.store.doneReading(w.sparse.digest)
 	w.release()
 }

@@ -31,8 +31,9 @@ func (s *Store) partialPath(name string) string { return filepath.Join(s.dir, "p
 
 func (s *Store) indexPartials() error {
 	return indexDirectory(s.partialPath(""), func(info fs.FileInfo) bool {
-		s.partials[info.Name()] = &partial{footprint: Footprint(info.Size()), lastWritten: info.ModTime()}
-		s.used += Footprint(info.Size())
+		footprint := Footprint(sizeWithoutHoles(info))
+		s.partials[info.Name()] = &partial{footprint: footprint, lastWritten: info.ModTime()}
+		s.used += footprint
 		return true
 	})
 }
@@ -58,7 +59,7 @@ func (s *Store) reserve(name string, size, limit int64) (*partial, error) {
 	return s.partials[name], nil
 }
 
-// suspend ends the writing of a partial and keeps its first bytes for a later resume.
+// suspend ends the writing of a partial and keeps that many bytes for a later resume.
 // If it keeps none, unlink deletes the files.
 func (s *Store) suspend(name string, kept int64) (unlink func()) {
 	s.mu.Lock()

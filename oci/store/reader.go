@@ -91,7 +91,7 @@ func (r *blobReader) rebuildSums() error {
 	r.sums = sums{size: r.entry.size, label: r.sums.label, complete: true}
 	verifier := r.digest.Verifier()
 	for index := range chunkCount(r.entry.size) {
-		data, err := readChunk(r.file, r.chunk(), index, r.entry.size)
+		data, err := readChunk(r.file, r.chunk()[:], index, r.entry.size)
 		if err != nil {
 			return err
 		}
@@ -118,8 +118,8 @@ func (s *Store) takeChunk() *chunk {
 	return buffer
 }
 
-func readChunk(file *os.File, into *chunk, index, size int64) ([]byte, error) {
-	data := into[:min(ChunkSize, size-index*ChunkSize)]
+func readChunk(file *os.File, into []byte, index, size int64) ([]byte, error) {
+	data := into[:chunkLength(index, size)]
 	if _, err := file.ReadAt(data, index*ChunkSize); err != nil {
 		// The error is not wrapped, so that a short file's io.EOF is not mistaken for the end of the blob.
 		return nil, fmt.Errorf("reading chunk %d: %s", index, err.Error())
@@ -127,7 +127,7 @@ func readChunk(file *os.File, into *chunk, index, size int64) ([]byte, error) {
 	return data, nil
 }
 
-func readCheckedChunk(file *os.File, into *chunk, index, size int64, want uint32) ([]byte, error) {
+func readCheckedChunk(file *os.File, into []byte, index, size int64, want uint32) ([]byte, error) {
 	data, err := readChunk(file, into, index, size)
 	if err == nil && checksum(data) != want {
 		return nil, fmt.Errorf("chunk %d fails its checksum", index)
@@ -143,7 +143,7 @@ func (r *blobReader) Next(_ context.Context, offset int64) ([]byte, error) {
 		return nil, io.EOF
 	}
 	index := offset / ChunkSize
-	data, err := readCheckedChunk(r.file, r.chunk(), index, r.entry.size, r.sums.chunks[index])
+	data, err := readCheckedChunk(r.file, r.chunk()[:], index, r.entry.size, r.sums.chunks[index])
 	if err != nil {
 		return nil, r.store.drop(r.digest, r.entry, err)
 	}

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"io"
 	"os"
+	"slices"
 )
 
 // Replay writes the bytes that a Reader has already returned, from the first up to end. It works after the Reader has
@@ -14,13 +15,13 @@ func Replay(r Reader, to io.Writer, end int64) error {
 	case *blobReader:
 		return r.store.replayChunks(r.file, r.entry.size, r.sums.chunks, to, end)
 	case *follower:
-		w := r.writer
-		w.mu.Lock()
-		chunks := w.chunks
-		w.mu.Unlock()
+		p := r.writer.sparse
+		p.mu.Lock()
+		chunks := slices.Clone(p.sums)
+		p.mu.Unlock()
 		// The last, unfinished chunk may never have reached the disk.
 		rest := end % ChunkSize
-		if err := w.store.replayChunks(w.file, w.size, chunks, to, end-rest); err != nil || rest == 0 {
+		if err := p.store.replayChunks(p.file, p.size, chunks, to, end-rest); err != nil || rest == 0 {
 			return err
 		}
 		_, err := to.Write(r.buffer[:rest])
@@ -34,7 +35,7 @@ func (s *Store) replayChunks(file *os.File, size int64, checksums []uint32, to i
 	buffer := s.takeChunk()
 	defer s.chunks.Put(buffer)
 	for index := range chunkCount(end) {
-		data, err := readCheckedChunk(file, buffer, index, size, checksums[index])
+		data, err := readCheckedChunk(file, buffer[:], index, size, checksums[index])
 		if err != nil {
 			return err
 		}

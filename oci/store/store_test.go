@@ -164,7 +164,7 @@ func TestAKillAtAnyMomentResumesWithGoodBytes(t *testing.T) {
 		w := begin(t, s, data, random.IntN(len(data)+1))
 		require.NoError(t, os.CopyFS(after, os.DirFS(dir)))
 		w.Discard()
-		path := filepath.Join(after, "partial", w.name) + []string{"", sumsSuffix}[random.IntN(2)]
+		path := filepath.Join(after, "partial", w.sparse.name) + []string{"", sumsSuffix}[random.IntN(2)]
 		info, err := os.Stat(path)
 		require.NoError(t, err)
 		if at := random.IntN(int(info.Size()) + 1); random.IntN(2) == 0 && at < int(info.Size()) {

@@ -19,16 +19,21 @@ const maxLabelSize = 1024
 
 const sumsMagic = "kuiksum1"
 
+// noChecksum stands for a chunk that has not been written. A chunk whose checksum happens to be this is not resumed.
+const noChecksum = 0
+
 type chunk [ChunkSize]byte
 
 func chunkCount(size int64) int64 { return (size + ChunkSize - 1) / ChunkSize }
+
+func chunkLength(index, size int64) int64 { return min(ChunkSize, size-index*ChunkSize) }
 
 func checksum(data []byte) uint32 { return crc32.Checksum(data, crc32.MakeTable(crc32.Castagnoli)) }
 
 // sums is the content of a blob's checksum file. All numbers are big-endian:
 //
 //	magic, size (8), label length (2), label, CRC of the digest and all that (4)
-//	the CRC-32C of each chunk (4 each)
+//	the CRC-32C of each chunk (4 each), or noChecksum
 //	once the blob is complete, the CRC of those (4)
 type sums struct {
 	size     int64

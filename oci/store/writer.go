@@ -5,8 +5,6 @@ import (
 	"fmt"
 	"hash"
 	"io"
-	"os"
-	"path/filepath"
 	"sync"
 	"time"
 
@@ -14,106 +12,59 @@ import (
 )
 
 const (
-	maxBlobSize = 1 << 40
 	// Followers are woken after wakeBytes new bytes, or after wakeDelay if there are fewer. Waking them for each TLS
 	// record would cost more than the copying.
 	wakeBytes = 64 << 10
 	wakeDelay = 10 * time.Millisecond
-	// sumsBatch is how many checksums are saved at a time, and so how many chunks a resumed download may have to fetch
-	// again after a crash.
-	sumsBatch = 4
 )
 
-// Writer receives one blob. One goroutine writes; any may call Offset and Follow.
+// Writer receives one blob in order. One goroutine writes; any may call Offset and Follow.
 type Writer struct {
-	store    *Store
-	name     string
-	reserved *partial
-	digest   digest.Digest
-	size     int64
-	label    string
-	file     *os.File
-	sumsFile *os.File
+	sparse   *Sparse
 	hash     hash.Hash
-	saved    int // the number of checksums that are in sumsFile
 	wakeSoon *time.Timer
 
 	mu       sync.Mutex
-	chunks   []uint32 // the checksums of the chunks that are in file
-	tail     *chunk   // the bytes after those
+	chunks   int64  // the number of leading chunks that are in sparse
+	tail     *chunk // the bytes after those
 	written  int64
 	woken    int64 // written, when followers were last woken
 	wake     chan struct{}
 	verified bool
 	failure  error
-	users    int // the writer and its followers; the last closes file
+	users    int // the writer and its followers; the last closes sparse
 }
 
 // Create starts a blob, or resumes what an earlier Writer of the same scope has written of it. label is stored with the
 // blob. The error wraps ErrNoRoom if Used would exceed limit.
 func (s *Store) Create(scope string, d digest.Digest, size int64, label string, limit int64) (*Writer, error) {
-	if err := d.Validate(); err != nil {
-		return nil, fmt.Errorf("digest %q: %w", d, err)
-	}
-	if size < 0 || size > maxBlobSize || len(label) > maxLabelSize {
-		return nil, fmt.Errorf("%w for a blob of %d bytes", ErrNoRoom, size)
-	}
-	w := &Writer{
-		store: s, name: partialName(scope, d), digest: d, size: size, label: label,
-		hash: d.Algorithm().Hash(), wake: make(chan struct{}), users: 1,
-	}
-	var err error
-	w.reserved, err = s.reserve(w.name, size, limit)
+	p, err := s.CreateSparse(scope, d, size, label, limit)
 	if err != nil {
 		return nil, err
 	}
-	w.tail = s.takeChunk()
-	w.wakeSoon = time.AfterFunc(time.Hour, w.wakeFollowers)
-	if err := w.resume(); err != nil {
-		w.end(err, 0)
-		return nil, fmt.Errorf("%w: %w", ErrDisk, err)
-	}
-	return w, nil
+	return p.Writer()
 }
 
-// resume keeps the leading chunks that still match their checksums.
-func (w *Writer) resume() (err error) {
-	path := w.store.partialPath(w.name)
-	w.file, err = os.OpenFile(path, os.O_RDWR|os.O_CREATE, 0o600)
-	if err != nil {
-		// A directory may have been deleted, or something else may be at the file's path.
-		_ = os.RemoveAll(path) // the second OpenFile reports what is still wrong
-		_ = os.RemoveAll(path + sumsSuffix)
-		if err := w.store.makeDirectories(); err != nil {
-			return err
-		}
-		w.file, err = os.OpenFile(path, os.O_RDWR|os.O_CREATE, 0o600)
-		if err != nil {
-			return err
-		}
+// Writer returns a Writer that continues after the leading chunks that still match their checksums.
+// The Writer ends and closes the Sparse.
+func (p *Sparse) Writer() (*Writer, error) {
+	if p.ended {
+		return nil, ErrAborted
 	}
-	old, _ := readSums(path, w.digest, w.size) // none, if they are unreadable
-	for index, want := range old.chunks {
-		data, err := readCheckedChunk(w.file, w.tail, int64(index), w.size, want)
-		if err != nil || w.written+int64(len(data)) == w.size {
+	p.releaseHold() // each follower takes its own
+	w := &Writer{sparse: p, hash: p.digest.Algorithm().Hash(), tail: p.store.takeChunk(), wake: make(chan struct{}), users: 1}
+	for w.chunks < chunkCount(p.size)-1 {
+		data, err := p.ReadChunk(w.chunks, w.tail[:])
+		if err != nil {
 			break
 		}
 		_, _ = w.hash.Write(data) // hashes never fail
-		w.chunks = append(w.chunks, want)
-		w.written += ChunkSize
+		w.chunks++
 	}
+	w.written = w.chunks * ChunkSize
 	w.woken = w.written
-	w.saved = len(w.chunks)
-	w.reserved.onDisk.Store(w.written)
-	if err := w.file.Truncate(w.written); err != nil {
-		return err
-	}
-	w.sumsFile, err = os.OpenFile(path+sumsSuffix, os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
-	if err != nil {
-		return err
-	}
-	_, err = w.sumsFile.Write(sums{size: w.size, label: w.label, chunks: w.chunks}.encode(w.digest))
-	return err
+	w.wakeSoon = time.AfterFunc(time.Hour, w.wakeFollowers)
+	return w, nil
 }
 
 // Offset is the number of bytes received so far.
@@ -127,20 +78,20 @@ func (w *Writer) Offset() int64 {
 // wraps io.ErrUnexpectedEOF, and Fill may be called again with another source.
 // A fault of our own disk wraps ErrDisk.
 func (w *Writer) Fill(source io.Reader) error {
-	for w.written < w.size {
+	for w.written < w.sparse.size {
 		start := w.written % ChunkSize
 		// Followers read only below written, so this needs no lock.
-		n, err := source.Read(w.tail[start:min(ChunkSize, start+w.size-w.written)])
+		n, err := source.Read(w.tail[start:min(ChunkSize, start+w.sparse.size-w.written)])
 		if n > 0 {
 			if err := w.received(start + int64(n)); err != nil {
-				return fmt.Errorf("%w: %w", ErrDisk, err)
+				return err
 			}
 		}
-		if err != nil && w.written < w.size {
+		if err != nil && w.written < w.sparse.size {
 			if errors.Is(err, io.EOF) {
 				err = io.ErrUnexpectedEOF
 			}
-			return fmt.Errorf("ended after %d of %d bytes: %w", w.written, w.size, err)
+			return fmt.Errorf("ended after %d of %d bytes: %w", w.written, w.sparse.size, err)
 		}
 	}
 	return nil
@@ -148,21 +99,18 @@ func (w *Writer) Fill(source io.Reader) error {
 
 // received records that the tail has grown to length, writes it to the file if it is full, and wakes followers.
 func (w *Writer) received(length int64) error {
-	start := int64(len(w.chunks)) * ChunkSize
-	full := length == ChunkSize || start+length == w.size
-	var sum uint32
+	start := w.chunks * ChunkSize
+	full := length == ChunkSize || start+length == w.sparse.size
 	if full {
-		if _, err := w.file.WriteAt(w.tail[:length], start); err != nil {
+		if err := w.sparse.WriteChunk(w.chunks, w.tail[:length]); err != nil {
 			return err
 		}
-		sum = checksum(w.tail[:length])
-		w.reserved.onDisk.Store(start + length)
 	}
 	w.mu.Lock()
 	wasCaughtUp := w.woken == w.written
 	w.written = start + length
 	if full {
-		w.chunks = append(w.chunks, sum)
+		w.chunks++
 	}
 	if w.written-w.woken >= wakeBytes {
 		w.wakeLocked()
@@ -170,20 +118,10 @@ func (w *Writer) received(length int64) error {
 		w.wakeSoon.Reset(wakeDelay)
 	}
 	w.mu.Unlock()
-	if !full {
-		return nil
-	}
-	_, _ = w.hash.Write(w.tail[:length]) // hashes never fail
-	if len(w.chunks)-w.saved >= sumsBatch {
-		return w.saveSums()
+	if full {
+		_, _ = w.hash.Write(w.tail[:length]) // hashes never fail
 	}
 	return nil
-}
-
-func (w *Writer) saveSums() error {
-	_, err := w.sumsFile.Write(encodeChunks(w.chunks[w.saved:]))
-	w.saved = len(w.chunks)
-	return err
 }
 
 func (w *Writer) wakeFollowers() {
@@ -203,91 +141,41 @@ func (w *Writer) wakeLocked() {
 // Commit checks the digest, lets followers finish, and makes the blob durable and
 // visible. It ends the Writer. On ErrMismatch nothing is kept and followers fail.
 func (w *Writer) Commit() error {
-	if got := digest.NewDigest(w.digest.Algorithm(), w.hash); w.written != w.size || got != w.digest {
-		err := fmt.Errorf("%w: asked for %s and got %s", ErrMismatch, w.digest, got)
-		w.end(err, 0)
+	got := digest.NewDigest(w.sparse.digest.Algorithm(), w.hash)
+	if err := w.sparse.verify(got); err != nil {
+		w.sparse.Discard()
+		w.end(err)
 		return err
 	}
 	w.mu.Lock()
 	w.verified = true
 	w.wakeLocked()
 	w.mu.Unlock()
-	err := w.publish()
-	w.end(nil, 0)
-	if err != nil {
-		return fmt.Errorf("%w: %w", ErrDisk, err)
-	}
-	return nil
-}
-
-func (w *Writer) publish() error {
-	// The checksums are not synced, because Open can rebuild them.
-	complete := sums{size: w.size, label: w.label, chunks: w.chunks, complete: true}
-	if _, err := w.sumsFile.WriteAt(complete.encode(w.digest), 0); err != nil {
-		return err
-	}
-	if err := w.file.Sync(); err != nil {
-		return err
-	}
-	to := w.store.path(w.digest)
-	if _, err := os.Stat(filepath.Dir(to)); err != nil {
-		if err := w.store.makeDirectories(); err != nil {
-			return err
-		}
-	}
-	unlinkReplaced, err := w.moveIntoPlace(to)
-	defer unlinkReplaced()
-	if err != nil {
-		return err
-	}
-	directory, err := os.Open(filepath.Dir(to))
-	if err != nil {
-		return err
-	}
-	defer directory.Close()
-	return directory.Sync()
-}
-
-// moveIntoPlace renames the files to the blob's path and indexes the blob. If the
-// blob was already stored, unlinkReplaced deletes the old files.
-func (w *Writer) moveIntoPlace(to string) (unlinkReplaced func(), err error) {
-	s := w.store
-	from := s.partialPath(w.name)
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	unlinkReplaced = s.detachBlobLocked(w.digest)
-	if err := errors.Join(os.Rename(from+sumsSuffix, to+sumsSuffix), os.Rename(from, to)); err != nil {
-		return unlinkReplaced, err
-	}
-	s.blobs[w.digest] = entry{w.size, time.Now().UnixNano()}
-	w.reserved.footprint = 0 // the reserved space now belongs to the blob
-	return unlinkReplaced, nil
+	defer w.end(nil)
+	return w.sparse.Commit(got)
 }
 
 // Suspend ends the Writer and keeps the complete chunks for a later resume. Followers fail with ErrAborted.
 func (w *Writer) Suspend() {
-	kept := int64(len(w.chunks)) * ChunkSize
-	if w.saveSums() != nil {
-		kept = 0
-	}
-	w.end(ErrAborted, kept)
+	w.sparse.Suspend()
+	w.end(ErrAborted)
 }
 
 // Discard ends the Writer and keeps nothing. Followers fail with ErrAborted.
-func (w *Writer) Discard() { w.end(ErrAborted, 0) }
+func (w *Writer) Discard() {
+	w.sparse.Discard()
+	w.end(ErrAborted)
+}
 
-func (w *Writer) end(failure error, kept int64) {
+func (w *Writer) end(failure error) {
 	w.wakeSoon.Stop()
-	_ = w.sumsFile.Close() // its content is checked before it is trusted
-	unlink := w.store.suspend(w.name, kept)
 	w.mu.Lock()
 	w.failure = failure
-	w.store.chunks.Put(w.tail)
+	w.sparse.store.chunks.Put(w.tail)
 	w.tail = nil
 	w.wakeLocked()
 	w.mu.Unlock()
 	w.release()
-	unlink()
 }
 
 // release closes the file when its last user is done. It does so without the lock,
@@ -298,6 +186,6 @@ func (w *Writer) release() {
 	last := w.users == 0
 	w.mu.Unlock()
 	if last {
-		_ = w.file.Close() // Commit has synced it, and otherwise its content is checked before use
+		w.sparse.Close()
 	}
 }

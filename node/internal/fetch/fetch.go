@@ -46,7 +46,7 @@ var (
 
 // Quota makes room in the blob store.
 type Quota interface {
-	Allocate(context.Context, gc.Allocation) (*store.Writer, error)
+	Allocate(context.Context, gc.Allocation) (*store.Sparse, error)
 	WriteFailed(error)
 }
 

@@ -56,9 +56,13 @@ func (r Request) upstreamRequest() registries.Request {
 }
 
 func (f *Fetcher) allocate(ctx context.Context, r Request) (*store.Writer, error) {
-	return f.Quota.Allocate(ctx, gc.Allocation{
+	sparse, err := f.Quota.Allocate(ctx, gc.Allocation{
 		Image: r.ImageID(), Item: r.Item, Registry: r.Repo.Registry, Label: labelOf(r).String(), Exists: r.Exists, Displace: r.Displace,
 	})
+	if err != nil {
+		return nil, err
+	}
+	return sparse.Writer()
 }
 
 func (f *Fetcher) markVerified(r Request) { f.Replicas.MarkVerified(r.ImageID(), r.Item) }

@@ -96,9 +96,9 @@ func TestAWantedReplicaIsEvictedOnlyForAnItemThatIsKnownToExist(t *testing.T) {
 		assert.True(t, p.Stores(older))
 
 		allocation.Exists = true
-		writer, err := p.Collector.Allocate(t.Context(), allocation)
+		sparse, err := p.Collector.Allocate(t.Context(), allocation)
 		require.NoError(t, err)
-		writer.Discard()
+		sparse.Close()
 		assert.False(t, p.Stores(older))
 	})
 }
@@ -124,9 +124,9 @@ func TestASurplusReplicaIsEvictedOnlyIfTheWantedOneIsReallyOnItsHoldersDisk(t *t
 				}
 
 				item := record.Item{Digest: digest.FromString("new"), Size: 2 * layerSize}
-				writer, err := surplus.Collector.Allocate(t.Context(), gc.Allocation{Item: item, Registry: nodetest.Registry})
+				sparse, err := surplus.Collector.Allocate(t.Context(), gc.Allocation{Item: item, Registry: nodetest.Registry})
 				if err == nil {
-					writer.Discard()
+					sparse.Close()
 				}
 				assert.Equal(t, intact, err == nil, err)
 				assert.Equal(t, !intact, surplus.Stores(image))

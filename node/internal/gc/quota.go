@@ -58,14 +58,14 @@ func (c *Collector) limit() (limit int64, byDisk bool) {
 }
 
 // Allocate makes room for an item, and starts to store it.
-func (c *Collector) Allocate(ctx context.Context, a Allocation) (*store.Writer, error) {
+func (c *Collector) Allocate(ctx context.Context, a Allocation) (*store.Sparse, error) {
 	blobs := c.cfg.Blobs
-	create := func() (*store.Writer, error) {
-		return blobs.Create(a.Registry, a.Item.Digest, a.Item.Size, a.Label, c.Limit())
+	create := func() (*store.Sparse, error) {
+		return blobs.CreateSparse(a.Registry, a.Item.Digest, a.Item.Size, a.Label, c.Limit())
 	}
-	writer, err := create()
+	sparse, err := create()
 	if !errors.Is(err, store.ErrNoRoom) {
-		return writer, err
+		return sparse, err
 	}
 	if c.evicting.Acquire(ctx, 1) != nil {
 		return nil, context.Cause(ctx)
@@ -76,13 +76,13 @@ func (c *Collector) Allocate(ctx context.Context, a Allocation) (*store.Writer, 
 		if !c.evict(ctx, eviction.Request{Bytes: blobs.Used() + size - c.Limit(), DisplaceBefore: c.displaceBefore(a)}, false) {
 			break
 		}
-		writer, err = create()
+		sparse, err = create()
 	}
 	if errors.Is(err, store.ErrNoRoom) {
 		err = fmt.Errorf("%w for %s, with %s of %s in use",
 			store.ErrNoRoom, bytesText(a.Item.Size), bytesText(blobs.Used()), bytesText(c.Limit()))
 	}
-	return writer, err
+	return sparse, err
 }
 
 func bytesText(n int64) string { return humanize.IBytes(uint64(max(n, 0))) }
