@@ -72,7 +72,7 @@ func (c *Client) Open(ctx context.Context, from mesh.Member, request Request) (A
 	if err != nil {
 		return About{}, nil, err
 	}
-	about, err := describe(response, request.Offset)
+	about, err := describe(response, request)
 	if err != nil {
 		_ = response.Body.Close()
 		return About{}, nil, err
@@ -80,7 +80,7 @@ func (c *Client) Open(ctx context.Context, from mesh.Member, request Request) (A
 	return about, response.Body, nil
 }
 
-func describe(response *http.Response, offset int64) (About, error) {
+func describe(response *http.Response, request Request) (About, error) {
 	if response.StatusCode != http.StatusOK && response.StatusCode != http.StatusPartialContent {
 		text, _ := io.ReadAll(io.LimitReader(response.Body, maxErrorText))
 		switch response.StatusCode {
@@ -94,7 +94,7 @@ func describe(response *http.Response, offset int64) (About, error) {
 	}
 	size, sizeErr := strconv.ParseInt(response.Header.Get(sizeHeader), 10, 64)
 	label, labelErr := url.QueryUnescape(response.Header.Get(labelHeader))
-	if sizeErr != nil || labelErr != nil || response.ContentLength != size-offset {
+	if sizeErr != nil || labelErr != nil || response.ContentLength != request.endIn(size)-request.Offset {
 		return About{}, errors.New("its response has malformed headers")
 	}
 	return About{Size: size, Label: label, Complete: response.Header.Get(completeHeader) == "true"}, nil

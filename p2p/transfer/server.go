@@ -106,32 +106,34 @@ func (s *Server) upload(w http.ResponseWriter, r *http.Request) {
 		http.Error(w, "its blob is shorter than the offset", http.StatusRequestedRangeNotSatisfiable)
 		return
 	}
+	end := request.endIn(about.Size)
 	header := w.Header()
 	header.Set("Content-Type", "application/octet-stream")
-	header.Set("Content-Length", strconv.FormatInt(about.Size-request.Offset, 10))
+	header.Set("Content-Length", strconv.FormatInt(end-request.Offset, 10))
 	header.Set(sizeHeader, strconv.FormatInt(about.Size, 10))
 	header.Set(labelHeader, url.QueryEscape(about.Label))
 	header.Set(completeHeader, strconv.FormatBool(about.Complete))
-	if request.Offset < about.Size {
-		header.Set("Content-Range", fmt.Sprintf("bytes %d-%d/%d", request.Offset, about.Size-1, about.Size))
+	if request.Offset < end {
+		header.Set("Content-Range", fmt.Sprintf("bytes %d-%d/%d", request.Offset, end-1, about.Size))
 		w.WriteHeader(http.StatusPartialContent)
 	}
-	if err := s.send(w, r, source, request.Offset); err != nil {
+	if err := s.send(w, r, source, request.Offset, end); err != nil {
 		panic(http.ErrAbortHandler) // the headers have been sent, so only a closed connection can tell the child
 	}
 }
 
-func (s *Server) send(w http.ResponseWriter, r *http.Request, source Source, offset int64) error {
+func (s *Server) send(w http.ResponseWriter, r *http.Request, source Source, offset, end int64) error {
 	control := http.NewResponseController(w)
 	conn, _ := r.Context().Value(connKey{}).(*gatheredWrites)
 	if err := errors.Join(control.SetWriteDeadline(time.Now().Add(writeTimeout)), control.Flush()); err != nil {
 		return err
 	}
-	for size := source.About().Size; offset < size; {
+	for offset < end {
 		data, err := source.Next(r.Context(), offset)
 		if err != nil {
 			return err
 		}
+		data = data[:min(int64(len(data)), end-offset)]
 		buffer, _ := s.buffers.Get().(*bufio.Writer)
 		err = conn.gather(buffer, func() error {
 			if err := control.SetWriteDeadline(time.Now().Add(writeTimeout)); err != nil {

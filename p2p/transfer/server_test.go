@@ -113,6 +113,31 @@ func TestTransfersResumeAtAnyOffsetOnOneConnection(t *testing.T) {
 	})
 }
 
+func TestBoundedRangesShareOneConnection(t *testing.T) {
+	runPair(t, func(t *testing.T, p *pair) {
+		for _, request := range []Request{
+			{End: 1}, {Offset: 5, End: chunkSize + 7}, {Offset: chunkSize, End: 2 * chunkSize},
+			{Offset: blobSize - 1, End: blobSize}, {Offset: blobSize - 9, End: 2 * blobSize}, {Offset: blobSize, End: blobSize + 1},
+		} {
+			p.blob.beforeChunk = func(_ context.Context, offset int64) error {
+				assert.Less(t, offset, request.End, "the parent does not wait for bytes past the range")
+				return nil
+			}
+			about, body, err := p.client.Open(t.Context(), p.member(), request)
+			require.NoError(t, err)
+			got, err := io.ReadAll(body)
+			require.NoError(t, err)
+			require.NoError(t, body.Close())
+			assert.EqualValues(t, blobSize, about.Size)
+			assert.True(t, bytes.Equal(p.blob.data[request.Offset:min(request.End, blobSize)], got), "%+v", request)
+		}
+		assert.Equal(t, 1, p.parent.Host.Stats(meshtest.BlobPort).Accepted)
+
+		_, _, err := p.client.Open(t.Context(), p.member(), Request{Offset: 4, End: 4})
+		require.ErrorContains(t, err, "the range is empty")
+	})
+}
+
 func TestEachChunkIsSentAsSoonAsTheParentHasIt(t *testing.T) {
 	runPair(t, func(t *testing.T, p *pair) {
 		p.blob.beforeChunk = func(context.Context, int64) error {
@@ -226,8 +251,10 @@ func TestAResponseOfTheWrongLengthIsRefused(t *testing.T) {
 		StatusCode: http.StatusPartialContent, ContentLength: 10,
 		Header: http.Header{sizeHeader: {"10"}}, Body: io.NopCloser(strings.NewReader("0123456789")),
 	}
-	_, err := describe(response, 0)
+	_, err := describe(response, Request{})
 	require.NoError(t, err)
-	_, err = describe(response, 4)
+	_, err = describe(response, Request{Offset: 4})
+	require.ErrorContains(t, err, "malformed headers")
+	_, err = describe(response, Request{End: 4})
 	require.ErrorContains(t, err, "malformed headers")
 }

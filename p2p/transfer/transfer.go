@@ -9,6 +9,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"net/url"
 	"strconv"
 	"strings"
@@ -31,12 +32,15 @@ const (
 	completeHeader = "Kuik-Complete"
 )
 
-// Request asks for a blob from an offset to its end.
+// Request asks for a blob from an offset to its end, or for a range of it.
 type Request struct {
 	// Scope is the registry of the child's download. A peer sends bytes that it has not verified yet only if they come from there.
 	Scope, Digest string
 	Offset        int64
-	Ticket        wave.Ticket
+	// End is the offset after the last byte wanted, or 0 for the blob's end. It may lie past the blob's end.
+	// The first release refuses a request that has one.
+	End    int64
+	Ticket wave.Ticket
 	// Background marks a transfer that no runtime is waiting for.
 	Background bool
 }
@@ -68,7 +72,37 @@ func (r Request) query() string {
 	}.Encode()
 }
 
-func (r Request) byteRange() string { return fmt.Sprintf("bytes=%d-", r.Offset) }
+func (r Request) byteRange() string {
+	if r.End == 0 {
+		return fmt.Sprintf("bytes=%d-", r.Offset)
+	}
+	return fmt.Sprintf("bytes=%d-%d", r.Offset, r.End-1)
+}
+
+// endIn returns the offset at which the response ends, for a blob of this size.
+func (r Request) endIn(size int64) int64 {
+	if r.End == 0 {
+		return size
+	}
+	return min(r.End, size)
+}
+
+func parseRange(byteRange string) (offset, end int64, err error) {
+	firstText, lastText, _ := strings.Cut(strings.TrimPrefix(byteRange, "bytes="), "-")
+	first, err := strconv.ParseUint(firstText, 10, 63)
+	if err != nil || lastText == "" {
+		return int64(first), 0, err
+	}
+	last, err := strconv.ParseUint(lastText, 10, 63)
+	if err != nil {
+		return 0, 0, err
+	}
+	offset, end = int64(first), int64(min(last+1, math.MaxInt64))
+	if end <= offset {
+		return 0, 0, errors.New("the range is empty")
+	}
+	return offset, end, nil
+}
 
 func parseRequest(query, byteRange string) (Request, error) {
 	values, queryErr := url.ParseQuery(query)
@@ -76,12 +110,12 @@ func parseRequest(query, byteRange string) (Request, error) {
 	startText, peer, _ := strings.Cut(rest, ".")
 	zone, zoneErr := strconv.ParseUint(zoneText, 10, 32)
 	start, startErr := strconv.ParseInt(startText, 10, 64)
-	offset, offsetErr := strconv.ParseUint(strings.TrimSuffix(strings.TrimPrefix(byteRange, "bytes="), "-"), 10, 63)
-	if err := errors.Join(queryErr, zoneErr, startErr, offsetErr); err != nil {
+	offset, end, rangeErr := parseRange(byteRange)
+	if err := errors.Join(queryErr, zoneErr, startErr, rangeErr); err != nil {
 		return Request{}, fmt.Errorf("malformed request: %w", err)
 	}
 	return Request{
-		Scope: values.Get("scope"), Digest: values.Get("digest"), Offset: int64(offset),
+		Scope: values.Get("scope"), Digest: values.Get("digest"), Offset: offset, End: end,
 		Ticket: wave.Ticket{Zone: uint32(zone), Start: start, Peer: peer}, Background: values.Get("background") == "true",
 	}, nil
 }

@@ -22,6 +22,9 @@ const (
 	// It applies only while the whole mesh shares it.
 	PinSetExpiry mesh.Capabilities = 1 << 3
 
+	// Ranges means that the peer serves a transfer.Request that has an End.
+	Ranges mesh.Capabilities = 1 << 4
+
 	// All are the capabilities of this release.
-	All = AbsenceRecords | ExactReplicas | PinWriter | PinSetExpiry
+	All = AbsenceRecords | ExactReplicas | PinWriter | PinSetExpiry | Ranges
 )

@@ -11,5 +11,6 @@ func TestBitsKeepTheirPositions(t *testing.T) {
 	assert.EqualValues(t, 0b0010, ExactReplicas)
 	assert.EqualValues(t, 0b0100, PinWriter)
 	assert.EqualValues(t, 0b1000, PinSetExpiry)
-	assert.EqualValues(t, 0b1111, All)
+	assert.EqualValues(t, 0b1_0000, Ranges)
+	assert.EqualValues(t, 0b1_1111, All)
 }
