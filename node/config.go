@@ -24,6 +24,8 @@ const (
 	maxNameLength     = 253
 	minMaxSize        = 1 << 20
 	minBackgroundRate = 16 << 10
+	// maxUpstreamConnections bounds the buffers and sockets that one registry can take.
+	maxUpstreamConnections = 64
 )
 
 // Size is a number of bytes, or a share of the data directory's disk.
@@ -51,6 +53,11 @@ type Config struct {
 	BackgroundRate, ScrubRate int64
 	// UpstreamBackgroundRate, unless it is 0, caps the part of that traffic that comes from registries.
 	UpstreamBackgroundRate int64
+	// UpstreamConnections is the limit up to which a peer adds connections to one registry while throughput rises.
+	// 1 turns parallel ranges off.
+	UpstreamConnections int
+	// MeteredUpstream keeps registries from being used to speed up what the mesh has.
+	MeteredUpstream bool
 	// Patience is the peer timeout: how long another peer may take to respond before it is passed over.
 	Patience time.Duration
 
@@ -90,7 +97,7 @@ func DefaultConfig() Config {
 		Replicas: 3, RepairDelay: 2 * time.Minute, Expiry: 720 * time.Hour,
 		// The kubelet starts to evict at 15% free.
 		MaxSize: Size{Percent: 10}, MinFree: Size{Percent: 17},
-		BackgroundRate: 50 << 20, ScrubRate: 8 << 20, Patience: 400 * time.Millisecond,
+		BackgroundRate: 50 << 20, ScrubRate: 8 << 20, UpstreamConnections: 8, Patience: 400 * time.Millisecond,
 		Runtime: runtimes.Config{Mirror: runtimes.NoMirror}, MirrorTimeout: 5 * time.Second,
 		Version: "unknown", Log: slog.New(slog.DiscardHandler),
 	}
@@ -128,6 +135,8 @@ func (c *Config) check() error {
 		return errors.New("--max-size is under 1MiB; give a size with a unit, such as 50GiB, or a share such as 10%")
 	case c.UpstreamBackgroundRate != 0 && c.UpstreamBackgroundRate < minBackgroundRate:
 		return errors.New("--upstream-background-rate is under 16KiB a second, too slow to fetch anything; give a size such as 100KiB, or 0")
+	case c.UpstreamConnections < 1 || c.UpstreamConnections > maxUpstreamConnections:
+		return fmt.Errorf("--upstream-connections is %d; give 1 to %d", c.UpstreamConnections, maxUpstreamConnections)
 	case c.BackgroundRate < minBackgroundRate:
 		return errors.New("--background-rate is under 16KiB a second, too slow to repair anything; give a size such as 50MiB")
 	}

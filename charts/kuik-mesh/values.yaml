@@ -125,6 +125,10 @@ upstream:
   retry: 0s
   # Bytes a second that each peer may download from registries while no runtime waits for them. 0 leaves that to peer.backgroundRate.
   backgroundRate: 0
+  # The limit up to which a peer adds connections to one registry while throughput rises. 1 turns parallel ranges off.
+  connections: 8
+  # Never use a registry to speed up what the mesh has. For a link that is scarce, or paid for by the byte.
+  metered: false
   # HOST[:PORT] of registries that may be reached over plain HTTP.
   insecureRegistries: []
   # If not empty, the only registries that peers will call.

@@ -98,6 +98,9 @@ func addUpstreamFlags(flags *pflag.FlagSet, cfg *node.Config) {
 		"how long a registry that cannot be reached is tried again, for a link that drops")
 	flags.Var(rateValue{&cfg.UpstreamBackgroundRate}, "upstream-background-rate",
 		"cap on downloads from registries that no runtime waits for, in bytes a second (default: --background-rate)")
+	flags.IntVar(&cfg.UpstreamConnections, "upstream-connections", cfg.UpstreamConnections,
+		"limit up to which connections to one registry are added while throughput rises; 1 turns parallel ranges off")
+	flags.BoolVar(&cfg.MeteredUpstream, "metered-upstream", false, "never use a registry to speed up what the mesh has")
 	flags.StringVar(&cfg.Logins.DockerConfig, "docker-config", "",
 		"Docker config file with the peer's own credentials, which every caller on this node may use")
 	flags.StringVar(&cfg.Logins.PluginConfig, "credential-provider-config", "", "the kubelet's CredentialProviderConfig file or directory")

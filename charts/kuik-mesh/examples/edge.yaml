@@ -3,6 +3,7 @@ containerd:
   takeContent: true
 upstream:
   retry: 1m
+  metered: true
   # Three peers together leave half of the link free.
   backgroundRate: 100KiB
 peer:

@@ -68,6 +68,12 @@ spec:
             - --background-rate={{ include "kuik.scalar" $peer.backgroundRate }}
             - --upstream-background-rate={{ include "kuik.scalar" $upstream.backgroundRate }}
             - --upstream-retry={{ $upstream.retry }}
+            {{- with $upstream.connections }}
+            - --upstream-connections={{ . }}
+            {{- end }}
+            {{- if $upstream.metered }}
+            - --metered-upstream
+            {{- end }}
             - --scrub-rate={{ include "kuik.scalar" $peer.scrubRate }}
             - --log-level={{ $peer.logLevel }}
             - --log-format={{ $peer.logFormat }}
