@@ -18,11 +18,11 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/bootstrap"
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/exclusions"
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/imageset"
-	"github.com/kuik-mesh/kuik-mesh/controller/internal/loop"
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/peers"
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/pins"
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/settings"
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/usage"
+	"github.com/kuik-mesh/kuik-mesh/internal/loop"
 	"github.com/kuik-mesh/kuik-mesh/node/api"
 )
 

@@ -24,7 +24,6 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/fleet/hub"
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/fleet/member"
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/imageset"
-	"github.com/kuik-mesh/kuik-mesh/controller/internal/loop"
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/notify"
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/peers"
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/pins"
@@ -34,6 +33,7 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/settings"
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/startup"
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/usage"
+	"github.com/kuik-mesh/kuik-mesh/internal/loop"
 	"github.com/kuik-mesh/kuik-mesh/webhook"
 )
 

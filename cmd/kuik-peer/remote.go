@@ -14,6 +14,7 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
+	"github.com/kuik-mesh/kuik-mesh/internal/loop"
 	"github.com/kuik-mesh/kuik-mesh/node/api"
 	"github.com/kuik-mesh/kuik-mesh/p2p/secret"
 )
@@ -97,9 +98,7 @@ func poll(ctx context.Context, interval time.Duration, check func() (done bool, 
 		if done, err := check(); done || err != nil {
 			return err
 		}
-		select {
-		case <-time.After(interval):
-		case <-ctx.Done():
+		if !loop.Sleep(ctx, interval) {
 			return context.Cause(ctx)
 		}
 	}

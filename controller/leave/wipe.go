@@ -10,7 +10,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/kuik-mesh/kuik-mesh/controller/internal/loop"
+	"github.com/kuik-mesh/kuik-mesh/internal/loop"
 )
 
 // Every data directory of a peer has these two files. A running peer locks the directory itself.

@@ -33,12 +33,12 @@ var (
 	// mayImport is what each top-level folder may use besides itself.
 	mayImport = map[string][]string{
 		"oci":        {"internal/network"},
-		"p2p":        {"internal/network"},
-		"node":       {"oci", "p2p", "internal/network"},
+		"p2p":        {"internal/network", "internal/loop"},
+		"node":       {"oci", "p2p", "internal/network", "internal/loop"},
 		"webhook":    {"oci"},
-		"controller": {"webhook", "node/api", "oci", "p2p"},
+		"controller": {"webhook", "node/api", "oci", "p2p", "internal/loop"},
 		"sim":        rulePackages,
-		"cmd":        everything,
+		"cmd":        append([]string{"internal/loop"}, everything...),
 		"charts":     nil,
 		"e2e":        append([]string{"internal/testregistry"}, everything...),
 		"internal":   nil,

@@ -21,6 +21,7 @@ import (
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/client-go/rest"
 
+	"github.com/kuik-mesh/kuik-mesh/internal/loop"
 	"github.com/kuik-mesh/kuik-mesh/node/api"
 )
 
@@ -151,10 +152,8 @@ func mean(pause time.Duration) time.Duration { return pause * 3 / 4 }
 func (c *Cluster) sleep(ctx context.Context, peer Peer, pause time.Duration) bool {
 	for pause > 0 {
 		step := min(pause, unsettledPause)
-		select {
-		case <-ctx.Done():
+		if !loop.Sleep(ctx, step) {
 			return false
-		case <-time.After(step):
 		}
 		pause -= step
 		if len(present(peer.Peers())) <= 1 {

@@ -13,6 +13,7 @@ import (
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/util/validation"
 
+	"github.com/kuik-mesh/kuik-mesh/internal/loop"
 	"github.com/kuik-mesh/kuik-mesh/node/api"
 )
 
@@ -160,9 +161,7 @@ func (c *Cluster) followNode(ctx context.Context, name string, seen func(Machine
 			pauses.InitialInterval = mean(shortestPause + time.Duration(c.members.Load())*5*time.Millisecond)
 			pauses.Reset()
 		}
-		select {
-		case <-time.After(pauses.NextBackOff()):
-		case <-ctx.Done():
+		if !loop.Sleep(ctx, pauses.NextBackOff()) {
 			return
 		}
 	}

@@ -7,7 +7,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/kuik-mesh/kuik-mesh/p2p/internal/loop"
+	"github.com/kuik-mesh/kuik-mesh/internal/loop"
 	"github.com/kuik-mesh/kuik-mesh/p2p/rank"
 )
 

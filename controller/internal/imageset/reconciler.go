@@ -22,10 +22,11 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/kuik-mesh/kuik-mesh/controller/api/v1alpha1"
-	"github.com/kuik-mesh/kuik-mesh/controller/internal/loop"
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/peers"
+	"github.com/kuik-mesh/kuik-mesh/controller/internal/queue"
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/settings"
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/usage"
+	"github.com/kuik-mesh/kuik-mesh/internal/loop"
 	"github.com/kuik-mesh/kuik-mesh/node/api"
 	"github.com/kuik-mesh/kuik-mesh/oci"
 	"github.com/kuik-mesh/kuik-mesh/oci/ref"
@@ -38,10 +39,10 @@ const (
 )
 
 // Queue has the namespaces whose sets wait to be reconciled. It works by namespace because the sets in one share its cap.
-type Queue struct{ namespaces loop.Queue }
+type Queue struct{ namespaces queue.Queue }
 
 // NewQueue returns a Queue, which must be closed.
-func NewQueue() Queue { return Queue{loop.NewQueue(loop.Backoff{Initial: debounce, Max: time.Minute})} }
+func NewQueue() Queue { return Queue{queue.New(loop.Backoff{Initial: debounce, Max: time.Minute})} }
 
 // Changed queues the sets of a namespace.
 func (q Queue) Changed(namespace string) { q.namespaces.AddAfter(namespace, debounce) }
@@ -133,7 +134,7 @@ func (r *Reconciler) InventoryChanged() {
 
 // Run works until ctx ends. It must not start before the caches have synced.
 func (r *Reconciler) Run(ctx context.Context) error {
-	loop.Process(ctx, r.config.Queue.namespaces, r.config.Log.With("controller", "imageset"), "namespace", r.reconcileNamespace)
+	queue.Process(ctx, r.config.Queue.namespaces, r.config.Log.With("controller", "imageset"), "namespace", r.reconcileNamespace)
 	r.resolver.workers.Wait()
 	return nil
 }

@@ -17,10 +17,11 @@ import (
 	"k8s.io/client-go/tools/events"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
-	"github.com/kuik-mesh/kuik-mesh/controller/internal/loop"
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/peers"
+	"github.com/kuik-mesh/kuik-mesh/controller/internal/queue"
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/settings"
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/usage"
+	"github.com/kuik-mesh/kuik-mesh/internal/loop"
 	"github.com/kuik-mesh/kuik-mesh/node/api"
 )
 
@@ -64,7 +65,7 @@ type Config struct {
 // Reconciler keeps the mesh's pins equal to the cluster's demands.
 type Reconciler struct {
 	config Config
-	queue  loop.Queue
+	queue  queue.Queue
 
 	mu sync.Mutex
 	// written is what the mesh is believed to have, by owner.
@@ -82,7 +83,7 @@ func Owner(namespace string) string { return namespaceOwner + namespace }
 
 // New returns a Reconciler, which must be closed.
 func New(config Config) *Reconciler {
-	return &Reconciler{config: config, queue: loop.NewQueue(backoff), written: map[string][]api.Pin{}, warned: map[warning]time.Time{}}
+	return &Reconciler{config: config, queue: queue.New(backoff), written: map[string][]api.Pin{}, warned: map[warning]time.Time{}}
 }
 
 // Close ends the Reconciler's queue.
@@ -121,7 +122,7 @@ func (r *Reconciler) AllChanged() {
 func (r *Reconciler) Run(ctx context.Context) error {
 	var running sync.WaitGroup
 	defer running.Wait()
-	running.Go(func() { loop.Process(ctx, r.queue, r.config.Log.With("controller", "pins"), "owner", r.reconcile) })
+	running.Go(func() { queue.Process(ctx, r.queue, r.config.Log.With("controller", "pins"), "owner", r.reconcile) })
 	for ctx.Err() == nil {
 		delay := auditInterval
 		if err := r.audit(ctx); err != nil {

@@ -8,9 +8,9 @@ import (
 	"log/slog"
 	"time"
 
-	"github.com/kuik-mesh/kuik-mesh/controller/internal/loop"
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/peers"
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/usage"
+	"github.com/kuik-mesh/kuik-mesh/internal/loop"
 	"github.com/kuik-mesh/kuik-mesh/node/api"
 )
 

@@ -15,10 +15,10 @@ import (
 	"sync"
 	"time"
 
-	"github.com/kuik-mesh/kuik-mesh/controller/internal/loop"
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/peers"
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/settings"
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/usage"
+	"github.com/kuik-mesh/kuik-mesh/internal/loop"
 	"github.com/kuik-mesh/kuik-mesh/node/api"
 	"github.com/kuik-mesh/kuik-mesh/oci"
 	"github.com/kuik-mesh/kuik-mesh/oci/ref"

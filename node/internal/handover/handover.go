@@ -22,6 +22,8 @@ import (
 	"sync/atomic"
 	"syscall"
 	"time"
+
+	"github.com/kuik-mesh/kuik-mesh/internal/loop"
 )
 
 const (
@@ -229,7 +231,7 @@ func (p *process[S]) awaitSuccessor(ctx context.Context, socket *net.UnixListene
 	for ctx.Err() == nil {
 		conn, err := socket.AcceptUnix()
 		if err != nil {
-			pause(ctx)
+			loop.Sleep(ctx, retryPause)
 			continue
 		}
 		asked, unexpected, _ := receive(ctx, conn, sendTimeout)
@@ -297,16 +299,9 @@ func (p *process[S]) regain(ctx context.Context) *net.UnixListener {
 			p.config.Log.Warn("cannot take over again yet", "error", err)
 			reported = true
 		}
-		pause(ctx)
+		loop.Sleep(ctx, retryPause)
 	}
 	return nil
-}
-
-func pause(ctx context.Context) {
-	select {
-	case <-ctx.Done():
-	case <-time.After(retryPause):
-	}
 }
 
 // stop finishes the responses under way. It closes the Service, and so leaves the mesh, only if no standby will take over.

@@ -6,6 +6,8 @@ import (
 	"net/http"
 	"sync"
 	"time"
+
+	"github.com/kuik-mesh/kuik-mesh/internal/loop"
 )
 
 const idlePeriod = 100 * time.Millisecond
@@ -39,13 +41,8 @@ func (t *traffic) awaitIdle(ctx context.Context) {
 		idle := len(t.busy) == 0 && t.changes == seen
 		seen = t.changes
 		t.mu.Unlock()
-		if idle {
+		if idle || !loop.Sleep(ctx, idlePeriod) {
 			return
-		}
-		select {
-		case <-ctx.Done():
-			return
-		case <-time.After(idlePeriod):
 		}
 	}
 }

@@ -8,6 +8,8 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 	dto "github.com/prometheus/client_model/go"
+
+	"github.com/kuik-mesh/kuik-mesh/internal/loop"
 )
 
 const sampleInterval = 10 * time.Second
@@ -72,14 +74,7 @@ func (m *Metrics) History() (past [2][]Step) {
 
 // Run keeps the history current until ctx ends.
 func (m *Metrics) Run(ctx context.Context) {
-	ticker := time.NewTicker(sampleInterval)
-	defer ticker.Stop()
-	for {
-		select {
-		case <-ticker.C:
-			m.History()
-		case <-ctx.Done():
-			return
-		}
+	for loop.Sleep(ctx, sampleInterval) {
+		m.History()
 	}
 }

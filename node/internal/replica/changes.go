@@ -3,13 +3,14 @@ package replica
 import (
 	"sync"
 
+	"github.com/kuik-mesh/kuik-mesh/internal/loop"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
 )
 
 // Changes is the set of images whose state may have changed. Whatever changes a record or the blob store
 // adds to it, and replication takes from it. It is safe for concurrent use, and adding never blocks.
 type Changes struct {
-	added chan struct{}
+	added loop.Signal
 
 	mu  sync.Mutex
 	ids map[record.ImageID]struct{}
@@ -18,7 +19,7 @@ type Changes struct {
 
 // NewChanges returns an empty set.
 func NewChanges() *Changes {
-	return &Changes{added: make(chan struct{}, 1), ids: map[record.ImageID]struct{}{}}
+	return &Changes{added: loop.NewSignal(), ids: map[record.ImageID]struct{}{}}
 }
 
 // Add adds one image.
@@ -26,7 +27,7 @@ func (c *Changes) Add(id record.ImageID) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.ids[id] = struct{}{}
-	c.notify()
+	c.added.Notify()
 }
 
 // AddAll adds every image.
@@ -34,7 +35,7 @@ func (c *Changes) AddAll() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.all = true
-	c.notify()
+	c.added.Notify()
 }
 
 // AddEntry adds the images that a changed record affects.
@@ -48,13 +49,6 @@ func (c *Changes) AddEntry(e record.Entry) {
 		}
 	case e.Pins != nil:
 		c.AddAll()
-	}
-}
-
-func (c *Changes) notify() {
-	select {
-	case c.added <- struct{}{}:
-	default:
 	}
 }
 

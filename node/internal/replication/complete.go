@@ -8,6 +8,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/kuik-mesh/kuik-mesh/internal/loop"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/fetch"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/ingest"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
@@ -57,9 +58,7 @@ func (r *Replicator) Await(ctx context.Context, id record.ImageID, credentials [
 	// If it does not fit here, another peer may take it, or room may be made.
 	// With too many downloads under way, the queued job tries again.
 	for isNoRoom(err) || errors.Is(err, fetch.ErrTooManyDownloads) {
-		select {
-		case <-time.After(awaitInterval):
-		case <-ctx.Done():
+		if !loop.Sleep(ctx, awaitInterval) {
 			return err
 		}
 		if image := r.cfg.Records.Image(id); image != nil && r.cfg.Assessor.Assess(id.Repo, image).AllPlatforms {

@@ -9,6 +9,7 @@ import (
 
 	"github.com/cenkalti/backoff/v5"
 
+	"github.com/kuik-mesh/kuik-mesh/internal/loop"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/registries"
 	"github.com/kuik-mesh/kuik-mesh/node/rules/placement"
@@ -65,20 +66,13 @@ func (j *job) comesBefore(other *job) bool {
 
 // queue holds the images to complete, and hands out the scarcest first.
 type queue struct {
-	wake chan struct{}
+	wake loop.Signal
 	mu   sync.Mutex
 	jobs map[record.ImageID]*job
 }
 
 func newQueue() *queue {
-	return &queue{wake: make(chan struct{}, 1), jobs: map[record.ImageID]*job{}}
-}
-
-func (q *queue) wakeWorker() {
-	select {
-	case q.wake <- struct{}{}:
-	default:
-	}
+	return &queue{wake: loop.NewSignal(), jobs: map[record.ImageID]*job{}}
 }
 
 // add leaves a queued job as it is, unless a pull brings credentials, which are tried at once.
@@ -97,7 +91,7 @@ func (q *queue) add(id record.ImageID, t task) {
 	default:
 		return
 	}
-	q.wakeWorker()
+	q.wake.Notify()
 }
 
 func (q *queue) has(id record.ImageID) bool {
@@ -145,13 +139,10 @@ func (q *queue) next(ctx context.Context) (job, bool) {
 	for {
 		j, wait := q.tryNext()
 		if wait == 0 {
-			q.wakeWorker() // there may be more for another worker
+			q.wake.Notify() // there may be more for another worker
 			return j, true
 		}
-		select {
-		case <-q.wake:
-		case <-time.After(wait):
-		case <-ctx.Done():
+		if !q.wake.Wait(ctx, wait) {
 			return job{}, false
 		}
 	}

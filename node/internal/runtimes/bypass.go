@@ -10,6 +10,7 @@ import (
 
 	lru "github.com/hashicorp/golang-lru/v2"
 
+	"github.com/kuik-mesh/kuik-mesh/internal/loop"
 	"github.com/kuik-mesh/kuik-mesh/oci/ref"
 )
 
@@ -52,12 +53,7 @@ func (d *bypassDetector) bypasses() (faults []string) {
 func (d *bypassDetector) follow(ctx context.Context, list func(context.Context) ([]Image, error)) {
 	var before []Image
 	pause := statusLag
-	for {
-		select {
-		case <-ctx.Done():
-			return
-		case <-time.After(pause + rand.N(pause/4)):
-		}
+	for loop.Sleep(ctx, pause+rand.N(pause/4)) {
 		if now, err := list(ctx); err == nil && len(now) > 0 {
 			if before != nil {
 				d.compare(before, now)

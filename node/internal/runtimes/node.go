@@ -17,6 +17,7 @@ import (
 
 	"github.com/opencontainers/go-digest"
 
+	"github.com/kuik-mesh/kuik-mesh/internal/loop"
 	"github.com/kuik-mesh/kuik-mesh/node/api"
 	"github.com/kuik-mesh/kuik-mesh/oci/upstream"
 )
@@ -101,13 +102,8 @@ func (n *Node) Run(ctx context.Context) {
 	if n.Mirrors() && n.config.Images != nil {
 		watching.Go(func() { n.bypassDetector.follow(ctx, n.config.Images) })
 	}
-	for n.config.Hosts != "" {
-		select {
-		case <-ctx.Done():
-			return
-		case <-time.After(refreshEvery):
-			n.Survey()
-		}
+	for n.config.Hosts != "" && loop.Sleep(ctx, refreshEvery) {
+		n.Survey()
 	}
 }
 

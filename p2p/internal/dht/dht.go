@@ -17,7 +17,7 @@ import (
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/time/rate"
 
-	"github.com/kuik-mesh/kuik-mesh/p2p/internal/loop"
+	"github.com/kuik-mesh/kuik-mesh/internal/loop"
 )
 
 const (
@@ -50,7 +50,7 @@ type Config struct {
 type DHT struct {
 	cfg  Config
 	kad  *kad.IpfsDHT
-	wake chan struct{}
+	wake loop.Signal
 
 	mu      sync.Mutex
 	pending []string // keys that have yet to be announced, with the newest last
@@ -67,7 +67,7 @@ func New(cfg Config) (*DHT, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &DHT{cfg: cfg, kad: table, wake: make(chan struct{}, 1)}, nil
+	return &DHT{cfg: cfg, kad: table, wake: loop.NewSignal()}, nil
 }
 
 // Close stops the DHT's background work.
@@ -117,7 +117,7 @@ func (d *DHT) Announce(key string) {
 	defer d.mu.Unlock()
 	d.pending = append(d.pending, key)
 	d.pending = d.pending[max(0, len(d.pending)-maxPending):]
-	loop.Wake(d.wake)
+	d.wake.Notify()
 }
 
 func (d *DHT) popPending() (string, bool) {

@@ -18,8 +18,8 @@ import (
 	"github.com/hashicorp/memberlist"
 	"golang.org/x/time/rate"
 
+	"github.com/kuik-mesh/kuik-mesh/internal/loop"
 	"github.com/kuik-mesh/kuik-mesh/internal/network"
-	"github.com/kuik-mesh/kuik-mesh/p2p/internal/loop"
 	"github.com/kuik-mesh/kuik-mesh/p2p/internal/membership"
 	"github.com/kuik-mesh/kuik-mesh/p2p/secret"
 )
@@ -63,7 +63,7 @@ type Node struct {
 
 	selfMu      sync.Mutex
 	self        membership.Meta
-	selfChanged chan struct{}
+	selfChanged loop.Signal
 
 	workers sync.WaitGroup
 }
@@ -82,7 +82,7 @@ func Listen(ctx context.Context, cfg Config) (*Node, error) {
 	introduced, closeIntroduced := context.WithCancel(ctx)
 	return &Node{
 		cfg: cfg, keyring: keyring, transport: transport, introduced: introduced.Done(), closeIntroduced: closeIntroduced,
-		broadcasting: make(chan struct{}, 1), selfChanged: make(chan struct{}, 1), warnings: rate.NewLimiter(rate.Every(warnInterval), 1),
+		broadcasting: make(chan struct{}, 1), selfChanged: loop.NewSignal(), warnings: rate.NewLimiter(rate.Every(warnInterval), 1),
 	}, nil
 }
 
@@ -156,7 +156,7 @@ func (n *Node) Update(change func(*membership.Meta)) {
 	defer n.selfMu.Unlock()
 	change(&n.self)
 	n.cfg.Members.SetAlive(n.cfg.Name, n.Address(), n.self)
-	loop.Wake(n.selfChanged)
+	n.selfChanged.Notify()
 }
 
 func (n *Node) meta() membership.Meta {

@@ -20,7 +20,7 @@ import (
 
 	"github.com/kuik-mesh/kuik-mesh/controller/api/v1alpha1"
 	"github.com/kuik-mesh/kuik-mesh/controller/fleet/link"
-	"github.com/kuik-mesh/kuik-mesh/controller/internal/loop"
+	"github.com/kuik-mesh/kuik-mesh/internal/loop"
 	"github.com/kuik-mesh/kuik-mesh/node/api"
 )
 

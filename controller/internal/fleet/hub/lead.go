@@ -14,7 +14,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/kuik-mesh/kuik-mesh/controller/api/v1alpha1"
-	"github.com/kuik-mesh/kuik-mesh/controller/internal/loop"
+	"github.com/kuik-mesh/kuik-mesh/internal/loop"
 	"github.com/kuik-mesh/kuik-mesh/node/api"
 )
 

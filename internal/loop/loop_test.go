@@ -2,8 +2,6 @@ package loop
 
 import (
 	"context"
-	"errors"
-	"log/slog"
 	"math"
 	"testing"
 	"testing/synctest"
@@ -36,22 +34,18 @@ func TestNotificationsBeforeAWaitCountAsOne(t *testing.T) {
 	})
 }
 
-func TestAFailedKeyIsRetriedWithBackoffUntilItSucceeds(t *testing.T) {
+func TestWorkRunsAtOnceAtEachIntervalAndWhenWoken(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		queue := NewQueue(Backoff{Initial: time.Second, Max: time.Minute})
-		queue.Add("key")
-		ctx, cancel := context.WithTimeout(t.Context(), time.Hour)
+		ctx, cancel := context.WithTimeout(t.Context(), 150*time.Second)
 		defer cancel()
-		began := time.Now()
-		var attempts []time.Duration
-		Process(ctx, queue, slog.New(slog.DiscardHandler), "key", func(context.Context, string) error {
-			attempts = append(attempts, time.Since(began)/time.Second)
-			if len(attempts) < 4 {
-				return errors.New("not yet")
-			}
-			return nil
+		wake := NewSignal()
+		time.AfterFunc(time.Second, wake.Notify)
+		start := time.Now()
+		var runs []time.Duration
+		Every(ctx, time.Minute, func() <-chan struct{} {
+			runs = append(runs, time.Since(start))
+			return wake
 		})
-		assert.Equal(t, []time.Duration{0, 1, 3, 7}, attempts)
-		assert.True(t, queue.ShuttingDown())
+		assert.Equal(t, []time.Duration{0, time.Second, time.Minute, 2 * time.Minute}, runs)
 	})
 }
