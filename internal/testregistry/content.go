@@ -72,6 +72,13 @@ func (c *call) serveBlob(reference string) {
 	case found && c.redirected(Redirect):
 		return
 	}
+	if !isHead {
+		if !c.beginBlobGet() {
+			c.refuse(http.StatusTooManyRequests, "TOOMANYREQUESTS")
+			return
+		}
+		defer c.locked(func() { c.blobGets-- })
+	}
 	header, status, start, end := c.w.Header(), http.StatusOK, int64(0), blob.Size
 	if span := byteRange.FindStringSubmatch(c.req.Header.Get("Range")); span != nil && !c.has(NoRange) {
 		start, _ = strconv.ParseInt(span[1], 10, 64)
@@ -109,6 +116,19 @@ func (c *call) serveBlob(reference string) {
 	if !isHead {
 		c.stream(blob, start, end)
 	}
+}
+
+func (c *call) beginBlobGet() (admitted bool) {
+	c.locked(func() {
+		admitted = c.maxBlobGets == 0 || c.blobGets < c.maxBlobGets
+		if !admitted {
+			c.counts.Throttled++
+			return
+		}
+		c.blobGets++
+		c.counts.PeakBlobGets = max(c.counts.PeakBlobGets, c.blobGets)
+	})
+	return admitted
 }
 
 // stream ends a response early by returning, upon which net/http closes the connection.

@@ -65,7 +65,9 @@ type Options struct {
 	Listener net.Listener // instead of a free port on 127.0.0.1; Close closes it
 	TLS      *tls.Config  // instead of plain HTTP
 	Quirks   Quirk
-	Rate     int64 // bytes a second, for each blob response
+	Rate     int64 // bytes a second, for each blob response, and so for each connection
+	// StorageListener is where the Redirect quirks send clients, instead of a free port beside Listener. Close closes it.
+	StorageListener net.Listener
 }
 
 // Counts is what the registry has been asked since Start or ResetCounts.
@@ -78,6 +80,10 @@ type Counts struct {
 	BlobHeads     int
 	BlobGets      int
 	BlobBytes     int64
+	Connections   int // accepted, those to the storage too
+	Redirects     int // to signed URLs
+	Throttled     int // GETs of blobs that were refused under SetMaxBlobGets
+	PeakBlobGets  int // the most that were served at once
 	// Gets counts the GETs that were served for each manifest and blob.
 	Gets map[digest.Digest]int
 }
@@ -101,6 +107,9 @@ type Registry struct {
 	cut     map[digest.Digest]bool
 	counts  Counts
 	closed  bool
+
+	blobGets, maxBlobGets int // under way, and the limit
+	urlLifetime           time.Duration
 }
 
 type repository struct {
@@ -133,6 +142,15 @@ func Start(options Options) (*Registry, error) {
 	r.server = &http.Server{
 		Handler: http.HandlerFunc(r.serve), TLSConfig: options.TLS, ReadHeaderTimeout: time.Minute,
 		ErrorLog: slog.NewLogLogger(slog.DiscardHandler, slog.LevelError),
+		ConnState: func(_ net.Conn, state http.ConnState) {
+			if state == http.StateNew {
+				r.locked(func() { r.counts.Connections++ })
+			}
+		},
+	}
+	if options.StorageListener != nil {
+		r.storage = options.StorageListener.Addr().String()
+		r.listen(options.StorageListener)
 	}
 	r.listen(listener)
 	return r, nil
@@ -249,6 +267,14 @@ func (r *Registry) SetQuirks(quirks Quirk) { r.locked(func() { r.quirks = quirks
 
 // SetRate changes Options.Rate, for responses under way too. Zero is no limit.
 func (r *Registry) SetRate(bytesPerSecond int64) { r.locked(func() { r.rate = bytesPerSecond }) }
+
+// SetMaxBlobGets makes the registry answer 429 to a GET of a blob while it serves that many. Zero is no limit.
+func (r *Registry) SetMaxBlobGets(limit int) { r.locked(func() { r.maxBlobGets = limit }) }
+
+// SetURLLifetime makes the signed URLs issued from now on expire, after which they get 403. Zero is never.
+func (r *Registry) SetURLLifetime(lifetime time.Duration) {
+	r.locked(func() { r.urlLifetime = lifetime })
+}
 
 // Fail sets the fault for everyone.
 func (r *Registry) Fail(fault Fault) { r.changeFault(func() { r.fault = fault }) }

@@ -7,10 +7,12 @@ import (
 	"fmt"
 	"maps"
 	"net/http"
+	"net/url"
 	"regexp"
 	"slices"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/opencontainers/image-spec/specs-go"
 	v1 "github.com/opencontainers/image-spec/specs-go/v1"
@@ -60,6 +62,8 @@ func (r *Registry) serve(w http.ResponseWriter, req *http.Request) {
 		c.refuse(http.StatusMethodNotAllowed, "UNSUPPORTED")
 	case c.viaStorage && (req.URL.Query().Get("signature") != Signature || req.Header.Get("Authorization") != ""):
 		http.Error(w, "bad signature, or a second kind of authorization, for "+req.URL.String(), http.StatusBadRequest)
+	case c.viaStorage && expired(req.URL):
+		http.Error(w, "expired: "+req.URL.String(), http.StatusForbidden)
 	case !c.viaStorage && !c.admit():
 		c.challenge()
 	case req.URL.Path == "/v2/":
@@ -196,8 +200,19 @@ func (c *call) redirected(quirk Quirk) bool {
 		return false
 	}
 	location := c.scheme + "://" + c.StorageAddress() + "/storage" + strings.TrimPrefix(c.req.URL.Path, "/v2") + "?signature=" + Signature
+	c.locked(func() {
+		c.counts.Redirects++
+		if c.urlLifetime > 0 {
+			location += "&expires=" + strconv.FormatInt(time.Now().Add(c.urlLifetime).UnixNano(), 10)
+		}
+	})
 	http.Redirect(c.w, c.req, location, http.StatusTemporaryRedirect)
 	return true
+}
+
+func expired(signed *url.URL) bool {
+	at, err := strconv.ParseInt(signed.Query().Get("expires"), 10, 64)
+	return err == nil && time.Now().UnixNano() >= at
 }
 
 // view looks at the call's repository, if there is one, under the lock.

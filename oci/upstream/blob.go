@@ -5,9 +5,7 @@ import (
 	"errors"
 	"io"
 	"net/http"
-	"time"
 
-	"github.com/cenkalti/backoff/v5"
 	"github.com/opencontainers/go-digest"
 
 	"github.com/kuik-mesh/kuik-mesh/oci"
@@ -104,21 +102,6 @@ func (c *Client) OpenBlob(
 func (c *Client) OpenSizedBlob(
 	ctx context.Context, repo ref.Repository, credential oci.Credential, d digest.Digest, size, offset int64,
 ) (*Body, error) {
-	if err := checkDigest(repo, d); err != nil {
-		return nil, err
-	}
-	if offset < 0 {
-		return nil, oci.Errorf(http.StatusRequestedRangeNotSatisfiable, "RANGE_INVALID", "%s: offset %d is negative", repo, offset)
-	}
-	ctx, cancel := context.WithCancel(ctx)
-	download := &download{
-		client: c, ctx: ctx, cancel: cancel, offset: offset,
-		operation: operation{repo: repo, credential: credential, purpose: forDownload}, want: expectedBlob{digest: d, size: size},
-		pauses: &backoff.ExponentialBackOff{InitialInterval: c.timeouts.backoff, Multiplier: 2, MaxInterval: time.Minute},
-	}
-	if err := download.begin(); err != nil {
-		cancel()
-		return nil, err
-	}
-	return &Body{ReadCloser: download, Size: download.want.size, MediaType: download.current.mediaType}, nil
+	op := operation{repo: repo, credential: credential, purpose: forDownload}
+	return c.openDownload(ctx, op, expectedBlob{digest: d, size: size}, Range{Start: offset}, nil)
 }

@@ -8,8 +8,10 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"net/url"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/opencontainers/go-digest"
 
@@ -49,7 +51,10 @@ type blobResponse struct {
 	skip      int64 // bytes at its start that come before the wanted offset
 	size      int64 // of the complete blob; -1 if unknown
 	partial   bool
+	bounded   bool // it ends where the requested range does
 	mediaType string
+	signedURL *url.URL // nil unless further ranges can be requested there
+	reusedURL bool
 	// confirmed is set when the response has shown that it is this blob, and not a page that a gateway sends for every
 	// request.
 	confirmed bool
@@ -57,26 +62,42 @@ type blobResponse struct {
 
 func (b blobResponse) close() { _ = b.response.Close() } // it was only read
 
+// awaitEnd reads the end of a chunked body, without which the connection cannot be reused.
+func (b blobResponse) awaitEnd() {
+	timer := time.AfterFunc(errorBodyTimeout, b.close)
+	defer timer.Stop()
+	_, _ = io.CopyN(io.Discard, b.body, 1)
+}
+
 // getBlob requests a blob. The body of the result is decoded, and starts at or before offset.
 func (rc repoClient) getBlob(ctx context.Context, want expectedBlob, offset int64, byteRange string) (blobResponse, error) {
 	r, err := rc.requestBlob(ctx, want.digest, byteRange)
 	if err != nil {
 		return blobResponse{}, err
 	}
+	return rc.readBlobResponse(ctx, r, want, offset, byteRange != "")
+}
+
+// readBlobResponse checks the response to a request for a blob, and closes it if it is of no use.
+func (rc repoClient) readBlobResponse(
+	ctx context.Context, r apiResponse, want expectedBlob, offset int64, rangeRequested bool,
+) (blobResponse, error) {
+	var err error
 	got := blobResponse{
+		signedURL: signedURLOf(r), reusedURL: r.reusedURL,
 		from: rc, body: r.Body, response: r.Body,
 		skip: offset, size: r.ContentLength, mediaType: r.Header.Get("Content-Type"),
 	}
 	got.confirmed = namedDigest(r) == want.digest && !isHTML(r.Header)
 	encoded := len(encodingsOf(r.Header)) > 0
 	unusableRange := r.StatusCode == http.StatusPartialContent && (encoded || isHTML(r.Header))
-	first, size, ranged := parseContentRange(r.Header.Get("Content-Range"))
+	first, _, size, ranged := parseContentRange(r.Header.Get("Content-Range"))
 	switch {
 	case r.StatusCode == http.StatusOK:
 		if encoded || isHTML(r.Header) || got.size < 0 && !got.confirmed {
 			err = rc.inspectBody(ctx, r, want, &got)
 		}
-	case byteRange != "" && (r.StatusCode == http.StatusRequestedRangeNotSatisfiable || unusableRange):
+	case rangeRequested && (r.StatusCode == http.StatusRequestedRangeNotSatisfiable || unusableRange):
 		// Request the complete blob. Servers differ on whether a range counts encoded bytes, and a part of a page cannot
 		// be distinguished from a part of a blob.
 		r.Body.Close()
@@ -104,10 +125,6 @@ func (rc repoClient) getBlob(ctx context.Context, want expectedBlob, offset int6
 	}
 	got.close()
 	return blobResponse{}, err
-}
-
-func (rc repoClient) requestBlob(ctx context.Context, d digest.Digest, byteRange string) (apiResponse, error) {
-	return rc.do(ctx, apiRequest{method: http.MethodGet, target: rc.target("blobs", d.String()), byteRange: byteRange})
 }
 
 // inspectBody reads the start of a 200 response that may be a gateway's page or may be encoded, and updates got.
@@ -226,7 +243,7 @@ func (rc repoClient) notTheBlob(d digest.Digest) error {
 }
 
 // parseContentRange reads "bytes FIRST-LAST/SIZE". A "*" gives -1.
-func parseContentRange(header string) (first, size int64, ok bool) {
+func parseContentRange(header string) (first, last, size int64, ok bool) {
 	number := func(digits string) int64 {
 		n, err := strconv.ParseUint(digits, 10, 63)
 		ok = ok && err == nil
@@ -234,18 +251,18 @@ func parseContentRange(header string) (first, size int64, ok bool) {
 	}
 	rest, ok := strings.CutPrefix(header, "bytes ")
 	byteRange, total, _ := strings.Cut(rest, "/")
-	first, size = -1, -1
+	first, last, size = -1, -1, -1
 	if total != "*" {
 		size = number(total)
 	}
 	if byteRange != "*" {
 		from, to, _ := strings.Cut(byteRange, "-")
 		first = number(from)
-		last := number(to)
+		last = number(to)
 		ok = ok && first <= last && (size < 0 || last < size)
 	}
 	if !ok {
-		return -1, -1, false
+		return -1, -1, -1, false
 	}
-	return first, size, true
+	return first, last, size, true
 }

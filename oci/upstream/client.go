@@ -4,8 +4,8 @@
 // status 502. Any other error means that there was no response. Errors name the registry, and never contain a credential
 // or a signed URL.
 //
-// Tenants share connections and each registry's last authentication challenge. They never share a token, and one
-// tenant's failure does not affect another.
+// Tenants share connections and each registry's last authentication challenge. They never share a token or a signed URL,
+// and one tenant's failure does not affect another.
 package upstream
 
 import (
@@ -80,6 +80,8 @@ type Client struct {
 	hostStates *lru.Cache[string, *hostState]
 	tokens     *lru.Cache[tokenKey, token]
 	exchanges  singleflight.Group
+	sources    *lru.Cache[sourceKey, *source]
+	extras     *lru.Cache[string, *extraRequests] // by registry
 
 	// lifetime ends at Close. Token exchanges use it, because they are shared and outlive the caller that started them.
 	lifetime context.Context
@@ -118,6 +120,8 @@ func New(config Config) (*Client, error) {
 	}
 	c.hostStates, _ = lru.New[string, *hostState](maxHosts) // fails only for a size below one
 	c.tokens, _ = lru.New[tokenKey, token](maxTokens)
+	c.sources, _ = lru.New[sourceKey, *source](maxSources)
+	c.extras, _ = lru.New[string, *extraRequests](maxHosts)
 	c.lifetime, c.end = context.WithCancel(context.Background())
 	return c, nil
 }
@@ -175,6 +179,7 @@ type repoClient struct {
 	ns         string // the ns parameter, which tells a mirror the registry
 	credential oci.Credential
 	mirror     *mirror // nil for the registry, and for the server that the node uses in its place
+	source     *source // nil unless the request continues a download
 }
 
 func hostOf(registry string) string {

@@ -1,6 +1,7 @@
 package upstream
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -17,15 +18,19 @@ import (
 // maxResumes is how many times in a row a download is reopened without receiving a byte.
 const maxResumes = 4
 
-// download reads one blob from as many responses as it takes.
+// download reads one blob, or one range of it, from as many responses as it takes.
 type download struct {
 	client    *Client
 	ctx       context.Context
-	cancel    context.CancelFunc
+	cancel    context.CancelCauseFunc
 	operation operation
 	want      expectedBlob
+	sourceKey *sourceKey // nil unless other ranges may follow
+	end       int64      // 0 for the end of the blob
 
 	confirmed       bool      // the first response was confirmed to be this blob
+	ignoresRanges   bool      // the first response did not keep to the requested range
+	reusesURL       bool      // the first response came from the signed URL of an earlier range
 	senders         []*mirror // the mirrors that have delivered bytes; nil is the registry
 	interruptedOnce []*mirror // the mirrors whose response has been interrupted once
 
@@ -41,27 +46,46 @@ func (d *download) name() string { return d.operation.repo.String() + "@" + d.wa
 
 // begin opens the first response.
 func (d *download) begin() error {
-	err := d.open()
-	if errors.Is(err, errInterrupted) {
-		err = d.resume()
-	}
-	if err != nil {
+	if err := d.openFirst(); err != nil {
 		return err
 	}
 	d.confirmed = d.current.confirmed
+	d.reusesURL = d.current.reusedURL
+	d.ignoresRanges = d.end > 0 && !d.current.bounded || d.offset > 0 && !d.current.partial
+	if d.ignoresRanges {
+		d.end = 0
+	}
 	d.operation.resuming = true
 	return nil
 }
 
-func (d *download) open() error {
-	var byteRange string
-	if d.offset > 0 {
-		byteRange = fmt.Sprintf("bytes=%d-", d.offset)
+func (d *download) openFirst() error {
+	switch {
+	case d.operation.extra:
+		if err := d.client.extraRequestsTo(d.operation.repo.Registry).admit(d); err != nil {
+			return err
+		}
+		err := d.open()
+		if cause := context.Cause(d.ctx); err != nil && overloaded(cause) {
+			return cause
+		}
+		return err
+	case d.operation.resuming:
+		return d.resume()
 	}
+	err := d.open()
+	if errors.Is(err, errInterrupted) {
+		return d.resume()
+	}
+	return err
+}
+
+func (d *download) open() error {
 	next, err := tryHostsWithRetry(d.ctx, d.client, d.operation, func(ctx context.Context, rc repoClient) (blobResponse, error) {
-		got, err := rc.getBlob(ctx, d.want, d.offset, byteRange)
+		got, err := rc.getRange(ctx, d.want, d.offset, d.end)
 		// A mirror may send headers before it has the blob, so its attempt succeeds only with the first byte.
-		if err == nil && rc.mirror != nil && got.size != d.offset {
+		// An extra request has no other host to go to, and must not download all that precedes its range.
+		if err == nil && rc.mirror != nil && got.size != d.offset && !d.operation.extra {
 			if err := got.awaitFirstByte(); err != nil {
 				got.close()
 				return blobResponse{}, rc.interrupted(err)
@@ -69,11 +93,15 @@ func (d *download) open() error {
 		}
 		return got, err
 	})
-	if err == nil {
-		d.current = &next
-		d.want.size = max(d.want.size, next.size)
+	if err != nil {
+		return err
 	}
-	return err
+	d.current = &next
+	d.want.size = max(d.want.size, next.size)
+	if d.sourceKey != nil {
+		d.operation.source = d.client.rememberSource(*d.sourceKey, next)
+	}
+	return nil
 }
 
 func (d *download) Read(p []byte) (int, error) {
@@ -85,6 +113,9 @@ func (d *download) Read(p []byte) (int, error) {
 		n, err := d.readCurrent(p)
 		d.offset += int64(n)
 		if n > 0 {
+			if d.operation.source != nil {
+				d.operation.source.touch()
+			}
 			d.attempts = 0
 			d.pauses.Reset()
 			if !slices.Contains(d.senders, d.current.from.mirror) {
@@ -93,11 +124,16 @@ func (d *download) Read(p []byte) (int, error) {
 		}
 		_, tooLong := errors.AsType[*http.MaxBytesError](err)
 		switch {
-		case d.offset == d.want.size || d.want.size < 0 && errors.Is(err, io.EOF):
+		case d.offset == d.limit() || d.want.size < 0 && !d.current.bounded && errors.Is(err, io.EOF):
 			d.finalErr = io.EOF
+			if err == nil && d.current.partial && (d.current.bounded || d.offset == d.want.size) {
+				d.current.awaitEnd()
+			}
 		case tooLong:
 			d.finalErr = d.current.from.invalidResponse("blob %s decodes to more than %d bytes, the limit without a known size",
 				d.want.digest, d.offset)
+		case err != nil && d.operation.extra:
+			d.finalErr = cmp.Or(context.Cause(d.ctx), d.current.from.interrupted(err))
 		case err != nil:
 			d.recordInterruption(err)
 		}
@@ -112,14 +148,22 @@ func (d *download) Read(p []byte) (int, error) {
 	return 0, d.finalErr
 }
 
+// limit returns the offset at which the download ends, or -1 if that is unknown.
+func (d *download) limit() int64 {
+	if d.end > 0 && (d.want.size < 0 || d.end < d.want.size) {
+		return d.end
+	}
+	return d.want.size
+}
+
 func (d *download) readCurrent(p []byte) (int, error) {
 	if d.current.skip > 0 {
 		if err := d.current.reachOffset(); err != nil {
 			return 0, err
 		}
 	}
-	if d.want.size >= 0 {
-		p = p[:min(int64(len(p)), d.want.size-d.offset)]
+	if limit := d.limit(); limit >= 0 {
+		p = p[:min(int64(len(p)), limit-d.offset)]
 	}
 	return d.current.body.Read(p)
 }
@@ -172,7 +216,7 @@ func (d *download) resume() error {
 
 // Close cancels the download, which releases the connection. It is safe to call during a Read.
 func (d *download) Close() error {
-	d.cancel()
+	d.cancel(nil)
 	return nil
 }
 
@@ -191,6 +235,9 @@ func (b *Body) Reject() (mirrors []string, registry bool) {
 	d, isBlob := b.ReadCloser.(*download)
 	if !isBlob {
 		return nil, true
+	}
+	if d.sourceKey != nil {
+		d.client.sources.Remove(*d.sourceKey)
 	}
 	now := time.Now()
 	for _, via := range d.senders {

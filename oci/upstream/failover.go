@@ -45,13 +45,34 @@ type operation struct {
 	// resuming is set when a host has already accepted this credential for the download. A refusal by one of the node's
 	// Hosts is then ignored.
 	resuming bool
+	// source is set when the operation continues a download in ranges.
+	source *source
+	// extra is Range.Extra.
+	extra bool
 }
 
 // hostFunc performs an operation against one host.
 type hostFunc[T any] func(context.Context, repoClient) (T, error)
 
-// tryHostsWithRetry calls tryHosts, and repeats that for up to Config.Retry while the link seems to be down.
+// tryHostsWithRetry calls tryHostsWhileLinkDown, and repeats that a few times after an overload that this client may
+// have caused.
 func tryHostsWithRetry[T any](ctx context.Context, c *Client, op operation, try hostFunc[T]) (T, error) {
+	for retries := 0; ; retries++ {
+		result, err := tryHostsWhileLinkDown(ctx, c, op, try)
+		pause, repeat := c.pauseAfterOverload(op, err)
+		if !repeat || retries == maxResumes {
+			return result, err
+		}
+		select {
+		case <-time.After(max(pause, c.timeouts.backoff<<retries)):
+		case <-ctx.Done():
+			return result, err
+		}
+	}
+}
+
+// tryHostsWhileLinkDown calls tryHosts, and repeats that for up to Config.Retry while the link seems to be down.
+func tryHostsWhileLinkDown[T any](ctx context.Context, c *Client, op operation, try hostFunc[T]) (T, error) {
 	var none T
 	if err := c.Allows(op.repo.Registry); err != nil {
 		return none, err
@@ -69,7 +90,7 @@ func tryHostsWithRetry[T any](ctx context.Context, c *Client, op operation, try 
 		if failed == nil {
 			return result, nil
 		}
-		if c.retry <= 0 || !linkDown(failed.registry) {
+		if c.retry <= 0 || op.extra || !linkDown(failed.registry) {
 			return none, backoff.Permanent(failed.registry)
 		}
 		unwatch = context.AfterFunc(failed.abandoned(ctx), stopRetrying)
@@ -114,6 +135,7 @@ func tryHosts[T any](ctx context.Context, c *Client, op operation, try hostFunc[
 		pending = append(pending, a)
 		running.Go(func() {
 			rc := c.repoClientFor(ctx, via, op)
+			rc.source = op.source
 			a.asCaller = rc.credential == op.credential
 			a.result, a.err = try(ctx, rc)
 			ended <- a
@@ -129,6 +151,9 @@ func tryHosts[T any](ctx context.Context, c *Client, op operation, try hostFunc[
 			slow = time.After(c.timeouts.nextHost)
 		}
 		if len(pending) == 0 {
+			if failed.registry == nil && op.extra && len(failed.mirrors) > 0 { // it went to one mirror only
+				failed.registry = failed.mirrors[0]
+			}
 			failed.registry = cmp.Or(failed.registry, fmt.Errorf("%s: %w", op.repo, context.Cause(ctx)))
 			return none, failed
 		}
@@ -138,7 +163,7 @@ func tryHosts[T any](ctx context.Context, c *Client, op operation, try hostFunc[
 			failed.registry = cmp.Or(failed.registry, fmt.Errorf("%s does not answer", op.repo))
 			return none, failed
 		case a := <-ended:
-			a.via.recordResult(ctx, a.err)
+			c.recordAttempt(ctx, op, a.via, a.err)
 			if a.err != nil || op.purpose != forDownload { // the download's context closes the winner's body
 				a.cancel()
 			}
@@ -147,12 +172,23 @@ func tryHosts[T any](ctx context.Context, c *Client, op operation, try hostFunc[
 			if a.err == nil {
 				// The mirrors that were tried earlier and have not yet responded count as unresponsive.
 				for _, overtaken := range pending[:position] {
-					overtaken.via.recordResult(ctx, errTimeout)
+					c.recordAttempt(ctx, op, overtaken.via, errTimeout)
 				}
 				return a.result, nil
 			}
 			failed.add(ctx, op, a.via, a.asCaller, a.err)
 		}
+	}
+}
+
+// recordAttempt lets a host's response influence other operations.
+func (c *Client) recordAttempt(ctx context.Context, op operation, via *mirror, err error) {
+	if op.extra {
+		return
+	}
+	via.recordResult(ctx, err)
+	if overloaded(err) {
+		c.extraRequestsTo(op.repo.Registry).yield()
 	}
 }
 

@@ -84,7 +84,19 @@ func (c *Client) route(op operation, now time.Time) []*mirror {
 	// When several mirrors sent parts of one wrong blob, the one blamed longest ago comes first, so that each gets
 	// tried.
 	slices.SortStableFunc(corrupt, func(a, b *mirror) int { return a.corruptAt.Load().Compare(*b.corruptAt.Load()) })
-	return slices.Concat(healthy, []*mirror{nil}, unresponsive, op.failedMirrors, corrupt)
+	route := slices.Concat(healthy, []*mirror{nil}, unresponsive, op.failedMirrors, corrupt)
+	if op.source == nil {
+		return route
+	}
+	// A download stays with its host, since those before it lacked the blob or failed.
+	switch position := slices.Index(route, op.source.via); {
+	case position >= 0 && op.extra:
+		return route[position : position+1]
+	case position >= 0 && position <= len(healthy):
+		return slices.Concat(route[position:position+1], route[:position], route[position+1:])
+	default:
+		return route
+	}
 }
 
 // mirrorsOf lists the mirrors of Config.Mirrors, and then those of the node.

@@ -49,7 +49,7 @@ func TestParseContentRange(t *testing.T) {
 		"bytes 5-9/10": "5 10 true", "bytes 5-9/*": "5 -1 true", "bytes */10": "-1 10 true",
 		"bytes 5-10/10": "-1 -1 false", "bytes 9-5/10": "-1 -1 false", "5-9/10": "-1 -1 false", "": "-1 -1 false",
 	} {
-		first, size, ok := parseContentRange(header)
+		first, _, size, ok := parseContentRange(header)
 		assert.Equal(t, want, fmt.Sprint(first, size, ok), header)
 	}
 }
@@ -83,7 +83,7 @@ func FuzzHeaders(f *testing.F) {
 				parseChallenge(http.Header{"Www-Authenticate": {`Bearer realm="` + quoted + `"`}}))
 		}
 		require.Contains(t, line, parseNextLink([]string{line}))
-		if first, size, ok := parseContentRange(line); ok {
+		if first, _, size, ok := parseContentRange(line); ok {
 			require.True(t, size < 0 || first < size)
 		}
 		wait := parseRetryAfter(line, time.Unix(1e9, 0))

@@ -50,6 +50,8 @@ type apiResponse struct {
 	// crossSite is set after a redirect to another site. That site did not get the credential, so its denial does not
 	// show that the credential is invalid.
 	crossSite bool
+	// reusedURL is set if the request went straight to the target of an earlier redirect.
+	reusedURL bool
 }
 
 // discard reads a small body to its end and closes it, so that the connection can be reused.

@@ -52,9 +52,12 @@ func Run(t *testing.T, test func(*testing.T, *Cluster)) {
 	memnet.Bubble(t, func(t *testing.T) {
 		t.Cleanup(func() { time.Sleep(windDown) })
 		c := &Cluster{Network: memnet.New(), t: t}
-		listener, err := c.addHost("registry.example").Listen(t.Context(), "tcp", Registry)
+		host := c.addHost("registry.example")
+		listener, err := host.Listen(t.Context(), "tcp", Registry)
 		require.NoError(t, err)
-		c.Upstream, err = testregistry.Start(testregistry.Options{Listener: listener})
+		storage, err := host.Listen(t.Context(), "tcp", "registry.example:5001")
+		require.NoError(t, err)
+		c.Upstream, err = testregistry.Start(testregistry.Options{Listener: listener, StorageListener: storage})
 		require.NoError(t, err)
 		t.Cleanup(c.Upstream.Close)
 		test(t, c)

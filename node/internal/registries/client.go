@@ -46,6 +46,8 @@ type Client struct {
 	hashing     chan struct{} // bounds the slow hashes under way
 	rejections  *lru.Cache[string, rejection]
 	health      *lru.Cache[string, Health]
+	// accepted holds the key of the credential that last worked for a range of a blob.
+	accepted *lru.Cache[repoBlob, string]
 
 	mu      sync.Mutex
 	breaker *breaker.Breaker
@@ -65,6 +67,7 @@ func New(client *upstream.Client, keychain *login.Keychain, m *metrics.Metrics) 
 	// These fail only for a size below 1.
 	c.grantHashes, _ = lru.New[string, func() string](maxRemembered)
 	c.rejections, _ = lru.New[string, rejection](maxRemembered)
+	c.accepted, _ = lru.New[repoBlob, string](maxRemembered)
 	c.health, _ = lru.New[string, Health](maxRegistries)
 	return c
 }
@@ -81,6 +84,13 @@ type Request struct {
 
 // Do calls send with each of the request's credentials in turn, as the kubelet would, until one works.
 func Do[T any](ctx context.Context, c *Client, request Request, send func(oci.Credential) (T, error)) (T, Result) {
+	return do(ctx, c, request, send, func(T, error) bool { return true })
+}
+
+// do is Do, but it remembers only the responses that are representative of the registry and the credential.
+func do[T any](
+	ctx context.Context, c *Client, request Request, send func(oci.Credential) (T, error), representative func(T, error) bool,
+) (T, Result) {
 	var none T
 	var result Result
 	registry := request.Repo.Registry
@@ -95,7 +105,7 @@ func Do[T any](ctx context.Context, c *Client, request Request, send func(oci.Cr
 		}
 		value, err := send(credential)
 		// A cancelled request says nothing about the registry, unless it ended with a mirror's status.
-		if ctx.Err() == nil || oci.StatusOf(err) != 0 {
+		if (ctx.Err() == nil || oci.StatusOf(err) != 0) && representative(value, err) {
 			c.recordResponse(registry, candidate, err)
 			c.recordRejection(request.Repo, credential, err)
 		}
