@@ -89,17 +89,17 @@ func (p *Peer) wire(keychain *login.Keychain, diskSize int64, tokenKey []byte) *
 
 	// The status port.
 	router := statusport.NewRouter(p.mesh)
-	reporter := health.New(health.Config{
+	reporter := &health.Reporter{
 		Version: cfg.Version, Policy: policy, Mesh: p.mesh, Records: records, Blobs: p.blobs, Assessor: assessor, Replicas: replicas,
 		Quota: collector, Replication: replicator, Downloads: fetcher, Registries: client.Health, Pins: pinSets.List,
 		Metrics: p.metrics, ExpectsPeers: len(cfg.Join) > 0, OtherProblems: cfg.problems,
-	})
+	}
 	reporter.Register(router)
-	examiner := doctor.New(doctor.Config{
+	examiner := &doctor.Doctor{
 		Mesh: p.mesh, Records: records, Registries: client, Upstream: p.upstream, Quota: collector,
 		Dir: cfg.DataDir, Used: p.blobs.Used, MinFree: minFree,
 		Endpoint: cfg.endpoint, LastPull: backend.LastRequest, Runtime: cfg.runtime.Checks,
-	})
+	}
 	routes := &admin.Routes{
 		Records: records, Assessor: assessor, Pins: pinSets, Prefetcher: backend, Availability: advertiser, Replicator: replicator,
 		Containerd: &containerd.Importer{

@@ -10,6 +10,8 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/sync/singleflight"
+
 	"github.com/kuik-mesh/kuik-mesh/node/api"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/metadata"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/pull"
@@ -42,8 +44,8 @@ type Quota interface {
 	DiskLow() bool
 }
 
-// Config is what a Doctor examines.
-type Config struct {
+// Doctor holds what it examines. It is safe for concurrent use.
+type Doctor struct {
 	Mesh       *mesh.Mesh
 	Records    Records
 	Registries *registries.Client
@@ -58,16 +60,9 @@ type Config struct {
 	LastPull func() *pull.Request
 	// Runtime checks those of the runtime's settings that the peer sees. It may be nil.
 	Runtime func() []api.Check
-}
 
-// Doctor is safe for concurrent use.
-type Doctor struct {
-	cfg     Config
-	writing chan struct{}
+	testWrite singleflight.Group
 }
-
-// New returns a Doctor.
-func New(cfg Config) *Doctor { return &Doctor{cfg: cfg, writing: make(chan struct{}, 1)} }
 
 // Examine checks the peer and, unless image is the zero value, each step of pulling that image. The caller's credential may be empty.
 func (d *Doctor) Examine(ctx context.Context, image ref.Image, caller oci.Credential) api.Diagnosis {
@@ -91,7 +86,7 @@ func (d *Doctor) Examine(ctx context.Context, image ref.Image, caller oci.Creden
 		examining.Go(func() { found[i] = part() })
 	}
 	examining.Wait()
-	return api.Diagnosis{Peer: d.cfg.Mesh.Name(), Endpoint: d.cfg.Endpoint, Checks: slices.Concat(found...)}
+	return api.Diagnosis{Peer: d.Mesh.Name(), Endpoint: d.Endpoint, Checks: slices.Concat(found...)}
 }
 
 type checks []api.Check

@@ -23,7 +23,7 @@ import (
 // image stops at the first step that fails, as a pull would.
 func (d *Doctor) image(ctx context.Context, image ref.Image, caller oci.Credential) (found checks) {
 	repo := image.Repository
-	if err := d.cfg.Upstream.Allows(repo.Registry); err != nil {
+	if err := d.Upstream.Allows(repo.Registry); err != nil {
 		found.add(api.StepRegistry, api.ResultFailed, "Allow it on the peers, or keep its images out of the mesh.", "%v", err)
 		return found
 	}
@@ -31,16 +31,16 @@ func (d *Doctor) image(ctx context.Context, image ref.Image, caller oci.Credenti
 	if !reached {
 		return found
 	}
-	credentials := d.cfg.Registries.Credentials(repo, caller)
+	credentials := d.Registries.Credentials(repo, caller)
 	resolved, response := send(ctx, d, repo, credentials, func(ctx context.Context, credential oci.Credential) (upstream.Resolved, error) {
-		return d.cfg.Upstream.Resolve(ctx, repo, credential, image.Reference())
+		return d.Upstream.Resolve(ctx, repo, credential, image.Reference())
 	})
 	found = append(found, checkCredentials(image, response)...)
 	if response.Err != nil {
 		return found
 	}
 	accepted := []registries.Credential{response.Accepted}
-	platform := d.cfg.Mesh.View().Member(d.cfg.Mesh.Name()).Platform
+	platform := d.Mesh.View().Member(d.Mesh.Name()).Platform
 	blob, response := send(ctx, d, repo, accepted, func(ctx context.Context, credential oci.Credential) (digest.Digest, error) {
 		return d.someBlob(ctx, repo, credential, resolved, platform)
 	})
@@ -54,7 +54,7 @@ func (d *Doctor) image(ctx context.Context, image ref.Image, caller oci.Credenti
 		return found
 	}
 	_, response = send(ctx, d, repo, accepted, func(ctx context.Context, credential oci.Credential) (int, error) {
-		body, err := d.cfg.Upstream.OpenBlob(ctx, repo, credential, blob, 0)
+		body, err := d.Upstream.OpenBlob(ctx, repo, credential, blob, 0)
 		if err != nil {
 			return 0, err
 		}
@@ -76,7 +76,7 @@ func send[T any](
 	do func(context.Context, oci.Credential) (T, error),
 ) (T, registries.Result) {
 	request := registries.Request{Repo: repo, Credentials: credentials}
-	return registries.Do(ctx, d.cfg.Registries, request, func(credential oci.Credential) (T, error) {
+	return registries.Do(ctx, d.Registries, request, func(credential oci.Credential) (T, error) {
 		ctx, cancel := context.WithTimeoutCause(ctx, stepTimeout, fmt.Errorf("no answer within %s", stepTimeout))
 		defer cancel()
 		return do(ctx, credential)
@@ -133,8 +133,8 @@ func manifestCure(err error) string {
 func (d *Doctor) someBlob(
 	ctx context.Context, repo ref.Repository, credential oci.Credential, root upstream.Resolved, platform string,
 ) (digest.Digest, error) {
-	d.cfg.Records.Refresh(ctx, metadata.Query{Repo: repo.String(), Digest: root.Digest})
-	if image := d.cfg.Records.Image(record.ImageID{Repo: repo.String(), Digest: root.Digest}); image != nil {
+	d.Records.Refresh(ctx, metadata.Query{Repo: repo.String(), Digest: root.Digest})
+	if image := d.Records.Image(record.ImageID{Repo: repo.String(), Digest: root.Digest}); image != nil {
 		items, _ := image.Required(platform)
 		items = slices.DeleteFunc(items, func(item record.Item) bool { return item.IsManifest() || item.Size == 0 })
 		if len(items) > 0 {
@@ -165,7 +165,7 @@ func (d *Doctor) someBlob(
 func (d *Doctor) readManifest(
 	ctx context.Context, repo ref.Repository, credential oci.Credential, of digest.Digest,
 ) (manifest.Manifest, error) {
-	body, err := d.cfg.Upstream.OpenManifest(ctx, repo, credential, of)
+	body, err := d.Upstream.OpenManifest(ctx, repo, credential, of)
 	if err != nil {
 		return manifest.Manifest{}, err
 	}

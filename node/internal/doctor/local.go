@@ -3,7 +3,6 @@ package doctor
 import (
 	"context"
 	"errors"
-	"net"
 	"net/http"
 	"os"
 	"path/filepath"
@@ -23,10 +22,10 @@ const (
 )
 
 func (d *Doctor) runtime() (found checks) {
-	if d.cfg.Runtime != nil {
-		found = d.cfg.Runtime()
+	if d.Runtime != nil {
+		found = d.Runtime()
 	}
-	if last := d.cfg.LastPull(); last != nil {
+	if last := d.LastPull(); last != nil {
 		found.pass(api.StepRuntime, "%.60q pulled through this peer %s", last.UserAgent, humanize.Time(last.At))
 	} else {
 		found.skip(api.StepRuntime, "nothing has pulled through this peer since it started")
@@ -35,16 +34,16 @@ func (d *Doctor) runtime() (found checks) {
 }
 
 func (d *Doctor) endpoint(ctx context.Context) (found checks) {
-	if d.cfg.Endpoint == "" {
+	if d.Endpoint == "" {
 		found.skip(api.StepEndpoint, "the pull endpoint has no fixed port")
 		return found
 	}
-	if err := probeEndpoint(ctx, d.cfg.Endpoint); err != nil {
+	if err := probeEndpoint(ctx, d.Endpoint); err != nil {
 		found.add(api.StepEndpoint, api.ResultFailed,
 			"Check that localhost resolves to a loopback address, and that no firewall rule or hostPort takes that port.",
-			"%s does not lead to this peer: %v", d.cfg.Endpoint, err)
+			"%s does not lead to this peer: %v", d.Endpoint, err)
 	} else {
-		found.pass(api.StepEndpoint, "%s answers", d.cfg.Endpoint)
+		found.pass(api.StepEndpoint, "%s answers", d.Endpoint)
 	}
 	return found
 }
@@ -56,7 +55,7 @@ func probeEndpoint(ctx context.Context, endpoint string) error {
 	if err != nil {
 		return err
 	}
-	response, err := (&http.Transport{DialContext: (&net.Dialer{}).DialContext, DisableKeepAlives: true}).RoundTrip(request)
+	response, err := (&http.Transport{DisableKeepAlives: true}).RoundTrip(request)
 	if err != nil {
 		return err
 	}
@@ -69,7 +68,7 @@ func probeEndpoint(ctx context.Context, endpoint string) error {
 
 func (d *Doctor) disk(ctx context.Context) (found checks) {
 	const stillServes = " Until then images are streamed through this peer and not kept."
-	dir := d.cfg.Dir
+	dir := d.Dir
 	size := func(n int64) string { return humanize.IBytes(uint64(max(n, 0))) }
 	took, err := d.tryWrite(ctx)
 	disk, statErr := datadir.DiskOf(dir)
@@ -78,40 +77,34 @@ func (d *Doctor) disk(ctx context.Context) (found checks) {
 	case err != nil:
 		found.add(api.StepDisk, api.ResultFailed, "Check that the disk is not full, read-only or broken."+stillServes,
 			"cannot write to %s: %v", dir, err)
-	case d.cfg.Quota.DiskLow():
+	case d.Quota.DiskLow():
 		found.add(api.StepDisk, api.ResultFailed, "Free space on it, or lower --min-free if no kubelet shares it."+stillServes,
-			"the disk of %s has %s free, and --min-free keeps %s", dir, size(disk.Free), size(d.cfg.MinFree))
+			"the disk of %s has %s free, and --min-free keeps %s", dir, size(disk.Free), size(d.MinFree))
 	case took > slowDisk:
 		found.add(api.StepDisk, api.ResultWarning, "Look for what else keeps the disk busy.",
 			"writing %s to %s took %s", size(probeSize), dir, took.Round(time.Millisecond))
-	case d.cfg.Quota.Room() == 0:
+	case d.Quota.Room() == 0:
 		found.add(api.StepDisk, api.ResultWarning, "Raise --max-size, add peers or want fewer replicas.",
-			"wanted replicas fill %s, which may use %s", dir, size(d.cfg.Quota.Limit()))
+			"wanted replicas fill %s, which may use %s", dir, size(d.Quota.Limit()))
 	default:
 		found.pass(api.StepDisk, "%s is writable and uses %s of %s; its disk has %s free",
-			dir, size(d.cfg.Used()), size(d.cfg.Quota.Limit()), size(disk.Free))
+			dir, size(d.Used()), size(d.Quota.Limit()), size(disk.Free))
 	}
 	return found
 }
 
-// tryWrite gives up on a disk that hangs. Such a write cannot be cancelled, so only one runs at a time.
+// tryWrite gives up on a disk that hangs. Such a write cannot be cancelled, so callers share the one that is under way.
 func (d *Doctor) tryWrite(ctx context.Context) (time.Duration, error) {
 	ctx, cancel := context.WithTimeoutCause(ctx, 2*stepTimeout, errors.New("a write hangs"))
 	defer cancel()
-	select {
-	case d.writing <- struct{}{}:
-	case <-ctx.Done():
-		return 0, context.Cause(ctx)
-	}
-	started := time.Now()
-	done := make(chan error, 1)
-	go func() {
-		defer func() { <-d.writing }()
-		done <- writeSynced(filepath.Join(d.cfg.Dir, probeFile))
-	}()
-	select {
-	case err := <-done:
+	done := d.testWrite.DoChan(probeFile, func() (any, error) {
+		started := time.Now()
+		err := writeSynced(filepath.Join(d.Dir, probeFile))
 		return time.Since(started), err
+	})
+	select {
+	case result := <-done:
+		return result.Val.(time.Duration), result.Err
 	case <-ctx.Done():
 		return 0, context.Cause(ctx)
 	}

@@ -28,8 +28,7 @@ type probed struct {
 }
 
 func (d *Doctor) peers(ctx context.Context) (found checks) {
-	network := d.cfg.Mesh
-	chosen, others := choose(network.Name(), network.View())
+	chosen, others := choose(d.Mesh.Name(), d.Mesh.View())
 	if others == 0 {
 		found.skip(api.StepPorts, "this peer knows no other")
 		return found
@@ -37,7 +36,7 @@ func (d *Doctor) peers(ctx context.Context) (found checks) {
 	results := make([]probed, len(chosen))
 	var probing sync.WaitGroup
 	for i, member := range chosen {
-		probing.Go(func() { results[i] = probed{member, network.Probe(ctx, member)} })
+		probing.Go(func() { results[i] = probed{member, d.Mesh.Probe(ctx, member)} })
 	}
 	probing.Wait()
 	slices.SortFunc(results, func(a, b probed) int { return cmp.Compare(a.member.Name, b.member.Name) })

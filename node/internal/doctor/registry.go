@@ -24,12 +24,12 @@ const (
 
 // knownRegistries only warns: a mesh may hold images of registries that it was never meant to reach.
 func (d *Doctor) knownRegistries(ctx context.Context) (found checks) {
-	images := d.cfg.Records.All(record.KindImage)
+	images := d.Records.All(record.KindImage)
 	slices.SortFunc(images, func(a, b record.Entry) int { return b.Image.LastUsed.Time().Compare(a.Image.LastUsed.Time()) })
 	var names []string
 	for _, e := range images {
 		registry, _, _ := strings.Cut(e.Repo, "/")
-		if len(names) < maxRegistries && !slices.Contains(names, registry) && d.cfg.Upstream.Allows(registry) == nil {
+		if len(names) < maxRegistries && !slices.Contains(names, registry) && d.Upstream.Allows(registry) == nil {
 			names = append(names, registry)
 		}
 	}
@@ -51,7 +51,7 @@ func (d *Doctor) knownRegistries(ctx context.Context) (found checks) {
 
 // registry probes a registry and its mirrors. What is broken gets the result failure, or only a warning if one of them works.
 func (d *Doctor) registry(ctx context.Context, registry string, failure api.Result) (found checks, reached bool) {
-	routes := d.cfg.Upstream.Probe(ctx, registry, stepTimeout)
+	routes := d.Upstream.Probe(ctx, registry, stepTimeout)
 	reached = slices.ContainsFunc(routes, func(route upstream.Way) bool { return route.Err == nil })
 	if reached {
 		failure = api.ResultWarning

@@ -42,16 +42,16 @@ type agedUpstream struct {
 func (r *Reporter) handleActivity(context.Context, mesh.Member, struct{}) (peerActivity, error) {
 	status := r.status()
 	a := peerActivity{
-		Now: time.Now(), Problems: status.Problems, History: r.cfg.Metrics.History(),
+		Now: time.Now(), Problems: status.Problems, History: r.Metrics.History(),
 		Load: api.PeerLoad{
-			Name: status.Name, Version: r.cfg.Version, Health: status.Health,
-			Used: r.cfg.Blobs.Used(), Limit: r.cfg.Quota.Limit(),
+			Name: status.Name, Version: r.Version, Health: status.Health,
+			Used: r.Blobs.Used(), Limit: r.Quota.Limit(),
 		},
 	}
 	for i := range a.Problems {
 		a.Problems[i].Message = sanitize(a.Problems[i].Message)
 	}
-	for _, t := range r.cfg.Downloads.Transfers() {
+	for _, t := range r.Downloads.Transfers() {
 		a.Transfers = append(a.Transfers, api.Transfer{
 			Peer: status.Name, Repository: t.Repo.String(), Digest: t.Item.Digest.String(), Size: t.Item.Size, Done: t.Offset,
 			Parent: t.Parent, Upstream: t.Upstream, Background: t.Background,
@@ -59,7 +59,7 @@ func (r *Reporter) handleActivity(context.Context, mesh.Member, struct{}) (peerA
 	}
 	a.TransferCount = len(a.Transfers)
 	a.Transfers = longest(a.Transfers, transfersPerPeer)
-	for _, h := range r.cfg.Registries() {
+	for _, h := range r.Registries() {
 		upstream := api.Upstream{Registry: h.Registry, State: api.UpstreamAnswering, Cause: sanitize(h.Failure), AskedBy: status.Name}
 		if h.RateLimited {
 			upstream.State = api.UpstreamLimited
@@ -88,12 +88,12 @@ func longest(transfers []api.Transfer, n int) []api.Transfer {
 }
 
 func (r *Reporter) activity(ctx context.Context) (api.Activity, time.Duration, error) {
-	view := r.cfg.Mesh.View()
+	view := r.Mesh.View()
 	now := time.Now()
 	var mu sync.Mutex
 	var peers []peerActivity
 	unanswered, err := pollAll(ctx, view, func(peer string) error {
-		reply, err := mesh.Call(ctx, r.cfg.Mesh, peer, r.activityCall, struct{}{})
+		reply, err := mesh.Call(ctx, r.Mesh, peer, activityCall, struct{}{})
 		if err == nil {
 			mu.Lock()
 			defer mu.Unlock()

@@ -20,18 +20,18 @@ const (
 
 func (r *Reporter) registerGauges() {
 	gauge := func(name, help string, read func() int64) {
-		r.cfg.Metrics.Gauge(name, help, nil, func() float64 { return float64(read()) })
+		r.Metrics.Gauge(name, help, nil, func() float64 { return float64(read()) })
 	}
-	r.cfg.Metrics.Gauge("kuik_build_info", "The release.", prometheus.Labels{"version": r.cfg.Version}, func() float64 { return 1 })
-	gauge("kuik_store_bytes", "Space that content takes.", r.cfg.Blobs.Used)
-	gauge("kuik_store_limit_bytes", "Space that content may take.", r.cfg.Quota.Limit)
-	gauge("kuik_images", "Images of which this peer has any part.", func() int64 { return int64(len(r.cfg.Replicas.List())) })
+	r.Metrics.Gauge("kuik_build_info", "The release.", prometheus.Labels{"version": r.Version}, func() float64 { return 1 })
+	gauge("kuik_store_bytes", "Space that content takes.", r.Blobs.Used)
+	gauge("kuik_store_limit_bytes", "Space that content may take.", r.Quota.Limit)
+	gauge("kuik_images", "Images of which this peer has any part.", func() int64 { return int64(len(r.Replicas.List())) })
 	gauge("kuik_images_at_risk", "Images known here to be lost, incomplete or under-replicated.", func() int64 {
-		return int64(len(r.cfg.Replication.Findings(replicationGrace)))
+		return int64(len(r.Replication.Findings(replicationGrace)))
 	})
-	gauge("kuik_downloads", "Downloads under way.", func() int64 { return int64(r.cfg.Downloads.Downloads()) })
-	upstreams := &upstreamGauges{registryHealth: r.cfg.Registries}
-	r.cfg.Metrics.Registry.MustRegister(healthGauges(r.status), upstreams.collector())
+	gauge("kuik_downloads", "Downloads under way.", func() int64 { return int64(r.Downloads.Downloads()) })
+	upstreams := &upstreamGauges{registryHealth: r.Registries}
+	r.Metrics.Registry.MustRegister(healthGauges(r.status), upstreams.collector())
 }
 
 // gauges is a collector of several gauges whose values come from one call.

@@ -69,8 +69,13 @@ type Downloads interface {
 	Received(ref.Repository, record.Item) int64
 }
 
-// Config is what a Reporter reports on.
-type Config struct {
+var (
+	imagesCall   = mesh.Method[imagesRequest, imagesPage]{Name: "images.census", Patience: pollTimeout}
+	activityCall = mesh.Method[struct{}, peerActivity]{Name: "status.activity", Patience: pollTimeout}
+)
+
+// Reporter holds what it reports on. After Register it is safe for concurrent use.
+type Reporter struct {
 	Version     string
 	Policy      replica.Policy
 	Mesh        *mesh.Mesh
@@ -88,45 +93,30 @@ type Config struct {
 	ExpectsPeers bool
 	// OtherProblems returns those of the runtime and the orchestrator, given the member list.
 	OtherProblems func([]api.Peer) []api.Problem
+
+	started time.Time
 }
 
-// Reporter is safe for concurrent use.
-type Reporter struct {
-	cfg          Config
-	started      time.Time
-	imagesCall   mesh.Method[imagesRequest, imagesPage]
-	activityCall mesh.Method[struct{}, peerActivity]
-}
-
-// New registers the gauges, and the calls with which other peers ask what this one has and does.
-func New(cfg Config) *Reporter {
-	r := &Reporter{
-		cfg:          cfg,
-		started:      time.Now(),
-		imagesCall:   mesh.Method[imagesRequest, imagesPage]{Name: "images.census", Patience: pollTimeout},
-		activityCall: mesh.Method[struct{}, peerActivity]{Name: "status.activity", Patience: pollTimeout},
-	}
-	mesh.Handle(cfg.Mesh, r.imagesCall, r.handleImages)
-	mesh.Handle(cfg.Mesh, r.activityCall, r.handleActivity)
-	r.registerGauges()
-	return r
-}
-
-// Register adds the routes to the status port.
+// Register adds the gauges, the status port's routes, and the calls with which other peers ask what this one has and does.
 func (r *Reporter) Register(router *statusport.Router) {
+	r.started = time.Now()
+	r.registerGauges()
+	mesh.Handle(r.Mesh, imagesCall, r.handleImages)
+	mesh.Handle(r.Mesh, activityCall, r.handleActivity)
+
 	// A peer that answers at all serves pulls, whatever the state of the mesh.
 	ok := func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, "ok\n") }
 	router.Mux.HandleFunc("GET /healthz", ok)
 	router.Mux.HandleFunc("GET /readyz", ok)
 	scrapes := promhttp.HandlerOpts{DisableCompression: true, MaxRequestsInFlight: 8}
-	router.Mux.Handle("GET /metrics", promhttp.HandlerFor(r.cfg.Metrics.Registry, scrapes))
+	router.Mux.Handle("GET /metrics", promhttp.HandlerFor(r.Metrics.Registry, scrapes))
 	page.Register(router.Mux, router.MayRead)
 
 	statusport.Get(router, "/status", func(context.Context) (api.Status, error) { return r.status(), nil })
 	statusport.Get(router, "/status/images", r.images)
 	router.Read("/status/images/recent", newSnapshot(r.recentImages).ServeHTTP)
 	router.Read("/status/activity", newSnapshot(r.activity).ServeHTTP)
-	statusport.Get(router, "/v1/pins", r.cfg.Pins)
+	statusport.Get(router, "/v1/pins", r.Pins)
 	router.Read("/v1/progress", func(w http.ResponseWriter, request *http.Request) {
 		progress, err := r.progress(request.URL.Query().Get("image"))
 		statusport.Respond(w, progress, err)
@@ -139,14 +129,14 @@ func (r *Reporter) progress(text string) (progress api.Progress, _ error) {
 	if err != nil {
 		return progress, err
 	}
-	history := r.cfg.Records.History(name)
+	history := r.Records.History(name)
 	if len(history) == 0 {
 		return progress, nil
 	}
-	if image := r.cfg.Records.Image(history[0]); image != nil {
-		for _, item := range r.cfg.Assessor.Contents(image).Items() {
+	if image := r.Records.Image(history[0]); image != nil {
+		for _, item := range r.Assessor.Contents(image).Items() {
 			progress.Size += item.Size
-			progress.Bytes += r.cfg.Downloads.Received(name.Repository, item)
+			progress.Bytes += r.Downloads.Received(name.Repository, item)
 		}
 	}
 	return progress, nil

@@ -22,28 +22,28 @@ const maxPages = 1000
 // images polls every live peer.
 func (r *Reporter) images(ctx context.Context) (api.Images, error) {
 	all := newImageList()
-	view := r.cfg.Mesh.View()
+	view := r.Mesh.View()
 	unanswered, err := pollAll(ctx, view, func(peer string) error { return r.pollImages(ctx, peer, all) })
 	if err != nil {
 		return api.Images{}, err
 	}
 	notDraining := slices.DeleteFunc(slices.Clone(view.Live), func(peer string) bool { return view.Member(peer).Draining })
 	return api.Images{
-		Images:  all.byName(r.cfg.Policy, len(notDraining)),
+		Images:  all.byName(r.Policy, len(notDraining)),
 		Silent:  unanswered,
-		Missing: all.missing(r.cfg.Records.All(record.KindPins)),
+		Missing: all.missing(r.Records.All(record.KindPins)),
 	}, nil
 }
 
 func (r *Reporter) recentImages(ctx context.Context) (api.Images, time.Duration, error) {
 	listed, err := r.images(ctx)
-	return listed, imagesTTL(len(r.cfg.Mesh.View().Live), len(listed.Images)), err
+	return listed, imagesTTL(len(r.Mesh.View().Live), len(listed.Images)), err
 }
 
 func (r *Reporter) pollImages(ctx context.Context, peer string, into *imageList) error {
 	var request imagesRequest
 	for range maxPages {
-		reply, err := mesh.Call(ctx, r.cfg.Mesh, peer, r.imagesCall, request)
+		reply, err := mesh.Call(ctx, r.Mesh, peer, imagesCall, request)
 		if err != nil {
 			return err
 		}

@@ -46,10 +46,10 @@ type (
 
 func (r *Reporter) handleImages(_ context.Context, _ mesh.Member, request imagesRequest) (imagesPage, error) {
 	alreadySent := func(e record.Entry) bool { return e.ImageID().Compare(request.After) <= 0 }
-	images := slices.DeleteFunc(r.cfg.Records.All(record.KindImage), alreadySent)
+	images := slices.DeleteFunc(r.Records.All(record.KindImage), alreadySent)
 	slices.SortFunc(images, func(a, b record.Entry) int { return a.ImageID().Compare(b.ImageID()) })
 	heads := map[record.ImageID][]tagHead{}
-	for _, e := range r.cfg.Records.All(record.KindTag) {
+	for _, e := range r.Records.All(record.KindTag) {
 		id := record.ImageID{Repo: e.Repo, Digest: e.Tag.Head().Digest}
 		heads[id] = append(heads[id], tagHead{e.Tag.Name, e.Tag.Head()})
 	}
@@ -61,7 +61,7 @@ func (r *Reporter) handleImages(_ context.Context, _ mesh.Member, request images
 		row := r.rowOf(e)
 		row.Tags = heads[row.ID]
 		reply.Rows = append(reply.Rows, row)
-		if missing := e.Image.MissingPlatforms(r.cfg.Assessor.KeptPlatforms()); len(missing) > 0 {
+		if missing := e.Image.MissingPlatforms(r.Assessor.KeptPlatforms()); len(missing) > 0 {
 			reply.Sparse = append(reply.Sparse, sparseImage{ID: row.ID, MissingPlatforms: missing})
 		}
 		if len(reply.Rows) == rowsPerPage {
@@ -69,29 +69,29 @@ func (r *Reporter) handleImages(_ context.Context, _ mesh.Member, request images
 			break
 		}
 	}
-	r.cfg.Records.Save() // a replica must not count while a kill could lose its record
+	r.Records.Save() // a replica must not count while a kill could lose its record
 	return reply, nil
 }
 
 // reports is true for the images that this peer has and, in the shards that it owns, for those that only unreachable peers have.
 func (r *Reporter) reports(e record.Entry) bool {
-	if !e.Image.Replica(r.cfg.Mesh.Name()).Present {
-		view := r.cfg.Mesh.View()
+	if !e.Image.Replica(r.Mesh.Name()).Present {
+		view := r.Mesh.View()
 		reachable := func(status record.ReplicaStatus) bool { return status.Present && view.Member(status.Peer).Responsive() }
 		orphaned := slices.ContainsFunc(e.Image.Replicas, record.ReplicaStatus.IsPresent) && !slices.ContainsFunc(e.Image.Replicas, reachable)
-		if !orphaned || !r.cfg.Records.OwnsShard(e.Repo) {
+		if !orphaned || !r.Records.OwnsShard(e.Repo) {
 			return false
 		}
 	}
-	return !r.cfg.Assessor.Unwanted(e.Repo, e.Image)
+	return !r.Assessor.Unwanted(e.Repo, e.Image)
 }
 
 func (r *Reporter) rowOf(e record.Entry) imageRow {
 	image := e.Image
-	contents := r.cfg.Assessor.Contents(image)
+	contents := r.Assessor.Contents(image)
 	row := imageRow{
 		ID: e.ImageID(), Held: r.holdsReplica(e, contents), Public: image.Visibility == record.Public,
-		GoneUpstream: image.GoneUpstream(), LastUsed: image.LastUsed, Demand: r.cfg.Records.Demand(e.Repo, image),
+		GoneUpstream: image.GoneUpstream(), LastUsed: image.LastUsed, Demand: r.Records.Demand(e.Repo, image),
 	}
 	for _, item := range contents.Items() {
 		row.Size += item.Size
@@ -106,19 +106,19 @@ func (r *Reporter) rowOf(e record.Entry) imageRow {
 
 // holdsReplica checks this peer's replica status against its disk.
 func (r *Reporter) holdsReplica(e record.Entry, contents replica.Contents) bool {
-	status := e.Image.Replica(r.cfg.Mesh.Name())
+	status := e.Image.Replica(r.Mesh.Name())
 	if !status.Present {
 		return false
 	}
 	for _, item := range contents.Items() {
-		r.cfg.Blobs.Check(item.Digest)
+		r.Blobs.Check(item.Digest)
 	}
-	if !contents.Known || !status.Covers(contents.Platforms...) || !r.cfg.Replicas.Has(contents.Required...) {
+	if !contents.Known || !status.Covers(contents.Platforms...) || !r.Replicas.Has(contents.Required...) {
 		return false
 	}
-	if r.cfg.Replicas.Has(contents.Extras...) {
+	if r.Replicas.Has(contents.Extras...) {
 		return true
 	}
 	// If no peer has the extras or can get them, the image still starts on every kept platform, and must not look lost.
-	return r.cfg.Replication.Failing(e.ImageID()) && !r.cfg.Assessor.Assess(e.Repo, e.Image).Complete
+	return r.Replication.Failing(e.ImageID()) && !r.Assessor.Assess(e.Repo, e.Image).Complete
 }

@@ -28,7 +28,7 @@ const (
 // Peers returns the member list.
 func (r *Reporter) Peers() []api.Peer {
 	var peers []api.Peer
-	for _, m := range r.cfg.Mesh.View().Members {
+	for _, m := range r.Mesh.View().Members {
 		peers = append(peers, api.Peer{
 			Name: m.Name, Zone: m.Zone, State: string(m.State), Address: m.Address.String(), Platform: m.Platform,
 			Capacity: m.Capacity, Room: m.Room, Durable: m.Durable, Since: m.Since,
@@ -38,13 +38,13 @@ func (r *Reporter) Peers() []api.Peer {
 }
 
 func (r *Reporter) status() api.Status {
-	status := api.Status{Name: r.cfg.Mesh.Name(), Version: r.cfg.Version, Ready: true, Health: api.HealthOK, Peers: r.Peers()}
+	status := api.Status{Name: r.Mesh.Name(), Version: r.Version, Ready: true, Health: api.HealthOK, Peers: r.Peers()}
 	found := problems{}
 	r.addImageProblems(&found)
 	r.addPeerProblems(&found)
 	r.addDiskProblems(&found)
 	r.addUpstreamProblems(&found)
-	found = append(found, r.cfg.OtherProblems(status.Peers)...)
+	found = append(found, r.OtherProblems(status.Peers)...)
 	for i := range found {
 		found[i].Health = cmp.Or(found[i].Health, found[i].Code.Kind().Health)
 	}
@@ -77,7 +77,7 @@ func shortName(id record.ImageID) string {
 func (r *Reporter) addImageProblems(found *problems) {
 	names := map[replication.Condition][]string{}
 	var pinnedWithoutRoom, sparse []string
-	for _, f := range r.cfg.Replication.Findings(replicationGrace) {
+	for _, f := range r.Replication.Findings(replicationGrace) {
 		name := shortName(f.ID)
 		switch {
 		case f.Condition == replication.NoRoom && f.Pinned:
@@ -88,7 +88,7 @@ func (r *Reporter) addImageProblems(found *problems) {
 			names[f.Condition] = append(names[f.Condition], name)
 		}
 	}
-	for id, platforms := range r.cfg.Replication.MissingPlatforms() {
+	for id, platforms := range r.Replication.MissingPlatforms() {
 		sparse = append(sparse, fmt.Sprintf("%s (%s)", shortName(id), strings.Join(platforms, ", ")))
 	}
 	slices.Sort(sparse)
@@ -99,28 +99,28 @@ func (r *Reporter) addImageProblems(found *problems) {
 	found.addFor(api.CodeNoDurableCopy, "no durable peer has room for a replica of", names[replication.NoDurableCopy])
 	found.addFor(api.CodeIncomplete, "still trying to fetch the rest of", names[replication.Incomplete])
 	found.addFor(api.CodePlatformMissing, "kept without a platform that their registry or archive lacks", sparse)
-	found.addFor(api.CodePinnedImageMissing, "pinned but never pulled", r.cfg.Records.UnknownPins())
+	found.addFor(api.CodePinnedImageMissing, "pinned but never pulled", r.Records.UnknownPins())
 }
 
 func (r *Reporter) addPeerProblems(found *problems) {
-	view := r.cfg.Mesh.View()
+	view := r.Mesh.View()
 	names := map[mesh.State][]string{}
 	for _, m := range view.Members {
 		if m.State != mesh.Suspect || time.Since(m.Since) > networkGrace {
 			names[m.State] = append(names[m.State], m.Name)
 		}
 	}
-	self := view.Member(r.cfg.Mesh.Name())
+	self := view.Member(r.Mesh.Name())
 	ports := fmt.Sprintf("TCP and UDP %d and TCP %d to %d", self.Address.Port(), self.Address.Port()+1, self.BlobAddress.Port())
 	found.addFor(api.CodePeerUnreachable, "gossip arrives, but calls on "+ports+" fail to", names[mesh.Suspect])
 	found.addFor(api.CodePeerIncompatible,
 		"running a release that shares no version of the peer protocol with this one", names[mesh.Incompatible])
 	found.addFor(api.CodePeerDown, "vanished", names[mesh.Dead])
-	alone := len(view.Live) == 1 && r.cfg.ExpectsPeers
+	alone := len(view.Live) == 1 && r.ExpectsPeers
 	if alone && time.Since(r.started) > networkGrace {
 		found.add(api.CodeAlone, "this peer was told to join others and has met none that are running, on "+ports)
 	}
-	if err := r.cfg.Mesh.Trouble(); err != nil {
+	if err := r.Mesh.Trouble(); err != nil {
 		refused := api.CodePeerRefused.Problem(err.Error())
 		if alone {
 			// This is why the peer is alone, and waiting will not change it.
@@ -131,9 +131,9 @@ func (r *Reporter) addPeerProblems(found *problems) {
 }
 
 func (r *Reporter) addDiskProblems(found *problems) {
-	if err := cmp.Or(r.cfg.Quota.WriteFailure(), r.cfg.Records.DiskFailure()); err != nil {
+	if err := cmp.Or(r.Quota.WriteFailure(), r.Records.DiskFailure()); err != nil {
 		found.add(api.CodeDiskFailing, err.Error())
-	} else if r.cfg.Quota.DiskLow() {
+	} else if r.Quota.DiskLow() {
 		found.add(api.CodeDiskLow, "this peer takes no more replicas, so as to leave --min-free of its disk free")
 	}
 }
@@ -144,7 +144,7 @@ func isFailing(h registries.Health) bool {
 
 func (r *Reporter) addUpstreamProblems(found *problems) {
 	var failing, low []string
-	for _, h := range r.cfg.Registries() {
+	for _, h := range r.Registries() {
 		if isFailing(h) {
 			failing = append(failing, fmt.Sprintf("%s (%s)", h.Registry, h.Failure))
 		}

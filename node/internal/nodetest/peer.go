@@ -188,11 +188,12 @@ func (p *Peer) wire(o Options, changes *replica.Changes, m *metrics.Metrics) {
 	}
 
 	router := statusport.NewRouter(p.Mesh)
-	health.New(health.Config{
+	reporter := &health.Reporter{
 		Policy: o.Policy, Mesh: p.Mesh, Records: p.Records, Blobs: p.Blobs, Assessor: p.Assessor, Replicas: p.Replicas,
 		Quota: p.Collector, Replication: p.Replicator, Downloads: p.Fetcher, Registries: p.Registries.Health, Pins: p.Pins.List,
 		Metrics: m, OtherProblems: func([]api.Peer) []api.Problem { return nil },
-	}).Register(router)
+	}
+	reporter.Register(router)
 	routes := &admin.Routes{
 		Records: p.Records, Assessor: p.Assessor, Pins: p.Pins, Prefetcher: p.Backend, Availability: p.Availability,
 		Replicator: p.Replicator, Containerd: p.Containerd, Fleet: p.Fleet, Log: log,

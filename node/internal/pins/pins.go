@@ -45,7 +45,6 @@ type Records interface {
 type Service struct {
 	mesh    *mesh.Mesh
 	records Records
-	call    mesh.Method[change, changeReply]
 	// writing is held while this peer applies a change.
 	writing *semaphore.Weighted
 }
@@ -65,15 +64,12 @@ type changeReply struct {
 	Message string         `cbor:"3,keyasint,omitempty"`
 }
 
+var changeCall = mesh.Method[change, changeReply]{Name: "pins.change", Patience: writeTimeout}
+
 // New registers the writer's call.
 func New(m *mesh.Mesh, records Records) *Service {
-	s := &Service{
-		mesh:    m,
-		records: records,
-		call:    mesh.Method[change, changeReply]{Name: "pins.change", Patience: writeTimeout},
-		writing: semaphore.NewWeighted(1),
-	}
-	mesh.Handle(m, s.call, s.handleChange)
+	s := &Service{mesh: m, records: records, writing: semaphore.NewWeighted(1)}
+	mesh.Handle(m, changeCall, s.handleChange)
 	return s
 }
 
@@ -123,7 +119,7 @@ func (s *Service) submit(ctx context.Context, c change) (api.PinSet, error) {
 	if !s.records.RefreshPins(ctx) {
 		return api.PinSet{}, errNoQuorum()
 	}
-	reply, err := mesh.Call(ctx, s.mesh, s.writer(c.Owner), s.call, c)
+	reply, err := mesh.Call(ctx, s.mesh, s.writer(c.Owner), changeCall, c)
 	if err != nil {
 		return api.PinSet{}, statusport.Errorf(http.StatusServiceUnavailable, "%v; try again", err)
 	}

@@ -22,6 +22,8 @@ const (
 	rebalancing = math.MaxInt32
 )
 
+var offerCall = mesh.Method[[]offer, []offerReply]{Name: "copy.offer", Patience: 5 * time.Second}
+
 // offer asks a peer to take a replica. It is safe to repeat, and is repeated until the peer reports that replica.
 type offer struct {
 	Image record.Entry `cbor:"Image"`
@@ -72,7 +74,7 @@ func (r *Replicator) sendOffers(ctx context.Context, peer string, offers []offer
 func (r *Replicator) callWithOffers(ctx context.Context, peer string, offers []offer) {
 	slices.SortFunc(offers, func(a, b offer) int { return cmp.Compare(a.Replicas, b.Replicas) })
 	for batch := range slices.Chunk(offers, offersPerCall) {
-		replies, err := mesh.Call(ctx, r.cfg.Mesh, peer, r.offerCall, batch)
+		replies, err := mesh.Call(ctx, r.cfg.Mesh, peer, offerCall, batch)
 		if err != nil {
 			// A peer that gossips but cannot be called would otherwise be chosen for ever.
 			if time.Since(r.cfg.Mesh.View().Member(peer).Since) > placement.RefusalLife(0) {

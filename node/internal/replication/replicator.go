@@ -90,10 +90,9 @@ type Config struct {
 
 // Replicator is safe for concurrent use.
 type Replicator struct {
-	cfg       Config
-	offerCall mesh.Method[[]offer, []offerReply]
-	jobs      *queue
-	workers   sync.WaitGroup
+	cfg     Config
+	jobs    *queue
+	workers sync.WaitGroup
 
 	mu     sync.Mutex
 	images map[record.ImageID]*trackedImage
@@ -104,14 +103,8 @@ type Replicator struct {
 
 // New registers the replicator's call.
 func New(cfg Config) *Replicator {
-	r := &Replicator{
-		cfg:       cfg,
-		offerCall: mesh.Method[[]offer, []offerReply]{Name: "copy.offer", Patience: 5 * time.Second},
-		jobs:      newQueue(),
-		images:    map[record.ImageID]*trackedImage{},
-		offering:  map[string]bool{},
-	}
-	mesh.Handle(cfg.Mesh, r.offerCall, r.handleOffers)
+	r := &Replicator{cfg: cfg, jobs: newQueue(), images: map[record.ImageID]*trackedImage{}, offering: map[string]bool{}}
+	mesh.Handle(cfg.Mesh, offerCall, r.handleOffers)
 	return r
 }
 
