@@ -67,7 +67,7 @@ func TestNothingRunsBeforeTheClusterAndTheSettingsAreRead(t *testing.T) {
 		handlerSynced.Store(false)
 		require.NoError(t, run.settings.Set("endpoint: "+fixture.Endpoint))
 		assert.False(t, hasRun(), "a handler is behind")
-		ready := run.readyCheck(bootstrap.New(bootstrap.Config{}))
+		ready := run.readyCheck(&bootstrap.Reconciler{})
 		require.ErrorContains(t, ready(nil), "have not been read yet")
 
 		handlerSynced.Store(true)

@@ -14,7 +14,6 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/controller/fleet/link"
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/fleet/hub"
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/fleet/member"
-	"github.com/kuik-mesh/kuik-mesh/controller/internal/imageset"
 )
 
 // HubConfig makes the cluster a hub, if Listen is set.
@@ -55,23 +54,18 @@ func (c MemberConfig) check() error {
 	return cmp.Or(link.CheckName(c.Name), link.CheckLabels(c.Labels))
 }
 
-// addHub runs the hub, if this cluster is one, and returns what places this cluster's ImageSets.
-func addHub(ctx context.Context, run *runner, config Config, dependencies hub.Dependencies) (imageset.Placer, error) {
-	if config.Hub.Listen == "" {
-		return hub.Disabled{}, nil
-	}
-	options := hub.Options{Release: config.release(), Namespaces: config.Hub.Namespaces, Heartbeat: config.Hub.Heartbeat, Log: config.Log}
-	h := hub.New(options, dependencies)
+// addHub runs a hub that serves its members at address.
+func addHub(ctx context.Context, run *runner, h *hub.Hub, address string) error {
 	// The port opens only after the sync, so that a load balancer passes over a pod that cannot answer yet.
 	serve := func(ctx context.Context) error {
-		listener, err := (&net.ListenConfig{}).Listen(ctx, "tcp", config.Hub.Listen)
+		listener, err := net.Listen("tcp", address)
 		if err != nil {
 			return fmt.Errorf("listening for members: %w", err)
 		}
 		return h.Serve(ctx, listener)
 	}
-	changed := onAny(func(client.Object) { h.Changed() })
-	return h, errors.Join(
+	changed := onAny(func(client.Object) { h.Changed.Notify() })
+	return errors.Join(
 		run.watch(ctx, run.mgr.GetCache(), &v1alpha1.MemberCluster{}, changed),
 		run.watch(ctx, run.mgr.GetCache(), &v1alpha1.ImageSet{}, changed),
 		run.always(run.afterSync(h.Plan), run.afterSync(serve)),

@@ -51,7 +51,7 @@ func (e eventRoutes) watch(ctx context.Context, run *runner, cluster, peerPods c
 		watch(kind, onChange(e.workloadChanged))
 	}
 	watch(&corev1.ConfigMap{}, onAny(e.settingsChanged))
-	watch(&admissionv1.MutatingWebhookConfiguration{}, onAny(func(client.Object) { e.generated.Wake() }))
+	watch(&admissionv1.MutatingWebhookConfiguration{}, onAny(func(client.Object) { e.generated.Wake.Notify() }))
 
 	watch(&corev1.Namespace{}, onAny(func(namespace *corev1.Namespace) { e.pinner.NamespaceChanged(namespace.Name) }))
 	watch(&v1alpha1.CachedImage{}, onAny(func(client.Object) { e.pinner.RetainedChanged() }))

@@ -56,11 +56,11 @@ func wireAndRun(ctx context.Context, config Config, mgr manager.Manager, peerPod
 	recorder := notify.New(notify.Config{
 		Events: mgr.GetEventRecorder("kuik-mesh"), Scheme: mgr.GetScheme(), Settings: store, Secrets: live, Log: config.Log,
 	})
-	generated := bootstrap.New(bootstrap.Config{
-		Client: live, Namespace: config.Namespace, Webhooks: config.Name, Log: config.Log,
+	generated := &bootstrap.Reconciler{
+		Client: live, Namespace: config.Namespace, Webhooks: config.Name, Wake: loop.NewSignal(), Log: config.Log,
 		MeshSecret: cmp.Or(config.ExistingSecret, config.Name+"-secret"), GenerateMeshSecret: config.ExistingSecret == "",
 		TLSSecret: config.Name + "-webhook-tls", Host: config.Name + "-webhook." + config.Namespace + ".svc",
-	})
+	}
 	secrets := &pullsecrets.Manager{Cache: cached, Live: live, Settings: store, Usage: demands, Events: recorder}
 	createDryRun, err := dryrun.Connect(mgr.GetConfig())
 	if err != nil {
@@ -78,11 +78,17 @@ func wireAndRun(ctx context.Context, config Config, mgr manager.Manager, peerPod
 
 	// The fleet. A cluster that is neither hub nor member watches, serves and runs nothing for it.
 	mesh := &peers.Client{Tracker: tracker, StatusPort: config.PeerStatusPort, Secret: generated.Secret}
-	placer, err := addHub(ctx, run, config, hub.Dependencies{
-		Cache: cached, Live: live, Settings: store, Mesh: mesh, Secrets: secrets, ImageSets: setQueue, Events: recorder,
-	})
-	if err != nil {
-		return fmt.Errorf("starting the hub: %w; check that the chart has fleet.hub.enabled", err)
+	var placer imageset.Placer = hub.Disabled{}
+	if config.Hub.Listen != "" {
+		fleetHub := &hub.Hub{
+			Release: config.release(), Namespaces: config.Hub.Namespaces, Heartbeat: config.Hub.Heartbeat,
+			Cache: cached, Live: live, Settings: store, Mesh: mesh, Secrets: secrets, ImageSets: setQueue,
+			Changed: loop.NewSignal(), Events: recorder, Log: config.Log,
+		}
+		if err := addHub(ctx, run, fleetHub, config.Hub.Listen); err != nil {
+			return fmt.Errorf("starting the hub: %w; check that the chart has fleet.hub.enabled", err)
+		}
+		placer = fleetHub
 	}
 	var fetcher prefetch.Fetcher = mesh
 	var fromHub imageset.HubImporter

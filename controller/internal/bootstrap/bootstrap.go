@@ -6,12 +6,12 @@
 package bootstrap
 
 import (
-	"bytes"
 	"context"
 	"crypto/tls"
 	"errors"
 	"fmt"
 	"log/slog"
+	"reflect"
 	"sync/atomic"
 	"time"
 
@@ -37,8 +37,8 @@ const (
 
 var backoff = loop.Backoff{Initial: time.Second, Max: checkInterval}
 
-// Config names the objects that a Reconciler maintains.
-type Config struct {
+// Reconciler keeps the certificate and the mesh secret in place.
+type Reconciler struct {
 	// Client must read from the API server, and not from a cache.
 	Client    client.Client
 	Namespace string
@@ -50,13 +50,10 @@ type Config struct {
 	Host string
 	// Webhooks names the MutatingWebhookConfiguration.
 	Webhooks string
-	Log      *slog.Logger
-}
+	// Wake asks for a check now.
+	Wake loop.Signal
+	Log  *slog.Logger
 
-// Reconciler keeps the certificate and the mesh secret in place.
-type Reconciler struct {
-	config      Config
-	wake        loop.Signal
 	certificate atomic.Pointer[tls.Certificate]
 	meshSecret  atomic.Pointer[meshSecret]
 }
@@ -65,9 +62,6 @@ type meshSecret struct {
 	text []byte
 	ring secret.Ring
 }
-
-// New returns a Reconciler that does nothing until it is run.
-func New(config Config) *Reconciler { return &Reconciler{config: config, wake: loop.NewSignal()} }
 
 // Certificate is a tls.Config's GetCertificate.
 func (r *Reconciler) Certificate(*tls.ClientHelloInfo) (*tls.Certificate, error) {
@@ -85,23 +79,20 @@ func (r *Reconciler) Secret() secret.Ring {
 	return secret.Ring{}
 }
 
-// Wake asks for a check now.
-func (r *Reconciler) Wake() { r.wake.Notify() }
-
 // Run checks until ctx ends.
 func (r *Reconciler) Run(ctx context.Context) error {
 	for retries := 0; ctx.Err() == nil; {
 		err := r.check(ctx)
 		if err == nil {
 			retries = 0
-			r.wake.Wait(ctx, checkInterval)
+			r.Wake.Wait(ctx, checkInterval)
 			continue
 		}
 		// A conflict only means that another controller pod wrote the Secret first.
 		if ctx.Err() == nil && !apierrors.IsAlreadyExists(err) && !apierrors.IsConflict(err) {
-			r.config.Log.Error("setting up", "error", err)
+			r.Log.Error("setting up", "error", err)
 		}
-		r.wake.Wait(ctx, backoff.Delay(retries))
+		r.Wake.Wait(ctx, backoff.Delay(retries))
 		retries++
 	}
 	return nil
@@ -120,16 +111,16 @@ func Generated(namespace, name string) *corev1.Secret {
 }
 
 func (r *Reconciler) checkMeshSecret(ctx context.Context) error {
-	stored := Generated(r.config.Namespace, r.config.MeshSecret)
-	err := r.config.Client.Get(ctx, client.ObjectKeyFromObject(stored), stored)
-	if apierrors.IsNotFound(err) && r.config.GenerateMeshSecret {
+	stored := Generated(r.Namespace, r.MeshSecret)
+	err := r.Client.Get(ctx, client.ObjectKeyFromObject(stored), stored)
+	if apierrors.IsNotFound(err) && r.GenerateMeshSecret {
 		// A Secret that was deleted by mistake is restored with its old value, because a new one would split the mesh.
 		text := secret.Generate()
 		if known := r.meshSecret.Load(); known != nil {
 			text = known.text
 		}
 		stored.Data = map[string][]byte{secretKey: text}
-		err = r.config.Client.Create(ctx, stored)
+		err = r.Client.Create(ctx, stored)
 	}
 	var ring secret.Ring
 	if err == nil {
@@ -143,18 +134,18 @@ func (r *Reconciler) checkMeshSecret(ctx context.Context) error {
 }
 
 func (r *Reconciler) checkCertificate(ctx context.Context) error {
-	stored := Generated(r.config.Namespace, r.config.TLSSecret)
+	stored := Generated(r.Namespace, r.TLSSecret)
 	now := time.Now()
-	_, err := controllerutil.CreateOrUpdate(ctx, r.config.Client, stored, func() (err error) {
-		if _, good := usable(stored.Data, r.config.Host, now); !good {
-			stored.Data, err = issue(r.config.Host, now, stored.Data[corev1.TLSCertKey])
+	_, err := controllerutil.CreateOrUpdate(ctx, r.Client, stored, func() (err error) {
+		if _, good := usable(stored.Data, r.Host, now); !good {
+			stored.Data, err = issue(r.Host, now, stored.Data[corev1.TLSCertKey])
 		}
 		return err
 	})
 	if err != nil {
 		return fmt.Errorf("reading or renewing the webhook's certificate: %w", err)
 	}
-	certificate, _ := usable(stored.Data, r.config.Host, now)
+	certificate, _ := usable(stored.Data, r.Host, now)
 	// The API server must trust a certificate before it is served.
 	if err := r.publish(ctx, stored.Data[bundleKey]); err != nil {
 		return fmt.Errorf("giving the webhook's certificate to the API server: %w", err)
@@ -165,18 +156,15 @@ func (r *Reconciler) checkCertificate(ctx context.Context) error {
 
 func (r *Reconciler) publish(ctx context.Context, bundle []byte) error {
 	var current admissionv1.MutatingWebhookConfiguration
-	if err := r.config.Client.Get(ctx, client.ObjectKey{Name: r.config.Webhooks}, &current); err != nil {
+	if err := r.Client.Get(ctx, client.ObjectKey{Name: r.Webhooks}, &current); err != nil {
 		return client.IgnoreNotFound(err) // not installed yet, or turned off
 	}
 	wanted := current.DeepCopy()
-	changed := false
 	for i := range wanted.Webhooks {
-		trusted := &wanted.Webhooks[i].ClientConfig.CABundle
-		changed = changed || !bytes.Equal(*trusted, bundle)
-		*trusted = bundle
+		wanted.Webhooks[i].ClientConfig.CABundle = bundle
 	}
-	if !changed {
+	if reflect.DeepEqual(wanted, &current) {
 		return nil
 	}
-	return r.config.Client.Patch(ctx, wanted, client.StrategicMergeFrom(&current))
+	return r.Client.Patch(ctx, wanted, client.StrategicMergeFrom(&current))
 }

@@ -17,19 +17,22 @@ import (
 
 const host = "webhook.system.svc"
 
-func newConfig(t *testing.T, objects ...client.Object) Config {
+func newCluster(t *testing.T, objects ...client.Object) client.Client {
 	webhooks := &admissionv1.MutatingWebhookConfiguration{
 		ObjectMeta: metav1.ObjectMeta{Name: "hooks"}, Webhooks: []admissionv1.MutatingWebhook{{Name: "a"}, {Name: "b"}},
 	}
-	return Config{
-		Client: fixture.Cluster(t, append(objects, webhooks)...), Namespace: "system",
-		MeshSecret: "mesh", GenerateMeshSecret: true, TLSSecret: "tls", Host: host, Webhooks: "hooks",
+	return fixture.Cluster(t, append(objects, webhooks)...)
+}
+
+func newReconciler(cluster client.Client) *Reconciler {
+	return &Reconciler{
+		Client: cluster, Namespace: "system", MeshSecret: "mesh", GenerateMeshSecret: true, TLSSecret: "tls", Host: host, Webhooks: "hooks",
 	}
 }
 
-func requireTrusted(t *testing.T, config Config, leaf *x509.Certificate) {
+func requireTrusted(t *testing.T, cluster client.Client, leaf *x509.Certificate) {
 	var webhooks admissionv1.MutatingWebhookConfiguration
-	require.NoError(t, config.Client.Get(t.Context(), client.ObjectKey{Name: "hooks"}, &webhooks))
+	require.NoError(t, cluster.Get(t.Context(), client.ObjectKey{Name: "hooks"}, &webhooks))
 	for _, hook := range webhooks.Webhooks {
 		roots := x509.NewCertPool()
 		roots.AppendCertsFromPEM(hook.ClientConfig.CABundle)
@@ -39,16 +42,16 @@ func requireTrusted(t *testing.T, config Config, leaf *x509.Certificate) {
 }
 
 func TestControllerPodsAgreeAndADeletedSecretComesBack(t *testing.T) {
-	config := newConfig(t)
-	first, second := New(config), New(config)
+	cluster := newCluster(t)
+	first, second := newReconciler(cluster), newReconciler(cluster)
 	require.NoError(t, first.check(t.Context()))
-	require.NoError(t, config.Client.Delete(t.Context(), Generated("system", "mesh")))
+	require.NoError(t, cluster.Delete(t.Context(), Generated("system", "mesh")))
 	ring := first.Secret()
 	require.NoError(t, first.check(t.Context()))
 	require.NoError(t, second.check(t.Context()))
 	assert.True(t, !ring.Empty() && ring.Equal(second.Secret()))
 	assert.Equal(t, first.certificate.Load().Certificate, second.certificate.Load().Certificate)
-	requireTrusted(t, config, second.certificate.Load().Leaf)
+	requireTrusted(t, cluster, second.certificate.Load().Leaf)
 }
 
 func TestRenewalKeepsTheOldCertificateTrusted(t *testing.T) {
@@ -56,18 +59,17 @@ func TestRenewalKeepsTheOldCertificateTrusted(t *testing.T) {
 	data, err := issue(host, issued, nil)
 	require.NoError(t, err)
 	old, _ := usable(data, host, issued)
-	config := newConfig(t, &corev1.Secret{ObjectMeta: metav1.ObjectMeta{Namespace: "system", Name: "tls"}, Data: data})
-	reconciler := New(config)
+	cluster := newCluster(t, &corev1.Secret{ObjectMeta: metav1.ObjectMeta{Namespace: "system", Name: "tls"}, Data: data})
+	reconciler := newReconciler(cluster)
 	require.NoError(t, reconciler.check(t.Context()))
 	assert.Greater(t, time.Until(reconciler.certificate.Load().Leaf.NotAfter), renewBefore)
-	requireTrusted(t, config, reconciler.certificate.Load().Leaf)
-	requireTrusted(t, config, old.Leaf)
+	requireTrusted(t, cluster, reconciler.certificate.Load().Leaf)
+	requireTrusted(t, cluster, old.Leaf)
 }
 
 func TestAGivenSecretIsNeverMade(t *testing.T) {
-	config := newConfig(t)
-	config.GenerateMeshSecret = false
-	reconciler := New(config)
+	reconciler := newReconciler(newCluster(t))
+	reconciler.GenerateMeshSecret = false
 	require.ErrorContains(t, reconciler.check(t.Context()), `key "secret" of the Secret system/mesh`)
 	assert.True(t, reconciler.Secret().Empty())
 	assert.NotNil(t, reconciler.certificate.Load(), "the webhook does not wait for it")

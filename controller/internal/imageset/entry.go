@@ -41,10 +41,7 @@ func refreshOf(set *v1alpha1.ImageSet) time.Duration {
 
 // entries works out the state of each image, and starts the lookups that are due. Those run on until ctx ends.
 func (p *pass) entries(ctx context.Context) []entry {
-	before := map[string]v1alpha1.ImageStatus{}
-	for _, status := range p.set.Status.Images {
-		before[status.Image] = status
-	}
+	before := usage.StatusByImage(&p.set.Status)
 	demands := map[string]*usage.Demand{}
 	for i := range p.allowance.Demands {
 		if demand := &p.allowance.Demands[i]; demand.Set == p.set.Name {

@@ -12,6 +12,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/kuik-mesh/kuik-mesh/controller/api/v1alpha1"
+	"github.com/kuik-mesh/kuik-mesh/controller/internal/usage"
 	"github.com/kuik-mesh/kuik-mesh/node/api"
 )
 
@@ -127,10 +128,7 @@ type event struct{ kind, reason, message string }
 
 // eventsFor returns the Events for a change of status: one for each reason, however many images share it.
 func eventsFor(before, after *v1alpha1.ImageSetStatus) []event {
-	earlier := map[string]v1alpha1.ImageStatus{}
-	for _, image := range before.Images {
-		earlier[image.Image] = image
-	}
+	earlier := usage.StatusByImage(before)
 	var events []event
 	var images []string
 	counts := map[string]int{}

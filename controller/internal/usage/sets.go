@@ -48,10 +48,7 @@ func (d *Demands) SecretsOf(ctx context.Context, set *v1alpha1.ImageSet) []strin
 
 // usesInSet lists the images of a set that have a digest in its status. A name that is not resolved yet pins nothing.
 func usesInSet(set *v1alpha1.ImageSet) []use {
-	resolved := map[string]v1alpha1.ImageStatus{}
-	for _, status := range set.Status.Images {
-		resolved[status.Image] = status
-	}
+	resolved := StatusByImage(&set.Status)
 	var uses []use
 	u := secretsIn(&corev1.PodSpec{ImagePullSecrets: set.Spec.ImagePullSecrets}, false)
 	for i, name := range Names(set) {
@@ -62,4 +59,13 @@ func usesInSet(set *v1alpha1.ImageSet) []use {
 		}
 	}
 	return uses
+}
+
+// StatusByImage returns the entries of a set's status by the names of their images.
+func StatusByImage(status *v1alpha1.ImageSetStatus) map[string]v1alpha1.ImageStatus {
+	byImage := map[string]v1alpha1.ImageStatus{}
+	for _, image := range status.Images {
+		byImage[image.Image] = image
+	}
+	return byImage
 }

@@ -38,7 +38,7 @@ func (s *server) describeImage(ctx context.Context, c *call, request link.ImageR
 		}
 		image.Uses = append(image.Uses, use)
 	}
-	image.Root, err = s.hub.deps.Mesh.Describe(ctx, peers.ImageName(entries[0].OnHub))
+	image.Root, err = s.hub.Mesh.Describe(ctx, peers.ImageName(entries[0].OnHub))
 	return image, err
 }
 
@@ -57,10 +57,10 @@ func (s *server) sendPart(ctx context.Context, c *call, request link.ImageReques
 	stop := context.AfterFunc(ctx, func() { _ = http.NewResponseController(w).SetWriteDeadline(time.Now()) })
 	defer stop()
 	e := entries[0]
-	credentials := s.hub.deps.Secrets.ImageSetCredentials(ctx, e.set, e.OnHub.Repository)
+	credentials := s.hub.Secrets.ImageSetCredentials(ctx, e.set, e.OnHub.Repository)
 	part := api.PartRequest{Image: peers.ImageName(e.OnHub), Part: request.Part, Logins: peers.APICredentials(credentials)}
 	body := &partWriter{ctx: ctx, to: w, length: request.Part.Length}
-	err = s.hub.deps.Mesh.ExportPart(ctx, part, body)
+	err = s.hub.Mesh.ExportPart(ctx, part, body)
 	if body.begun {
 		return nil // it is too late for an error status; net/http closes the connection if the body is short
 	}

@@ -35,16 +35,6 @@ const (
 	callTimeout      = 15 * time.Second
 )
 
-// Options are the operator's choices.
-type Options struct {
-	// Release has the controller's namespace, and the prefix of the names of its objects.
-	Release client.ObjectKey
-	// Namespaces are those whose sets may be placed.
-	Namespaces []string
-	Heartbeat  time.Duration
-	Log        *slog.Logger
-}
-
 // Mesh reads images from the hub's own peers. It is implemented by peers.Client.
 type Mesh interface {
 	Describe(ctx context.Context, image string) (api.Root, error)
@@ -59,8 +49,14 @@ type Secrets interface {
 // Queue is told of each namespace whose sets may need a new status. It is implemented by imageset.Queue.
 type Queue interface{ Changed(namespace string) }
 
-// Dependencies are the parts of the controller that a Hub uses.
-type Dependencies struct {
+// Hub must not be used before the cache has synced.
+type Hub struct {
+	// Release has the controller's namespace, and the prefix of the names of its objects.
+	Release client.ObjectKey
+	// Namespaces are those whose sets may be placed.
+	Namespaces []string
+	Heartbeat  time.Duration
+
 	Cache client.Reader
 	// Live must read from the API server, and not from a cache.
 	Live      client.Client
@@ -68,26 +64,14 @@ type Dependencies struct {
 	Mesh      Mesh
 	Secrets   Secrets
 	ImageSets Queue
-	Events    events.EventRecorder
-}
-
-// Hub must not be used before the cache has synced.
-type Hub struct {
-	options Options
-	deps    Dependencies
-	changed loop.Signal
+	// Changed must be notified after every change to an ImageSet or a MemberCluster.
+	Changed loop.Signal
+	Events  events.EventRecorder
+	Log     *slog.Logger
 
 	planning sync.Mutex
 	plan     atomic.Pointer[plan]
 }
-
-// New returns a Hub that does nothing until it is run.
-func New(options Options, deps Dependencies) *Hub {
-	return &Hub{options: options, deps: deps, changed: loop.NewSignal()}
-}
-
-// Changed must be called after every change to an ImageSet or a MemberCluster.
-func (h *Hub) Changed() { h.changed.Notify() }
 
 // Plan keeps the plan current until ctx ends. Every controller pod runs it.
 func (h *Hub) Plan(ctx context.Context) error {
@@ -96,9 +80,9 @@ func (h *Hub) Plan(ctx context.Context) error {
 		select {
 		case <-ctx.Done():
 			return nil
-		case <-h.changed:
+		case <-h.Changed:
 			loop.Sleep(ctx, debounce)
-		case <-time.After(h.options.Heartbeat / 2): // a member that falls silent changes no object, so only a timer can notice
+		case <-time.After(h.Heartbeat / 2): // a member that falls silent changes no object, so only a timer can notice
 		}
 	}
 }
@@ -109,7 +93,7 @@ func (h *Hub) replan(ctx context.Context) {
 	old := h.plan.Load()
 	next, err := h.newPlan(ctx, old, time.Now())
 	if err != nil {
-		h.options.Log.Warn("planning the fleet", "error", err)
+		h.Log.Warn("planning the fleet", "error", err)
 		return
 	}
 	h.plan.Store(next)
@@ -117,8 +101,8 @@ func (h *Hub) replan(ctx context.Context) {
 		close(old.outdated)
 	}
 	if old == nil || !sameClusterState(old.clusters, next.clusters) {
-		for _, namespace := range h.options.Namespaces {
-			h.deps.ImageSets.Changed(namespace)
+		for _, namespace := range h.Namespaces {
+			h.ImageSets.Changed(namespace)
 		}
 	}
 }
@@ -149,10 +133,10 @@ func (h *Hub) Place(set *v1alpha1.ImageSet, before *v1alpha1.ImageSetStatus) {
 	switch {
 	case set.Spec.Placement == nil:
 		placement.Clear(set)
-	case !slices.Contains(h.options.Namespaces, set.Namespace):
+	case !slices.Contains(h.Namespaces, set.Namespace):
 		placement.Refuse(set, before, fmt.Sprintf("Sets in the namespace %s may not be placed", set.Namespace), nil, now)
 	default:
-		rule, err := placement.Compile(set, h.deps.Settings.Get().Policy)
+		rule, err := placement.Compile(set, h.Settings.Get().Policy)
 		if err != nil {
 			placement.Refuse(set, before, "The placement's "+err.Error(), before.Clusters, now)
 		} else if p := h.current(context.Background()); p != nil {

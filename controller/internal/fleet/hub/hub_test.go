@@ -57,9 +57,10 @@ func (*testbed) ImageSetCredentials(context.Context, *v1alpha1.ImageSet, ref.Rep
 func newTestbed(t *testing.T) *testbed {
 	b := &testbed{t: t, cluster: fixture.Cluster(t)}
 	log := slog.New(slog.DiscardHandler)
-	b.hub = New(Options{Release: release, Namespaces: []string{"shop"}, Heartbeat: 10 * time.Second, Log: log}, Dependencies{
+	b.hub = &Hub{
+		Release: release, Namespaces: []string{"shop"}, Heartbeat: 10 * time.Second, Log: log,
 		Cache: b.cluster, Live: b.cluster, Settings: fixture.Settings(t), Mesh: b, Secrets: b, ImageSets: b, Events: &events.FakeRecorder{},
-	})
+	}
 	b.hubKey = bootstrap.AwaitIdentity(t.Context(), b.cluster, keySecret(release), "hub", log).Fingerprint()
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	require.NoError(t, err)
@@ -196,7 +197,7 @@ func TestSetsArePlacedOnlyByAHubAndFromItsNamespaces(t *testing.T) {
 }
 
 func TestAMemberIsReadyWhileItIsAcceptedAndReports(t *testing.T) {
-	h := New(Options{Heartbeat: 10 * time.Second}, Dependencies{})
+	h := &Hub{Heartbeat: 10 * time.Second}
 	now := time.Now()
 	for want, change := range map[string]func(*v1alpha1.MemberCluster){
 		"Ready":        func(*v1alpha1.MemberCluster) {},

@@ -80,10 +80,10 @@ func (h *Hub) sweepTokens(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
 	var records corev1.SecretList
-	err := h.deps.Live.List(ctx, &records, client.InNamespace(h.options.Release.Namespace), client.HasLabels{tokenLabel})
+	err := h.Live.List(ctx, &records, client.InNamespace(h.Release.Namespace), client.HasLabels{tokenLabel})
 	for i := range records.Items {
 		if time.Since(termsOf(&records.Items[i]).Expires) > tokenRetention {
-			err = errors.Join(err, client.IgnoreNotFound(h.deps.Live.Delete(ctx, &records.Items[i])))
+			err = errors.Join(err, client.IgnoreNotFound(h.Live.Delete(ctx, &records.Items[i])))
 		}
 	}
 	return err
@@ -123,21 +123,21 @@ func (s *server) join(ctx context.Context, caller link.Caller, application link.
 		return refuse(http.StatusTooManyRequests, "too many clusters are joining; try again")
 	}
 	existing := &v1alpha1.MemberCluster{}
-	if err := s.hub.deps.Live.Get(ctx, client.ObjectKey{Name: caller.Name}, existing); apierrors.IsNotFound(err) {
+	if err := s.hub.Live.Get(ctx, client.ObjectKey{Name: caller.Name}, existing); apierrors.IsNotFound(err) {
 		existing = nil
 	} else if err != nil {
 		return err
 	} else if existing.Spec.Key == caller.Key {
 		return nil // it has joined already
 	}
-	record := tokenSecret(s.hub.options.Release, token)
-	if err := s.hub.deps.Live.Get(ctx, client.ObjectKeyFromObject(record), record); apierrors.IsNotFound(err) {
+	record := tokenSecret(s.hub.Release, token)
+	if err := s.hub.Live.Get(ctx, client.ObjectKeyFromObject(record), record); apierrors.IsNotFound(err) {
 		return refuseJoin("the join token was withdrawn, or expired long ago")
 	} else if err != nil {
 		return err
 	}
 	if err := checkToken(record, caller, existing); err != nil {
-		s.hub.deps.Events.Eventf(record, nil, corev1.EventTypeWarning, string(api.CodeJoinRefused), "Join",
+		s.hub.Events.Eventf(record, nil, corev1.EventTypeWarning, string(api.CodeJoinRefused), "Join",
 			"The cluster %s was refused: %v.", caller.Name, err)
 		return err
 	}
@@ -168,7 +168,7 @@ func (s *server) enrol(
 ) error {
 	// If two clusters use the token at once, the API server lets only one of them make this update.
 	record.Data[usedEntry] = []byte(caller.Name)
-	if err := s.hub.deps.Live.Update(ctx, record); err != nil {
+	if err := s.hub.Live.Update(ctx, record); err != nil {
 		return err
 	}
 	var err error
@@ -176,21 +176,21 @@ func (s *server) enrol(
 		// The operator has chosen its labels, so those in the application are ignored.
 		existing.Labels = labels.Merge(termsOf(record).Labels, existing.Labels)
 		existing.Spec.Key = caller.Key
-		err = s.hub.deps.Live.Update(ctx, existing)
+		err = s.hub.Live.Update(ctx, existing)
 	} else {
 		existing = &v1alpha1.MemberCluster{
 			ObjectMeta: metav1.ObjectMeta{Name: caller.Name, Labels: labels.Merge(application.Labels, termsOf(record).Labels)},
 			Spec:       v1alpha1.MemberClusterSpec{Mode: application.Mode, Key: caller.Key},
 		}
-		err = s.hub.deps.Live.Create(ctx, existing)
+		err = s.hub.Live.Create(ctx, existing)
 	}
 	if err == nil {
-		s.hub.deps.Events.Eventf(existing, nil, corev1.EventTypeNormal, "Joined", "Join",
+		s.hub.Events.Eventf(existing, nil, corev1.EventTypeNormal, "Joined", "Join",
 			"The cluster has joined, with the key %s.", caller.Key)
 	} else if apierrors.ReasonForError(err) != metav1.StatusReasonUnknown && !apierrors.IsTimeout(err) && !apierrors.IsInternalError(err) {
 		// The API server has definitely refused the write, so the token may be used again.
 		delete(record.Data, usedEntry)
-		err = errors.Join(err, s.hub.deps.Live.Update(ctx, record))
+		err = errors.Join(err, s.hub.Live.Update(ctx, record))
 	}
 	return err
 }

@@ -39,7 +39,7 @@ func (h *Hub) Lead(ctx context.Context) error {
 	})
 	for ctx.Err() == nil {
 		if err := h.sweepTokens(ctx); err != nil && ctx.Err() == nil {
-			h.options.Log.Warn("deleting old join tokens", "error", err)
+			h.Log.Warn("deleting old join tokens", "error", err)
 		}
 		loop.Sleep(ctx, time.Hour)
 	}
@@ -78,14 +78,14 @@ func (h *Hub) reportReadiness(ctx context.Context, m *member, last *reported) {
 		return
 	}
 	if err := h.patchStatus(ctx, m, statusPatch{Conditions: conditions}); client.IgnoreNotFound(err) != nil {
-		h.options.Log.Warn("writing a member's condition", "member", m.Name, "error", err)
+		h.Log.Warn("writing a member's condition", "member", m.Name, "error", err)
 		return
 	}
 	if m.ready.Reason != last.ready.Reason {
 		if api.Code(m.ready.Reason).Kind().Cure != "" {
-			h.deps.Events.Eventf(m.DeepCopy(), nil, corev1.EventTypeWarning, m.ready.Reason, "Watch", "%.900s", m.ready.Message)
+			h.Events.Eventf(m.DeepCopy(), nil, corev1.EventTypeWarning, m.ready.Reason, "Watch", "%.900s", m.ready.Message)
 		} else if m.ready.Status == metav1.ConditionTrue {
-			h.deps.Events.Eventf(m.DeepCopy(), nil, corev1.EventTypeNormal, v1alpha1.ConditionReady, "Watch", "%s", m.ready.Message)
+			h.Events.Eventf(m.DeepCopy(), nil, corev1.EventTypeNormal, v1alpha1.ConditionReady, "Watch", "%s", m.ready.Message)
 		}
 	}
 	last.ready = m.ready
@@ -106,7 +106,7 @@ func (h *Hub) reportProblems(m *member, last *reported) {
 		}
 		last.problems[problem.Code] = time.Now()
 		if !known {
-			h.deps.Events.Eventf(m.DeepCopy(), nil, corev1.EventTypeWarning, problem.Code, "Report",
+			h.Events.Eventf(m.DeepCopy(), nil, corev1.EventTypeWarning, problem.Code, "Report",
 				"In the cluster %s: %.800s", m.Name, problem.Message)
 		}
 	}

@@ -49,7 +49,7 @@ type placedSet struct {
 
 func (h *Hub) newPlan(ctx context.Context, old *plan, now time.Time) (*plan, error) {
 	var members v1alpha1.MemberClusterList
-	if err := h.deps.Cache.List(ctx, &members, client.UnsafeDisableDeepCopy); err != nil {
+	if err := h.Cache.List(ctx, &members, client.UnsafeDisableDeepCopy); err != nil {
 		return nil, err
 	}
 	slices.SortFunc(members.Items, func(a, b v1alpha1.MemberCluster) int { return strings.Compare(a.Name, b.Name) })
@@ -61,9 +61,9 @@ func (h *Hub) newPlan(ctx context.Context, old *plan, now time.Time) (*plan, err
 			p.clusters = append(p.clusters, m.cluster)
 		}
 	}
-	for _, namespace := range slices.Compact(slices.Sorted(slices.Values(h.options.Namespaces))) {
+	for _, namespace := range slices.Compact(slices.Sorted(slices.Values(h.Namespaces))) {
 		var sets v1alpha1.ImageSetList
-		if err := h.deps.Cache.List(ctx, &sets, client.InNamespace(namespace), client.UnsafeDisableDeepCopy); err != nil {
+		if err := h.Cache.List(ctx, &sets, client.InNamespace(namespace), client.UnsafeDisableDeepCopy); err != nil {
 			return nil, err
 		}
 		slices.SortFunc(sets.Items, func(a, b v1alpha1.ImageSet) int { return strings.Compare(a.Name, b.Name) })
@@ -74,7 +74,7 @@ func (h *Hub) newPlan(ctx context.Context, old *plan, now time.Time) (*plan, err
 		}
 	}
 	for _, m := range p.members {
-		text := fmt.Append(nil, m.UID, m.mode(), h.options.Heartbeat)
+		text := fmt.Append(nil, m.UID, m.mode(), h.Heartbeat)
 		for _, placed := range m.sets {
 			text = append(text, "\n"+placed.Key()+" "+placed.Revision...)
 		}
@@ -86,7 +86,7 @@ func (h *Hub) newPlan(ctx context.Context, old *plan, now time.Time) (*plan, err
 // assign gives a set to the members that the leader has chosen in its status, as long as they still match its selector.
 func (h *Hub) assign(p *plan, set *v1alpha1.ImageSet) {
 	give := func(m *member, variant *placement.Variant) { m.sets = append(m.sets, placedSet{variant, set}) }
-	rule, err := placement.Compile(set, h.deps.Settings.Get().Policy)
+	rule, err := placement.Compile(set, h.Settings.Get().Policy)
 	if meta.FindStatusCondition(set.Status.Conditions, v1alpha1.ConditionPlaced) == nil {
 		// The leader has not chosen yet. The set may just have been recreated from Git or a backup, so no member may delete its copy.
 		for _, cluster := range p.clusters {
@@ -155,7 +155,7 @@ func (h *Hub) readiness(m *member, now time.Time) metav1.Condition {
 	case heard == nil:
 		return condition(metav1.ConditionUnknown, "NotHeardYet", "The member has not reported since it was accepted.")
 	// The extra second allows for the stored time being rounded down.
-	case now.Sub(heard.Time) > missedHeartbeats*h.options.Heartbeat+time.Second:
+	case now.Sub(heard.Time) > missedHeartbeats*h.Heartbeat+time.Second:
 		return condition(metav1.ConditionUnknown, string(api.CodeMemberSilent),
 			"The member has been silent since %s.", heard.UTC().Format(time.RFC3339))
 	case m.Status.Vitals.Mode != m.mode():
@@ -176,7 +176,7 @@ func sameClusterState(a, b []*placement.Cluster) bool {
 }
 
 func (h *Hub) orders(m *member) link.Orders {
-	orders := link.Orders{Revision: m.revision, Heartbeat: h.options.Heartbeat, Mode: m.mode()}
+	orders := link.Orders{Revision: m.revision, Heartbeat: h.Heartbeat, Mode: m.mode()}
 	for _, placed := range m.sets {
 		orders.Sets = append(orders.Sets, placed.Assignment)
 	}

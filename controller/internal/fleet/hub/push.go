@@ -90,14 +90,14 @@ func (p *pusher) Connect(ctx context.Context) (client.WithWatch, error) {
 	if m == nil || m.cluster == nil {
 		return nil, errors.New("it is not accepted")
 	}
-	if p.cluster != nil && time.Since(p.readAt) < p.hub.options.Heartbeat {
+	if p.cluster != nil && time.Since(p.readAt) < p.hub.Heartbeat {
 		return p.cluster, nil
 	}
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
 	var secret corev1.Secret
-	key := client.ObjectKey{Namespace: p.hub.options.Release.Namespace, Name: cmp.Or(m.Spec.KubeconfigSecret, m.Name+"-kubeconfig")}
-	err := p.hub.deps.Live.Get(ctx, key, &secret)
+	key := client.ObjectKey{Namespace: p.hub.Release.Namespace, Name: cmp.Or(m.Spec.KubeconfigSecret, m.Name+"-kubeconfig")}
+	err := p.hub.Live.Get(ctx, key, &secret)
 	if text := secret.Data[kubeconfigEntry]; err == nil && (p.cluster == nil || !bytes.Equal(text, p.kubeconfig)) {
 		p.kubeconfig = text
 		p.cluster, err = p.dial(text)
@@ -119,7 +119,7 @@ func (p *pusher) dial(kubeconfig []byte) (client.WithWatch, error) {
 	// The mapper is static, because discovery would call the member's API server without a deadline.
 	mapper := meta.NewDefaultRESTMapper(nil)
 	mapper.Add(schema.FromAPIVersionAndKind(v1alpha1.APIVersion, "ImageSet"), meta.RESTScopeNamespace)
-	return client.NewWithWatch(config, client.Options{Scheme: p.hub.deps.Live.Scheme(), Mapper: mapper})
+	return client.NewWithWatch(config, client.Options{Scheme: p.hub.Live.Scheme(), Mapper: mapper})
 }
 
 // restConfig accepts only a kubeconfig that is self-contained. It comes from the member's operator, and a kubeconfig can
@@ -185,6 +185,6 @@ func (p *pusher) Report(ctx context.Context, statuses []v1alpha1.CopyStatus, fai
 		return
 	}
 	if err := p.hub.patchStatus(ctx, m, statusPatch{Sets: &sets, PushError: &problem}); client.IgnoreNotFound(err) != nil && ctx.Err() == nil {
-		p.hub.options.Log.Warn("writing a member's status", "member", m.Name, "error", err)
+		p.hub.Log.Warn("writing a member's status", "member", m.Name, "error", err)
 	}
 }

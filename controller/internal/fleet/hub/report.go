@@ -112,13 +112,13 @@ func (h *Hub) patchStatus(ctx context.Context, m *member, status statusPatch) er
 	// With a metadata-only target, the API server does not send the whole object back.
 	target := &metav1.PartialObjectMetadata{TypeMeta: metav1.TypeMeta{APIVersion: v1alpha1.APIVersion, Kind: "MemberCluster"}}
 	target.Name = m.Name
-	return h.deps.Live.Status().Patch(ctx, target, client.RawPatch(types.MergePatchType, text))
+	return h.Live.Status().Patch(ctx, target, client.RawPatch(types.MergePatchType, text))
 }
 
 func (s *server) receiveReport(ctx context.Context, c *call, report link.Report) (struct{}, error) {
 	// The rate grows with the fleet, so that every member's heartbeat is written in time.
 	members := float64(len(s.hub.plan.Load().members))
-	s.writes.SetLimit(max(minWriteRate, rate.Limit(members/min(s.hub.options.Heartbeat, 10*time.Second).Seconds())))
+	s.writes.SetLimit(max(minWriteRate, rate.Limit(members/min(s.hub.Heartbeat, 10*time.Second).Seconds())))
 	if err := cmp.Or(c.limits.reports.Wait(ctx), s.writes.Wait(ctx)); err != nil {
 		return struct{}{}, err
 	}

@@ -63,7 +63,7 @@ type memberHandler[Request any] func(context.Context, *call, Request, http.Respo
 // Serve answers members until ctx ends. Every controller pod runs it.
 func (h *Hub) Serve(ctx context.Context, listener net.Listener) error {
 	defer listener.Close()
-	identity := bootstrap.AwaitIdentity(ctx, h.deps.Live, keySecret(h.options.Release), "hub", h.options.Log)
+	identity := bootstrap.AwaitIdentity(ctx, h.Live, keySecret(h.Release), "hub", h.Log)
 	if identity == nil || h.current(ctx) == nil {
 		return nil
 	}
@@ -80,7 +80,7 @@ func (h *Hub) Serve(ctx context.Context, listener net.Listener) error {
 		Handler: routes, TLSConfig: identity.ServerTLS(), Protocols: &http1, BaseContext: func(net.Listener) context.Context { return ctx },
 		ReadHeaderTimeout: 10 * time.Second, ReadTimeout: callTimeout, IdleTimeout: time.Minute, MaxHeaderBytes: 16 << 10,
 		// A load balancer's health checks show up as failed handshakes, so those are logged only at debug level.
-		ErrorLog: slog.NewLogLogger(h.options.Log.Handler(), slog.LevelDebug),
+		ErrorLog: slog.NewLogLogger(h.Log.Handler(), slog.LevelDebug),
 	}
 	stop := context.AfterFunc(ctx, func() { _ = web.Close() })
 	defer stop()
@@ -223,7 +223,7 @@ func (s *server) endCall(limits *memberLimits) {
 
 // awaitOrders is the long poll of link.Client.Orders.
 func (s *server) awaitOrders(ctx context.Context, c *call, request link.OrdersRequest) (link.Orders, error) {
-	timeout := time.After(s.hub.options.Heartbeat)
+	timeout := time.After(s.hub.Heartbeat)
 	if err := c.limits.orders.Wait(ctx); err != nil {
 		return link.Orders{}, err
 	}

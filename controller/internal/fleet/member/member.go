@@ -108,7 +108,7 @@ func (m *Member) Run(ctx context.Context) error {
 	m.options.Log.Info("this cluster is a member of a fleet", "name", m.options.Name, "key", identity.Fingerprint())
 	var running sync.WaitGroup
 	defer running.Wait()
-	running.Go(func() { m.copies.Run(ctx, ownCluster{m}) })
+	running.Go(func() { m.copies.Run(ctx, m) })
 	running.Go(func() { m.sendReports(ctx) })
 	s := &session{member: m, identity: identity, markConnectTried: sync.OnceFunc(func() { close(m.connectTried) })}
 	for retries := 0; ctx.Err() == nil; retries++ {

@@ -17,17 +17,14 @@ import (
 // minReportInterval matches the rate at which the hub accepts one member's reports.
 const minReportInterval = 500 * time.Millisecond
 
-// ownCluster is the copies.Target of a member in pull mode.
-type ownCluster struct{ member *Member }
+// Connect implements copies.Target, as do Allow and Report. In pull mode, a member writes the copies to its own cluster.
+func (m *Member) Connect(context.Context) (client.WithWatch, error) { return m.deps.Live, nil }
 
-func (c ownCluster) Connect(context.Context) (client.WithWatch, error) {
-	return c.member.deps.Live, nil
-}
-func (c ownCluster) Allow(set link.Assignment) error { return c.member.options.Limits.allowSet(set) }
+// Allow applies the member's limits.
+func (m *Member) Allow(set link.Assignment) error { return m.options.Limits.allowSet(set) }
 
 // Report stores the statuses for the next report to the hub, and sends that soon if they have changed.
-func (c ownCluster) Report(_ context.Context, statuses []v1alpha1.CopyStatus, err error) {
-	m := c.member
+func (m *Member) Report(_ context.Context, statuses []v1alpha1.CopyStatus, err error) {
 	if orders := m.orders.Load(); err != nil && orders != nil {
 		m.options.Log.Warn("reconciling the copies of the hub's sets", "error", err)
 		message := "The member cannot use its own API server: " + err.Error()

@@ -46,18 +46,15 @@ type Image struct{ OnHub, OnMember ref.Image }
 // Compile validates a set that has a placement.
 func Compile(set *v1alpha1.ImageSet, policy *webhook.Policy) (*Rule, error) {
 	r := &Rule{set: set, complete: true, variants: map[string]*Variant{}}
-	digests := map[string]digest.Digest{}
-	for _, status := range set.Status.Images {
-		digests[status.Image] = digest.Digest(status.Digest)
-	}
+	resolved := usage.StatusByImage(&set.Status)
 	for _, name := range usage.Names(set) {
 		route, routed := policy.Route(name)
-		if !routed || digests[name].Validate() != nil {
+		image := usage.WithDefaultTag(route.Upstream)
+		image.Digest = digest.Digest(resolved[name].Digest)
+		if !routed || image.Digest.Validate() != nil {
 			r.complete = false
 			continue
 		}
-		image := usage.WithDefaultTag(route.Upstream)
-		image.Digest = digests[name]
 		r.images = append(r.images, image)
 	}
 	var err error
