@@ -26,15 +26,15 @@ var (
 	}
 
 	// testSupport may be imported only by tests and by each other.
-	testSupport = []string{"internal/network/memnet", "p2p/internal/meshtest", "node/internal/nodetest"}
+	testSupport = []string{"internal/disk/disktest", "internal/network/memnet", "p2p/internal/meshtest", "node/internal/nodetest"}
 
 	everything = []string{"oci", "p2p", "node", "webhook", "controller", "sim", "charts"}
 
 	// mayImport is what each top-level folder may use besides itself.
 	mayImport = map[string][]string{
-		"oci":        {"internal/network"},
+		"oci":        {"internal/disk", "internal/network"},
 		"p2p":        {"internal/network", "internal/loop"},
-		"node":       {"oci", "p2p", "internal/network", "internal/loop"},
+		"node":       {"oci", "p2p", "internal/disk", "internal/network", "internal/loop"},
 		"webhook":    {"oci"},
 		"controller": {"webhook", "node/api", "oci", "p2p", "internal/loop"},
 		"sim":        rulePackages,

@@ -8,6 +8,8 @@ import (
 	"time"
 
 	"github.com/opencontainers/go-digest"
+
+	"github.com/kuik-mesh/kuik-mesh/internal/disk"
 )
 
 // Commit makes the blob durable and visible, and ends the Sparse. got is the digest that the caller computed
@@ -39,43 +41,62 @@ func (p *Sparse) verify(got digest.Digest) error {
 func (p *Sparse) publish() error {
 	// The checksums are not synced, because Open can rebuild them.
 	complete := sums{size: p.size, label: p.label, chunks: p.sums, complete: true}
-	if _, err := p.sumsFile.WriteAt(complete.encode(p.digest), 0); err != nil {
-		return err
-	}
-	if err := p.file.Sync(); err != nil {
-		return err
-	}
-	to := p.store.path(p.digest)
-	if _, err := os.Stat(filepath.Dir(to)); err != nil {
-		if err := p.store.makeDirectories(); err != nil {
+	err := p.store.disk.DoLarge(p.size, func() error {
+		if _, err := p.sumsFile.WriteAt(complete.encode(p.digest), 0); err != nil {
 			return err
 		}
-	}
-	unlinkReplaced, err := p.moveIntoPlace(to)
-	defer unlinkReplaced()
+		return p.file.Sync()
+	})
 	if err != nil {
 		return err
 	}
-	directory, err := os.Open(filepath.Dir(to))
+	to := p.store.path(p.digest)
+	replaced, err := p.moveIntoPlace(to)
+	if replaced != nil {
+		defer replaced.Close()
+	}
+	if err != nil {
+		return err
+	}
+	return p.store.disk.Do(disk.Write, func() error { return syncDirectory(filepath.Dir(to)) })
+}
+
+// moveIntoPlace renames the files to the blob's path and indexes the blob. If the blob was already stored, it returns
+// the old file. Closing that frees its blocks, which would otherwise hold up other renames.
+func (p *Sparse) moveIntoPlace(to string) (replaced *os.File, err error) {
+	s := p.store
+	from := s.partialPath(p.name)
+	unlock := s.lockRenaming()
+	defer unlock()
+	s.vacateRenamingLocked(to)
+	err = s.disk.Do(disk.Write, func() error {
+		if _, err := os.Stat(filepath.Dir(to)); err != nil {
+			if err := s.makeDirectories(); err != nil {
+				return err
+			}
+		}
+		replaced, _ = os.Open(to) // usually there is none
+		return errors.Join(os.Rename(from+sumsSuffix, to+sumsSuffix), os.Rename(from, to))
+	})
+	if err != nil {
+		return replaced, err
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	delete(s.detached, to) // if the old files were detached during the rename, the path is no longer theirs
+	if old, stored := s.blobs[p.digest]; stored {
+		s.used -= Footprint(old.size)
+	}
+	s.blobs[p.digest] = entry{p.size, time.Now().UnixNano()}
+	p.reserved.footprint = 0 // the reserved space now belongs to the blob
+	return replaced, nil
+}
+
+func syncDirectory(path string) error {
+	directory, err := os.Open(path)
 	if err != nil {
 		return err
 	}
 	defer directory.Close()
 	return directory.Sync()
-}
-
-// moveIntoPlace renames the files to the blob's path and indexes the blob. If the
-// blob was already stored, unlinkReplaced deletes the old files.
-func (p *Sparse) moveIntoPlace(to string) (unlinkReplaced func(), err error) {
-	s := p.store
-	from := s.partialPath(p.name)
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	unlinkReplaced = s.detachBlobLocked(p.digest)
-	if err := errors.Join(os.Rename(from+sumsSuffix, to+sumsSuffix), os.Rename(from, to)); err != nil {
-		return unlinkReplaced, err
-	}
-	s.blobs[p.digest] = entry{p.size, time.Now().UnixNano()}
-	p.reserved.footprint = 0 // the reserved space now belongs to the blob
-	return unlinkReplaced, nil
 }

@@ -10,6 +10,8 @@ import (
 	"syscall"
 
 	"github.com/opencontainers/go-digest"
+
+	"github.com/kuik-mesh/kuik-mesh/internal/disk"
 )
 
 // Reader returns checked bytes of one blob. It is not safe for concurrent use.
@@ -34,7 +36,8 @@ type blobReader struct {
 }
 
 // Open returns a reader of a complete blob, which cannot be removed until the reader is closed. The error wraps
-// ErrDamaged if the blob's files are damaged.
+// ErrDamaged if the blob's files are damaged. Open and the reader's Next fail with ErrDisk if the disk
+// takes over a second, or less if another read is already stuck. The blob then stays, and the call may be repeated.
 func (s *Store) Open(d digest.Digest) (Reader, error) {
 	r, err := s.open(d)
 	if err != nil {
@@ -53,24 +56,40 @@ func (s *Store) open(d digest.Digest) (*blobReader, error) {
 	if !ok {
 		return nil, errNotFound
 	}
-	file, err := os.Open(s.path(d))
+	r, err := disk.TryRead(s.disk, func() (*blobReader, error) { return s.openFiles(d, e) }, (*blobReader).closeFile)
 	if err != nil {
 		s.doneReading(d)
 		// Other errors, such as running out of file descriptors, do not show that the blob is damaged.
-		if isNotExist(err) || errors.Is(err, fs.ErrPermission) || errors.Is(err, syscall.EIO) {
-			return nil, s.drop(d, e, err)
+		if isNotExist(err) || errors.Is(err, fs.ErrPermission) || errors.Is(err, syscall.EIO) || errors.Is(err, disk.ErrStalled) {
+			return nil, s.readFailed(d, e, err)
 		}
 		return nil, err
 	}
-	r := &blobReader{store: s, digest: d, entry: e, file: file}
-	r.sums, err = readSums(s.path(d), d, e.size)
-	if err != nil || !r.sums.complete {
+	if !r.sums.complete {
 		if err := r.rebuildSums(); err != nil {
 			r.Close()
-			return nil, s.drop(d, e, err)
+			return nil, s.readFailed(d, e, err)
 		}
 	}
 	return r, nil
+}
+
+func (s *Store) openFiles(d digest.Digest, e entry) (*blobReader, error) {
+	file, err := os.Open(s.path(d))
+	if err != nil {
+		return nil, err
+	}
+	r := &blobReader{store: s, digest: d, entry: e, file: file}
+	r.sums, _ = readSums(s.path(d), d, e.size) // incomplete, if they are unreadable
+	return r, nil
+}
+
+// readFailed removes the blob as damaged, unless the disk was only too slow.
+func (s *Store) readFailed(d digest.Digest, e entry, cause error) error {
+	if errors.Is(cause, disk.ErrStalled) {
+		return fmt.Errorf("%s: %w: %w", d, ErrDisk, cause)
+	}
+	return s.drop(d, e, cause)
 }
 
 func isNotExist(err error) bool {
@@ -91,7 +110,7 @@ func (r *blobReader) rebuildSums() error {
 	r.sums = sums{size: r.entry.size, label: r.sums.label, complete: true}
 	verifier := r.digest.Verifier()
 	for index := range chunkCount(r.entry.size) {
-		data, err := readChunk(r.file, r.chunk()[:], index, r.entry.size)
+		data, err := r.tryRead(func(into []byte) ([]byte, error) { return readChunk(r.file, into, index, r.entry.size) })
 		if err != nil {
 			return err
 		}
@@ -101,16 +120,33 @@ func (r *blobReader) rebuildSums() error {
 	if !verifier.Verified() {
 		return ErrMismatch
 	}
-	// If this fails they are rebuilt again next time.
-	_ = os.WriteFile(r.store.path(r.digest)+sumsSuffix, r.sums.encode(r.digest), 0o600)
+	r.saveSums()
 	return nil
 }
 
-func (r *blobReader) chunk() *chunk {
+// saveSums may fail or be skipped, and the checksums are then rebuilt again next time.
+func (r *blobReader) saveSums() {
+	s := r.store
+	if s.Stalled() {
+		return
+	}
+	encoded := r.sums.encode(r.digest)
+	s.disk.Await(func() {
+		_ = s.disk.Do(disk.Write, func() error { return os.WriteFile(s.path(r.digest)+sumsSuffix, encoded, 0o600) })
+	})
+}
+
+// tryRead lends the reader's buffer to read, and gives up on a stalled disk.
+func (r *blobReader) tryRead(read func(into []byte) ([]byte, error)) ([]byte, error) {
 	if r.buffer == nil {
 		r.buffer = r.store.takeChunk()
 	}
-	return r.buffer
+	into := r.buffer[:]
+	data, err := disk.TryRead(r.store.disk, func() ([]byte, error) { return read(into) }, func([]byte) {})
+	if errors.Is(err, disk.ErrStalled) {
+		r.buffer = nil // the abandoned read may still write to it
+	}
+	return data, err
 }
 
 func (s *Store) takeChunk() *chunk {
@@ -143,15 +179,18 @@ func (r *blobReader) Next(_ context.Context, offset int64) ([]byte, error) {
 		return nil, io.EOF
 	}
 	index := offset / ChunkSize
-	data, err := readCheckedChunk(r.file, r.chunk()[:], index, r.entry.size, r.sums.chunks[index])
+	want := r.sums.chunks[index]
+	data, err := r.tryRead(func(into []byte) ([]byte, error) { return readCheckedChunk(r.file, into, index, r.entry.size, want) })
 	if err != nil {
-		return nil, r.store.drop(r.digest, r.entry, err)
+		return nil, r.store.readFailed(r.digest, r.entry, err)
 	}
 	return data[offset%ChunkSize:], nil
 }
 
+func (r *blobReader) closeFile() { _ = r.file.Close() } // read-only
+
 func (r *blobReader) Close() {
-	_ = r.file.Close() // read-only
+	go r.closeFile() // it waits for the disk if the file has been deleted, and on some network file systems
 	if r.buffer != nil {
 		r.store.chunks.Put(r.buffer)
 		r.buffer = nil

@@ -28,7 +28,6 @@ func TestFilesAreUnlinkedWithoutTheLock(t *testing.T) {
 	data, d := noise(1, 3*ChunkSize)
 	for name, tc := range map[string]struct {
 		remove func(*testing.T, *Store)
-		stored bool
 	}{
 		"removed blob": {remove: func(t *testing.T, s *Store) {
 			put(t, s, data)
@@ -38,10 +37,6 @@ func TestFilesAreUnlinkedWithoutTheLock(t *testing.T) {
 			put(t, s, data)
 			require.NoError(t, os.Truncate(s.path(d), 1))
 			s.Check(d)
-		}},
-		"replaced blob": {stored: true, remove: func(t *testing.T, s *Store) {
-			put(t, s, data)
-			put(t, s, data)
 		}},
 		"discarded download": {remove: func(t *testing.T, s *Store) { begin(t, s, data, 2*ChunkSize).Discard() }},
 		"idle partial": {remove: func(t *testing.T, s *Store) {
@@ -61,15 +56,30 @@ func TestFilesAreUnlinkedWithoutTheLock(t *testing.T) {
 			}
 			tc.remove(t, s)
 			assert.Equal(t, 2, unlinked)
-			if tc.stored {
-				assert.Equal(t, Footprint(int64(len(data))), s.Used())
-				assert.Len(t, filesIn(t, s.dir), 2)
-			} else {
-				assert.Zero(t, s.Used())
-				assert.Empty(t, filesIn(t, s.dir))
-			}
+			assert.Zero(t, s.Used())
+			assert.Empty(t, filesIn(t, s.dir))
 		})
 	}
+}
+
+func TestAReplacedBlobLeavesNothingBehind(t *testing.T) {
+	s, _ := open(t, t.TempDir())
+	data, _ := noise(1, 3*ChunkSize)
+	put(t, s, data)
+	put(t, s, data)
+	assert.Equal(t, Footprint(int64(len(data))), s.Used())
+	assert.Len(t, filesIn(t, s.dir), 2)
+}
+
+func TestAClosedStoreLeavesDetachedFilesToItsSuccessor(t *testing.T) {
+	s, _ := open(t, t.TempDir())
+	data, d := noise(1, 10)
+	put(t, s, data)
+	unlink := s.Detach(d)
+	s.Close()
+	successor, _ := open(t, s.dir)
+	unlink()
+	assertStored(t, successor, data)
 }
 
 func TestALateUnlinkSparesANewDownloadOfTheBlob(t *testing.T) {

@@ -9,6 +9,8 @@ import (
 	"sync/atomic"
 
 	"github.com/opencontainers/go-digest"
+
+	"github.com/kuik-mesh/kuik-mesh/internal/disk"
 )
 
 const (
@@ -18,6 +20,7 @@ const (
 )
 
 // Sparse receives the chunks of one blob in any order. One goroutine writes and ends it; any may call ReadChunk.
+// Its methods wait for the disk, however long that takes.
 type Sparse struct {
 	store       *Store
 	name        string
@@ -57,7 +60,8 @@ func (s *Store) CreateSparse(scope string, d digest.Digest, size int64, label st
 		store: s, name: name, reserved: reserved, digest: d, size: size, label: label, releaseHold: sync.OnceFunc(s.Hold(d)),
 		sums: make([]uint32, chunkCount(size)), written: make([]bool, chunkCount(size)),
 	}
-	if err := p.resume(); err != nil {
+	s.vacate(s.partialPath(name))
+	if err := s.disk.Do(disk.Write, p.resume); err != nil {
 		p.Discard()
 		p.Close()
 		return nil, fmt.Errorf("%w: %w", ErrDisk, err)
@@ -132,7 +136,7 @@ func (p *Sparse) WriteChunk(index int64, data []byte) error {
 		return fmt.Errorf("%d bytes are not chunk %d of a blob of %d bytes", len(data), index, p.size)
 	}
 	sum := checksum(data)
-	if err := p.write(index, data, sum); err != nil {
+	if err := p.store.disk.Do(disk.Write, func() error { return p.write(index, data, sum) }); err != nil {
 		return fmt.Errorf("%w: %w", ErrDisk, err)
 	}
 	p.record(index, sum)
@@ -175,7 +179,11 @@ func (p *Sparse) ReadChunk(index int64, into []byte) ([]byte, error) {
 		return nil, fmt.Errorf("%s: %w: chunk %d was not written", p.digest, ErrDamaged, index)
 	}
 	into = slices.Grow(into[:0], int(chunkLength(index, p.size)))
-	data, err := readCheckedChunk(p.file, into, index, p.size, want)
+	var data []byte
+	err := p.store.disk.Do(disk.Read, func() (err error) {
+		data, err = readCheckedChunk(p.file, into, index, p.size, want)
+		return err
+	})
 	if err != nil {
 		// The same checksum fails again when the committed blob is next read, and that removes the blob.
 		return nil, fmt.Errorf("%s: %w: %w", p.digest, ErrDamaged, err)

@@ -3,6 +3,8 @@
 // A blob becomes visible only after its digest is verified and its file is synced and renamed, so a crash at any moment
 // leaves it either complete or absent. A second file holds the checksums of its chunks, and no byte is returned before
 // its chunk has been checked. An unfinished blob can be read while it is written, and resumes where it stopped.
+//
+// A disk that hangs holds up only the calls that write to it or read an unfinished blob.
 package store
 
 import (
@@ -19,6 +21,8 @@ import (
 	"time"
 
 	"github.com/opencontainers/go-digest"
+
+	"github.com/kuik-mesh/kuik-mesh/internal/disk"
 )
 
 // The classes of error that callers act on.
@@ -27,7 +31,7 @@ var (
 	ErrDamaged  = errors.New("the stored blob was damaged and has been removed")
 	ErrMismatch = errors.New("the content does not match its digest")
 	ErrNoRoom   = errors.New("no room in the data directory")
-	ErrDisk     = errors.New("the data directory cannot be written")
+	ErrDisk     = errors.New("the data directory cannot be used")
 	ErrBusy     = errors.New("already being written")
 	ErrAborted  = errors.New("the download stopped")
 )
@@ -51,24 +55,37 @@ type Store struct {
 	dir       string
 	onDamaged func(digest.Digest)
 	chunks    sync.Pool
+	disk      *disk.Monitor
 	// removeAll is os.RemoveAll. Tests replace it to simulate a slow disk.
 	removeAll func(path string) error
 
+	// renaming is held while files are renamed, and guards renamed.
+	renaming chan struct{}
+	// renamed counts the files that were renamed for removal, to give each a name of its own.
+	renamed uint64
+
+	// mu is never held during a file system call.
 	mu       sync.Mutex
 	blobs    map[digest.Digest]entry
 	partials map[string]*partial
 	readers  map[digest.Digest]int
+	// detached are the removed files that still have their old name, by that path.
+	detached map[string]*removal
 	used     int64
 	closed   bool
-	// renamed counts the files that were renamed for removal, to give each a name of its own.
-	renamed uint64
 }
 
 // Open indexes the store in dir. It creates the directories if necessary, and deletes files that do not belong there.
 // onDamaged is called for each blob that is removed because it is damaged.
 func Open(dir string, onDamaged func(digest.Digest)) (*Store, error) {
+	return OpenOn(disk.NewMonitor(), dir, onDamaged)
+}
+
+// OpenOn is Open for a caller that has other files on the same disk, and shares its monitor with the store.
+func OpenOn(monitor *disk.Monitor, dir string, onDamaged func(digest.Digest)) (*Store, error) {
 	s := &Store{
-		dir: dir, onDamaged: onDamaged, removeAll: os.RemoveAll,
+		dir: dir, onDamaged: onDamaged, disk: monitor, removeAll: os.RemoveAll, renaming: make(chan struct{}, 1),
+		detached: map[string]*removal{},
 		chunks:   sync.Pool{New: func() any { return new(chunk) }},
 		blobs:    map[digest.Digest]entry{},
 		partials: map[string]*partial{},
@@ -175,6 +192,9 @@ func (s *Store) Used() int64 {
 	return s.used
 }
 
+// Stalled reports whether some file operation has been pending for over a second. Syncing or deleting a large file gets longer.
+func (s *Store) Stalled() bool { return s.disk.Stalled() }
+
 // List returns the stored blobs, newest first.
 func (s *Store) List() []Info {
 	s.mu.Lock()
@@ -211,15 +231,15 @@ func (s *Store) Audit() {
 	}
 }
 
-// Check removes a blob whose file is missing or has changed size. It reads no content.
+// Check removes a blob whose file is missing or has changed size. It reads no content, and does nothing while the disk is stalled.
 func (s *Store) Check(d digest.Digest) {
 	s.mu.Lock()
 	e, stored := s.blobs[d]
 	s.mu.Unlock()
-	if !stored {
+	if !stored || s.Stalled() {
 		return
 	}
-	info, err := os.Lstat(s.path(d))
+	info, err := disk.TryRead(s.disk, func() (fs.FileInfo, error) { return os.Lstat(s.path(d)) }, func(fs.FileInfo) {})
 	if isNotExist(err) || err == nil && (!info.Mode().IsRegular() || info.Size() != e.size) {
 		_ = s.drop(d, e, fs.ErrNotExist) // drop calls onDamaged
 	}
