@@ -9,16 +9,15 @@ import (
 )
 
 const (
-	secretCheckInterval = time.Second
-	enoughPeers         = 16
+	fileInterval = time.Second
+	enoughPeers  = 16
 )
 
-// watchFiles applies a changed secret file, and saves the other peers' addresses as they change.
-func (p *Peer) watchFiles(ctx context.Context) {
-	ticker := time.NewTicker(secretCheckInterval)
+// savePeers saves the other peers' addresses as they change.
+func (p *Peer) savePeers(ctx context.Context) {
+	ticker := time.NewTicker(fileInterval)
 	defer ticker.Stop()
 	saved := p.dir.Peers()
-	lastError := "" // each error is logged once
 	for {
 		outdated := p.mesh.View().Outdated
 		if known := p.mesh.KnownAddresses(); !slices.Equal(known, saved) {
@@ -33,12 +32,26 @@ func (p *Peer) watchFiles(ctx context.Context) {
 			return
 		case <-outdated:
 		case <-ticker.C:
-			if err := p.reloadSecret(); err == nil {
-				lastError = ""
-			} else if err.Error() != lastError {
-				lastError = err.Error()
-				p.cfg.Log.Error("keeping the secret in use", "error", err)
-			}
+		}
+	}
+}
+
+// watchSecret applies a changed secret file. It has a loop of its own, so that a frozen data directory cannot hold up a rotation.
+func (p *Peer) watchSecret(ctx context.Context) {
+	ticker := time.NewTicker(fileInterval)
+	defer ticker.Stop()
+	lastError := "" // each error is logged once
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-ticker.C:
+		}
+		if err := p.reloadSecret(); err == nil {
+			lastError = ""
+		} else if err.Error() != lastError {
+			lastError = err.Error()
+			p.cfg.Log.Error("keeping the secret in use", "error", err)
 		}
 	}
 }

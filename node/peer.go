@@ -15,6 +15,7 @@ import (
 
 	"github.com/opencontainers/go-digest"
 
+	"github.com/kuik-mesh/kuik-mesh/internal/disk"
 	"github.com/kuik-mesh/kuik-mesh/node/api"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/capability"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/datadir"
@@ -37,6 +38,7 @@ type Peer struct {
 	cfg     Config
 	metrics *metrics.Metrics
 	changes *replica.Changes
+	disk    *disk.Monitor
 
 	// These are set in this order. After a failed start, the later ones are nil.
 	upstream   *upstream.Client
@@ -58,7 +60,7 @@ func Open(cfg Config) (*Peer, error) {
 	if err := cfg.openRuntime(); err != nil {
 		return nil, err
 	}
-	p := &Peer{cfg: cfg, metrics: metrics.New(), changes: replica.NewChanges()}
+	p := &Peer{cfg: cfg, metrics: metrics.New(), changes: replica.NewChanges(), disk: disk.NewMonitor()}
 	var ctx context.Context
 	ctx, p.stop = context.WithCancel(context.Background())
 	if err := p.start(ctx); err != nil {
@@ -88,9 +90,9 @@ func (p *Peer) start(ctx context.Context) (err error) {
 	if ring.Empty() {
 		ring = p.dir.Secret()
 	}
-	disk, err := datadir.DiskOf(cfg.DataDir)
+	space, err := datadir.DiskOf(cfg.DataDir)
 	if err == nil {
-		p.blobs, err = store.Open(cfg.DataDir, p.blobDamaged)
+		p.blobs, err = store.OpenOn(p.disk, cfg.DataDir, p.blobDamaged)
 	}
 	if err != nil {
 		return fmt.Errorf("cannot use the data directory %s: %w; make it writable for this user, or choose another with --data-dir",
@@ -110,14 +112,14 @@ func (p *Peer) start(ctx context.Context) (err error) {
 	if err != nil {
 		return err
 	}
-	p.components = p.wire(keychain, disk.Size, tokenKey)
+	p.components = p.wire(keychain, space.Size, tokenKey)
 	p.SetMachine(cfg.Durable, cfg.Leaving)
 	p.components.records.Start()
 	if err := p.mesh.Start(); err != nil {
 		return err
 	}
 	cfg.runtime.Survey()
-	for _, loop := range append(p.components.loops, p.watchFiles, p.retireRemovedPeers, p.metrics.Run, cfg.runtime.Run) {
+	for _, loop := range append(p.components.loops, p.watchSecret, p.savePeers, p.retireRemovedPeers, p.metrics.Run, cfg.runtime.Run) {
 		p.workers.Go(func() { loop(ctx) })
 	}
 	return nil

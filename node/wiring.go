@@ -48,7 +48,7 @@ func (p *Peer) wire(keychain *login.Keychain, diskSize int64, tokenKey []byte) *
 
 	// What the mesh has.
 	records := metadata.Open(metadata.Config{
-		Path: p.dir.Path("records.db"), Mesh: p.mesh, PeerTimeout: cfg.Patience, OnChange: p.changes.AddEntry, Log: cfg.Log,
+		Path: p.dir.Path("records.db"), Disk: p.disk, Mesh: p.mesh, PeerTimeout: cfg.Patience, OnChange: p.changes.AddEntry, Log: cfg.Log,
 	})
 	assessor := replica.NewAssessor(policy, p.mesh, records)
 	replicas := replica.NewLocal(assessor, p.mesh, records, p.blobs, p.changes)
@@ -60,7 +60,7 @@ func (p *Peer) wire(keychain *login.Keychain, diskSize int64, tokenKey []byte) *
 	collector := gc.New(gc.Config{
 		Mesh: p.mesh, Blobs: p.blobs, Records: records, Assessor: assessor, Replicas: replicas, Availability: advertiser,
 		Dir: cfg.DataDir, MaxSize: max(cfg.MaxSize.of(diskSize), 1), MinFree: minFree, Expiry: cfg.Expiry, ScrubRate: cfg.ScrubRate,
-		PeerTimeout: cfg.Patience, Metrics: p.metrics, Log: cfg.Log,
+		Disk: p.disk, PeerTimeout: cfg.Patience, Metrics: p.metrics, Log: cfg.Log,
 	})
 	client := registries.New(p.upstream, keychain, p.metrics)
 	fetcher := fetch.New(fetch.Config{

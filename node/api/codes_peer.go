@@ -19,6 +19,7 @@ const (
 	CodePeerDown             Code = "PeerDown"
 	CodeDiskFailing          Code = "DiskFailing"
 	CodeDiskLow              Code = "DiskLow"
+	CodeDiskSlow             Code = "DiskSlow"
 	CodeUpstreamFailing      Code = "UpstreamFailing"
 	CodeRateLimitLow         Code = "RateLimitLow"
 	CodeMirrorIgnored        Code = "MirrorIgnored"
@@ -55,6 +56,8 @@ func PeerKinds() []Kind {
 		{CodeDiskFailing, HealthDegraded, "Check that the disk of --data-dir is not full, read-only or broken. " +
 			"Pulls go on working, and other peers keep the images."},
 		{CodeDiskLow, HealthDegraded, "Free space on the disk of --data-dir, or lower --min-free if no kubelet shares that disk."},
+		{CodeDiskSlow, HealthDegraded, "Check whether the disk of --data-dir is frozen, detached, throttled or overloaded. " +
+			"Pulls go on working through other peers and the registry."},
 		{CodeMirrorIgnored, HealthDegraded, "Set containerd's config_path to the one directory of --containerd-hosts " +
 			"and restart containerd, or fix the file named. Until then pulls bypass the mesh."},
 		{CodeHostsUnreadable, HealthDegraded, "Fix the file, or mount it into the peer with the chart's containerd.extraPaths. " +

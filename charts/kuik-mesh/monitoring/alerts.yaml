@@ -70,12 +70,12 @@ groups:
           description: New pods are not cached or pinned, and do not fail over. Check the controller's Deployment.
 
       - alert: KuikDiskTrouble
-        expr: max by (instance, code) (kuik_problem{code=~"DiskFailing|DiskLow"}) == 1
+        expr: max by (instance, code) (kuik_problem{code=~"DiskFailing|DiskLow|DiskSlow"}) == 1
         for: 15m
         labels: {severity: warning}
         annotations:
           summary: "The peer on {{ $labels.instance }} takes no replicas: {{ $labels.code }}."
-          description: Check that the disk of peer.dataPath is not full, read-only or broken.
+          description: Check that the disk of peer.dataPath is not full, read-only, frozen or broken.
       - alert: KuikDamagedBlobs
         expr: sum by (instance) (increase(kuik_damaged_blobs_total[1h])) > 0
         labels: {severity: warning}

@@ -71,8 +71,10 @@ func (d *Doctor) disk(ctx context.Context) (found checks) {
 	dir := d.Dir
 	size := func(n int64) string { return humanize.IBytes(uint64(max(n, 0))) }
 	took, err := d.tryWrite(ctx)
-	disk, statErr := datadir.DiskOf(dir)
-	err = errors.Join(err, statErr)
+	var disk datadir.Disk
+	if err == nil { // otherwise this may hang too
+		disk, err = datadir.DiskOf(dir)
+	}
 	switch {
 	case err != nil:
 		found.add(api.StepDisk, api.ResultFailed, "Check that the disk is not full, read-only or broken."+stillServes,

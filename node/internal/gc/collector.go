@@ -2,16 +2,19 @@
 //
 // The quota is --max-size, or less when the disk would otherwise come near the kubelet's
 // eviction threshold. When space is needed, the least valuable content is evicted first.
+// What no peer relies on is evicted in the background, before a pull needs its space.
 package gc
 
 import (
 	"context"
 	"log/slog"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/semaphore"
 
+	"github.com/kuik-mesh/kuik-mesh/internal/disk"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/metadata"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/metrics"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
@@ -46,6 +49,7 @@ type Availability interface {
 type Config struct {
 	Mesh         *mesh.Mesh
 	Blobs        *store.Store
+	Disk         *disk.Monitor
 	Records      Records
 	Assessor     *replica.Assessor
 	Replicas     *replica.Local
@@ -71,6 +75,8 @@ type Collector struct {
 	evicting *semaphore.Weighted
 	// expiryDue wakes the loop that removes unwanted images.
 	expiryDue chan struct{}
+	// diskLimit is what the blob store could use, when last measured, without leaving less than MinFree.
+	diskLimit atomic.Int64
 
 	mu sync.Mutex
 	// classes says how readily each local image can be evicted, so that a pull need not assess them all.
@@ -95,6 +101,7 @@ func New(cfg Config) *Collector {
 		committedOutdated: true,
 	}
 	mesh.Handle(cfg.Mesh, c.confirm, c.handleConfirm)
+	c.measureDisk()
 	cfg.Availability.SetRoom(cfg.MaxSize, c.Room())
 	return c
 }
@@ -103,6 +110,14 @@ func New(cfg Config) *Collector {
 func (c *Collector) Run(ctx context.Context) {
 	var loops sync.WaitGroup
 	loops.Go(func() { c.enforceQuota(ctx) })
+	loops.Go(func() { c.keepHeadroom(ctx) })
+	loops.Go(func() {
+		// This loop does no I/O, so other peers hear of a disk that holds up the other loops.
+		for sleep(ctx, quotaInterval) {
+			c.promises.forgetExpired()
+			c.cfg.Availability.SetRoom(c.cfg.MaxSize, c.Room())
+		}
+	})
 	loops.Go(func() { c.removeUnwanted(ctx) })
 	loops.Go(func() { c.scrub(ctx) })
 	loops.Go(func() {

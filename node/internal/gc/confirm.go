@@ -74,7 +74,8 @@ func (c *Collector) handleConfirm(_ context.Context, _ mesh.Member, ids []record
 			c.cfg.Blobs.Check(item.Digest)
 		}
 		degraded := c.cfg.Replicas.Recheck(id)
-		confirmed[i] = !degraded && c.cfg.Assessor.Assess(id.Repo, image).OwnCounts
+		// A stalled disk has not been looked at, and may never give the replica back.
+		confirmed[i] = !degraded && !c.cfg.Disk.Stalled() && c.cfg.Assessor.Assess(id.Repo, image).OwnCounts
 	}
 	return confirmed, nil
 }

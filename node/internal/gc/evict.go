@@ -49,8 +49,9 @@ func (c *Collector) candidates(corrected corrections) []candidate {
 	}
 	for _, blob := range c.cfg.Blobs.List() {
 		if !listed[blob.Digest] && time.Since(blob.Stored) > newBlobGrace {
+			id := record.ImageID{Digest: blob.Digest}
 			all = append(all, candidate{
-				ID: record.ImageID{Digest: blob.Digest}, Class: eviction.Garbage, LastUsed: blob.Stored,
+				ID: id, Class: max(eviction.Garbage, corrected[id]), LastUsed: blob.Stored,
 				Blobs: []eviction.Blob{{Digest: blob.Digest.String(), Size: store.Footprint(blob.Size)}},
 			})
 		}
@@ -61,15 +62,19 @@ func (c *Collector) candidates(corrected corrections) []candidate {
 // evict frees space, and reports whether it freed enough. With keepLast, a wanted replica
 // is evicted only if another holder confirms its own. The caller holds evicting.
 func (c *Collector) evict(ctx context.Context, request eviction.Request, keepLast bool) bool {
+	request.Spare = eviction.Limit(c.cfg.MaxSize).Spare()
+	return c.evictSparing(ctx, request, corrections{}, partialGrace, keepLast)
+}
+
+// evictSparing is evict that starts from some corrections, and keeps the partial downloads that have been idle for less than grace.
+func (c *Collector) evictSparing(ctx context.Context, request eviction.Request, corrected corrections, grace time.Duration, keepLast bool) bool {
 	before := c.cfg.Blobs.Used()
-	c.cfg.Blobs.DropPartials(time.Now().Add(-partialGrace))
+	c.cfg.Blobs.DropPartials(time.Now().Add(-grace))
 	request.Bytes -= before - c.cfg.Blobs.Used()
 	if request.Bytes <= 0 {
 		return true
 	}
-	request.Spare = eviction.Limit(c.cfg.MaxSize).Spare()
 	request.Reading = c.isBeingRead
-	corrected := corrections{}
 	for range maxSelections {
 		victims, _, enough := eviction.Choose(c.candidates(corrected), request)
 		if len(victims) == 0 {

@@ -20,8 +20,7 @@ func (c *Collector) enforceQuota(ctx context.Context) {
 	var overSince, lastAttempt time.Time
 	migrating := true // it may have been before a restart
 	for sleep(ctx, quotaInterval) {
-		c.promises.forgetExpired()
-		c.cfg.Availability.SetRoom(c.cfg.MaxSize, c.Room())
+		c.measureDisk()
 		limit := c.Limit()
 		over := c.cfg.Blobs.Used() - limit
 		if over <= 0 {

@@ -4,12 +4,14 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"slices"
 	"time"
 
 	"github.com/dustin/go-humanize"
 	"github.com/opencontainers/go-digest"
 
+	"github.com/kuik-mesh/kuik-mesh/internal/disk"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/datadir"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/replica"
@@ -40,7 +42,7 @@ type Allocation struct {
 	Displace bool
 }
 
-// Limit is how much the blob store may use now.
+// Limit is how much the blob store may use now. It does not touch the disk.
 func (c *Collector) Limit() int64 {
 	limit, _ := c.limit()
 	return limit
@@ -49,18 +51,29 @@ func (c *Collector) Limit() int64 {
 // limit also reports whether the disk's free space sets the limit, and not MaxSize.
 func (c *Collector) limit() (limit int64, byDisk bool) {
 	limit = c.cfg.MaxSize - c.cfg.Records.DiskUse()
-	if disk, err := datadir.DiskOf(c.cfg.Dir); err == nil {
-		if onDisk := c.cfg.Blobs.Used() - c.cfg.Blobs.Unwritten() + disk.Free - c.cfg.MinFree; onDisk < limit {
-			return max(onDisk, 0), true
-		}
-	}
-	return max(limit, 0), false
+	onDisk := c.diskLimit.Load()
+	return max(min(limit, onDisk), 0), onDisk < limit
 }
 
-// Allocate makes room for an item, and starts to store it.
+// measureDisk waits for the disk, however long that takes.
+func (c *Collector) measureDisk() {
+	err := c.cfg.Disk.Do(disk.Read, func() error {
+		space, err := datadir.DiskOf(c.cfg.Dir)
+		if err == nil {
+			c.diskLimit.Store(c.cfg.Blobs.Used() - c.cfg.Blobs.Unwritten() + space.Free - c.cfg.MinFree)
+		}
+		return err
+	})
+	if err != nil {
+		c.diskLimit.Store(math.MaxInt64)
+	}
+}
+
+// Allocate makes room for an item, and starts to store it. It waits for the disk, however long that takes.
 func (c *Collector) Allocate(ctx context.Context, a Allocation) (*store.Sparse, error) {
 	blobs := c.cfg.Blobs
 	create := func() (*store.Sparse, error) {
+		c.measureDisk()
 		return blobs.CreateSparse(a.Registry, a.Item.Digest, a.Item.Size, a.Label, c.Limit())
 	}
 	sparse, err := create()
@@ -116,7 +129,7 @@ func (c *Collector) roomElsewhere(size int64) bool {
 
 // CanStore reports whether this peer can take the missing bytes of an image. With displace, it may evict older images for them.
 func (c *Collector) CanStore(state replica.State, missing int64, displace bool) bool {
-	if c.cfg.Availability.Draining() || c.WriteFailure() != nil {
+	if c.cfg.Availability.Draining() || c.diskUnfit() {
 		return false
 	}
 	if missing <= c.Room() {
@@ -139,7 +152,7 @@ func (c *Collector) CanStore(state replica.State, missing int64, displace bool) 
 
 // Room is what this peer can take without evicting a wanted replica.
 func (c *Collector) Room() int64 {
-	if c.WriteFailure() != nil {
+	if c.diskUnfit() {
 		return 0
 	}
 	limit := c.Limit()
@@ -206,6 +219,11 @@ func (c *Collector) WriteFailure() error {
 	}
 	return c.writeFailure
 }
+
+// DiskSlow reports whether the disk is frozen, or too slow for this peer to take replicas.
+func (c *Collector) DiskSlow() bool { return c.cfg.Disk.Slow() }
+
+func (c *Collector) diskUnfit() bool { return c.WriteFailure() != nil || c.DiskSlow() }
 
 // DiskLow reports whether MinFree keeps this peer from taking replicas.
 func (c *Collector) DiskLow() bool {

@@ -53,6 +53,7 @@ type Quota interface {
 	Limit() int64
 	WriteFailure() error
 	DiskLow() bool
+	DiskSlow() bool
 }
 
 // Replication reports on the images that this peer is responsible for.

@@ -133,6 +133,8 @@ func (r *Reporter) addPeerProblems(found *problems) {
 func (r *Reporter) addDiskProblems(found *problems) {
 	if err := cmp.Or(r.Quota.WriteFailure(), r.Records.DiskFailure()); err != nil {
 		found.add(api.CodeDiskFailing, err.Error())
+	} else if r.Quota.DiskSlow() {
+		found.add(api.CodeDiskSlow, "this peer takes no more replicas, because its disk takes seconds to answer or does not answer")
 	} else if r.Quota.DiskLow() {
 		found.add(api.CodeDiskLow, "this peer takes no more replicas, so as to leave --min-free of its disk free")
 	}

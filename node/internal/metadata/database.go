@@ -8,7 +8,6 @@ import (
 	"log/slog"
 	"os"
 	"runtime/debug"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -26,12 +25,17 @@ const (
 
 // database is the file that backs the records in memory. If anything goes wrong with it, it is rewritten from memory.
 type database struct {
-	mu      sync.Mutex // held while writing
+	writing chan struct{} // held while writing
 	path    string
 	bolt    *bolt.DB // nil when the file must be rewritten
 	closed  bool
 	size    atomic.Int64
 	failure atomic.Pointer[error]
+}
+
+func (d *database) lock() (unlock func()) {
+	d.writing <- struct{}{}
+	return func() { <-d.writing }
 }
 
 // change stores an entry, or deletes the key if the entry is empty.
@@ -67,7 +71,7 @@ func (d *database) open() (err error) {
 
 // openDatabase calls load for each record that is readable.
 func openDatabase(path string, log *slog.Logger, load func(record.Entry)) *database {
-	d := &database{path: path}
+	d := &database{path: path, writing: make(chan struct{}, 1)}
 	if _, err := os.Lstat(path); errors.Is(err, os.ErrNotExist) {
 		return d
 	}
@@ -191,8 +195,8 @@ func (d *database) close() {
 
 // shutDown closes the file for good.
 func (d *database) shutDown() {
-	d.mu.Lock()
-	defer d.mu.Unlock()
+	unlock := d.lock()
+	defer unlock()
 	d.closed = true
 	d.close()
 }

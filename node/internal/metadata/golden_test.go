@@ -13,6 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 	bolt "go.etcd.io/bbolt"
 
+	"github.com/kuik-mesh/kuik-mesh/internal/disk"
 	"github.com/kuik-mesh/kuik-mesh/internal/golden"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
 	"github.com/kuik-mesh/kuik-mesh/p2p/mesh"
@@ -55,7 +56,10 @@ func openGolden(t *testing.T, dir string) *Store {
 	m, err := mesh.New(mesh.Config{Name: "a", Listen: "127.0.0.1:0", Key: key, Ring: ring, Log: quiet()})
 	require.NoError(t, err)
 	t.Cleanup(func() { m.Close(false) })
-	return Open(Config{Path: filepath.Join(dir, "records.db"), Mesh: m, PeerTimeout: time.Minute, OnChange: func(record.Entry) {}, Log: quiet()})
+	return Open(Config{
+		Path: filepath.Join(dir, "records.db"), Disk: disk.NewMonitor(), Mesh: m, PeerTimeout: time.Minute,
+		OnChange: func(record.Entry) {}, Log: quiet(),
+	})
 }
 
 func saveGolden(t *testing.T, dir string) {

@@ -4,6 +4,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/kuik-mesh/kuik-mesh/internal/disk"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
 )
 
@@ -11,6 +12,8 @@ const (
 	// saveInterval gathers a burst of changes into one synced write. A kill loses at most these changes, which other peers have.
 	saveInterval      = 100 * time.Millisecond
 	saveRetryInterval = 2 * time.Second
+	// bytesPerChange is roughly what one record adds to a write.
+	bytesPerChange = 4 << 10
 )
 
 // DiskUse is the size of the records on disk.
@@ -24,10 +27,10 @@ func (s *Store) DiskFailure() error {
 	return nil
 }
 
-// Save returns once the records are on disk, unless the disk is failing.
+// Save returns once the records are on disk, unless the disk is failing or stalled. They are then saved when it recovers.
 func (s *Store) Save() {
-	if s.DiskFailure() == nil {
-		s.flush()
+	if s.DiskFailure() == nil && !s.disk.Stalled() {
+		s.disk.Await(s.flush)
 	}
 }
 
@@ -61,23 +64,29 @@ func (s *Store) saveLoop() {
 
 func (s *Store) flush() {
 	db := s.db
-	db.mu.Lock()
-	defer db.mu.Unlock()
+	unlock := db.lock()
+	defer unlock()
 	if db.closed {
 		return
 	}
-	if intact := db.updateSize(); !intact {
-		db.close()
-	}
+	_ = s.disk.Do(disk.Read, func() error {
+		if intact := db.updateSize(); !intact {
+			db.close()
+		}
+		return nil
+	})
 	mustRewrite := db.bolt == nil
 	changes := s.takeUnsaved(mustRewrite)
-	var err error
-	if mustRewrite {
-		err = db.rewrite(changes)
-	} else if len(changes) > 0 {
-		err = write(db.bolt, changes)
+	if !mustRewrite && len(changes) == 0 {
+		return
 	}
-	db.updateSize()
+	err := s.disk.DoLarge(int64(len(changes))*bytesPerChange, func() error {
+		defer db.updateSize()
+		if mustRewrite {
+			return db.rewrite(changes)
+		}
+		return write(db.bolt, changes)
+	})
 	if err != nil {
 		db.close()
 		if s.DiskFailure() == nil {

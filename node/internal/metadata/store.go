@@ -14,6 +14,7 @@ import (
 
 	"github.com/cespare/xxhash/v2"
 
+	"github.com/kuik-mesh/kuik-mesh/internal/disk"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
 	"github.com/kuik-mesh/kuik-mesh/p2p/mesh"
 )
@@ -26,6 +27,7 @@ type Store struct {
 	mesh     *mesh.Mesh
 	log      *slog.Logger
 	db       *database
+	disk     *disk.Monitor
 	calls    calls
 	onChange func(record.Entry)
 
@@ -48,6 +50,7 @@ type Store struct {
 type Config struct {
 	// Path is the database file.
 	Path string
+	Disk *disk.Monitor
 	Mesh *mesh.Mesh
 	// PeerTimeout is how long a pull waits for a shard owner.
 	PeerTimeout time.Duration
@@ -61,6 +64,7 @@ func Open(cfg Config) *Store {
 	s := &Store{
 		mesh:      cfg.Mesh,
 		log:       cfg.Log,
+		disk:      cfg.Disk,
 		calls:     newCalls(cfg.PeerTimeout),
 		onChange:  cfg.OnChange,
 		shards:    map[string]*shard{},

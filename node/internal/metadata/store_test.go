@@ -18,6 +18,7 @@ import (
 	"github.com/stretchr/testify/require"
 	bolt "go.etcd.io/bbolt"
 
+	"github.com/kuik-mesh/kuik-mesh/internal/disk"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/capability"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
 	"github.com/kuik-mesh/kuik-mesh/p2p/mesh"
@@ -42,7 +43,10 @@ func startWith(t *testing.T, name string, capabilities mesh.Capabilities, seeds 
 		Capabilities: capabilities, Seeds: func(context.Context) []string { return seeds },
 	})
 	require.NoError(t, err)
-	s := Open(Config{Path: filepath.Join(t.TempDir(), "records.db"), Mesh: m, PeerTimeout: time.Minute, OnChange: func(record.Entry) {}, Log: quiet()})
+	s := Open(Config{
+		Path: filepath.Join(t.TempDir(), "records.db"), Disk: disk.NewMonitor(), Mesh: m, PeerTimeout: time.Minute,
+		OnChange: func(record.Entry) {}, Log: quiet(),
+	})
 	s.Start()
 	require.NoError(t, m.Start())
 	t.Cleanup(func() { m.Close(false); s.Close() })

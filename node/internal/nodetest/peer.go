@@ -15,6 +15,7 @@ import (
 	"github.com/opencontainers/go-digest"
 	"github.com/stretchr/testify/require"
 
+	"github.com/kuik-mesh/kuik-mesh/internal/disk/disktest"
 	"github.com/kuik-mesh/kuik-mesh/internal/network/memnet"
 	"github.com/kuik-mesh/kuik-mesh/node/api"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/admin"
@@ -63,8 +64,10 @@ func MaxSize(size int64) func(*Options) { return func(o *Options) { o.MaxSize = 
 
 // Peer is the components of a running peer, connected as package node connects them.
 type Peer struct {
-	Name, Dir    string
-	Host         *memnet.Host
+	Name, Dir string
+	Host      *memnet.Host
+	// Disk freezes, hangs or slows the blob store and the records.
+	Disk         *disktest.Disk
 	Mesh         *mesh.Mesh
 	Blobs        *store.Store
 	Records      *metadata.Store
@@ -127,13 +130,13 @@ func (c *Cluster) start(name, seed string, adjust []func(*Options)) *Peer {
 	for _, change := range adjust {
 		change(&options)
 	}
-	p := &Peer{Name: name, Dir: t.TempDir(), Host: c.addHost(name), t: t}
+	p := &Peer{Name: name, Dir: t.TempDir(), Host: c.addHost(name), Disk: disktest.New(t), t: t}
 	m := metrics.New()
 	changes := replica.NewChanges()
 	p.Registries = c.newRegistries(p.Host, "", m)
 	_, key, err := ed25519.GenerateKey(nil)
 	require.NoError(t, err)
-	p.Blobs, err = store.Open(p.Dir, func(digest.Digest) { changes.AddAll() })
+	p.Blobs, err = store.OpenOn(p.Disk.Monitor, p.Dir, func(digest.Digest) { changes.AddAll() })
 	require.NoError(t, err)
 	t.Cleanup(p.Blobs.Close)
 	p.Mesh, err = mesh.New(mesh.Config{
@@ -150,7 +153,8 @@ func (c *Cluster) start(name, seed string, adjust []func(*Options)) *Peer {
 func (p *Peer) wire(o Options, changes *replica.Changes, m *metrics.Metrics) {
 	log := slog.New(slog.DiscardHandler)
 	p.Records = metadata.Open(metadata.Config{
-		Path: filepath.Join(p.Dir, "records.db"), Mesh: p.Mesh, PeerTimeout: peerTimeout, OnChange: changes.AddEntry, Log: log,
+		Path: filepath.Join(p.Dir, "records.db"), Disk: p.Disk.Monitor, Mesh: p.Mesh, PeerTimeout: peerTimeout,
+		OnChange: changes.AddEntry, Log: log,
 	})
 	p.Assessor = replica.NewAssessor(o.Policy, p.Mesh, p.Records)
 	p.Replicas = replica.NewLocal(p.Assessor, p.Mesh, p.Records, p.Blobs, changes)
@@ -159,7 +163,8 @@ func (p *Peer) wire(o Options, changes *replica.Changes, m *metrics.Metrics) {
 	p.Availability = availability.New(p.Mesh)
 	p.Collector = gc.New(gc.Config{
 		Mesh: p.Mesh, Blobs: p.Blobs, Records: p.Records, Assessor: p.Assessor, Replicas: p.Replicas, Availability: p.Availability,
-		Dir: p.Dir, MaxSize: o.MaxSize, Expiry: o.Policy.Expiry, ScrubRate: o.ScrubRate, PeerTimeout: peerTimeout, Metrics: m, Log: log,
+		Dir: p.Dir, Disk: p.Disk.Monitor, MaxSize: o.MaxSize, Expiry: o.Policy.Expiry, ScrubRate: o.ScrubRate,
+		PeerTimeout: peerTimeout, Metrics: m, Log: log,
 	})
 	p.Fetcher = fetch.New(fetch.Config{
 		Mesh: p.Mesh, Store: p.Blobs, Quota: p.Collector, Replicas: p.Replicas, Holders: p.Assessor, Registries: p.Registries,
@@ -218,6 +223,7 @@ func (p *Peer) run() {
 		workers.Go(func() { loop(t.Context()) })
 	}
 	t.Cleanup(func() {
+		p.Disk.Recover()
 		_ = server.Close()
 		p.Resolver.Close()
 		p.Fetcher.Close()

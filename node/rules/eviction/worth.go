@@ -12,6 +12,10 @@ const (
 	shedPercent = 90
 	// sparePercent more is freed than needed, so that a full cache does not evict for every blob.
 	sparePercent = 2
+	// Above highPercent a peer evicts in the background, down to lowPercent. That is above
+	// roomPercent, so the replicas that it accepts from others never start an eviction on their own.
+	highPercent = 90
+	lowPercent  = 85
 )
 
 // PromiseFor is how long a peer that has confirmed its replica to another may not evict it.
@@ -30,6 +34,14 @@ func (l Limit) Excess(committed int64) int64 {
 		return 0
 	}
 	return committed - int64(l)/100*roomPercent
+}
+
+// Reclaim returns how many bytes to free in the background: none up to the high watermark, and otherwise down to the low one.
+func (l Limit) Reclaim(used int64) int64 {
+	if used <= int64(l)/100*highPercent {
+		return 0
+	}
+	return used - int64(l)/100*lowPercent
 }
 
 // Spare returns the value for Request.Spare.

@@ -51,3 +51,9 @@ func TestAPeerPastNinetyPercentShedsItsOldestReplicasDownToEighty(t *testing.T) 
 	}
 	assert.Equal(t, []int64{1, 2}, Shed([]Copy[int64]{replicaOf(3), replicaOf(1), replicaOf(2)}, limit.Excess(950)))
 }
+
+func TestAPeerPastNinetyPercentReclaimsDownToEightyFive(t *testing.T) {
+	const limit Limit = 1000
+	assert.Zero(t, limit.Reclaim(900))
+	assert.EqualValues(t, 51, limit.Reclaim(901))
+}
