@@ -195,6 +195,7 @@ func (p *Peer) shutDown(leave bool) {
 		if p.components != nil {
 			p.components.resolver.Close()
 			p.components.fetcher.Close()
+			p.components.reachability.Close()
 		}
 		p.workers.Wait()
 		if p.mesh != nil {

@@ -111,17 +111,18 @@ func TestABadSettingStopsTheStartWithItsCure(t *testing.T) {
 		"format 2;newer release": func(cfg *node.Config) {
 			cfg.DataDir = filepath.Dir(file("newer/format", "kuik-mesh data folder, format 2\r\n"))
 		},
-		"OCI image layout":              func(cfg *node.Config) { cfg.DataDir = filepath.Dir(file("layout/oci-layout", "{}")) },
-		"already in use;--mesh-listen":  func(cfg *node.Config) { cfg.MeshListen = c.peers[0].MeshAddress() },
-		"--mesh-listen;HOST:PORT":       func(cfg *node.Config) { cfg.MeshListen = "7440" },
-		"--advertise-address":           func(cfg *node.Config) { cfg.AdvertiseAddress = "here" },
-		"--secret-file;5 characters;32": func(cfg *node.Config) { cfg.SecretFile = file("short", "short") },
-		"--join needs --secret-file":    func(cfg *node.Config) { cfg.SecretFile, cfg.Join = "", []string{"localhost:1"} },
-		"--join;HOST:PORT":              func(cfg *node.Config) { cfg.Join = []string{"http://localhost:1"} },
-		"--replicas":                    replicas(0),
-		"--max-size;unit":               maxSize(50),
-		"--name":                        func(cfg *node.Config) { cfg.Name = "two words" },
-		"--platform":                    func(cfg *node.Config) { cfg.Platforms = []string{"//"} },
+		"OCI image layout":               func(cfg *node.Config) { cfg.DataDir = filepath.Dir(file("layout/oci-layout", "{}")) },
+		"already in use;--mesh-listen":   func(cfg *node.Config) { cfg.MeshListen = c.peers[0].MeshAddress() },
+		"--mesh-listen;HOST:PORT":        func(cfg *node.Config) { cfg.MeshListen = "7440" },
+		"--advertise-address":            func(cfg *node.Config) { cfg.AdvertiseAddress = "here" },
+		"--secret-file;5 characters;32":  func(cfg *node.Config) { cfg.SecretFile = file("short", "short") },
+		"--join needs --secret-file":     func(cfg *node.Config) { cfg.SecretFile, cfg.Join = "", []string{"localhost:1"} },
+		"--join;HOST:PORT":               func(cfg *node.Config) { cfg.Join = []string{"http://localhost:1"} },
+		"--replicas":                     replicas(0),
+		"--upstream-connections;1 to 64": func(cfg *node.Config) { cfg.UpstreamConnections = 0 },
+		"--max-size;unit":                maxSize(50),
+		"--name":                         func(cfg *node.Config) { cfg.Name = "two words" },
+		"--platform":                     func(cfg *node.Config) { cfg.Platforms = []string{"//"} },
 	} {
 		cfg := running
 		cfg.Name, cfg.DataDir, cfg.MeshListen = "second", t.TempDir(), "127.0.0.1:0"

@@ -18,6 +18,7 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/node/internal/metadata"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/pins"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/pull"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/reachability"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/registries"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/replica"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/replication"
@@ -32,6 +33,7 @@ type components struct {
 	records      *metadata.Store
 	availability *availability.Advertiser
 	fetcher      *fetch.Fetcher
+	reachability *reachability.Client
 	resolver     *resolve.Resolver
 	reporter     *health.Reporter
 	// loops run until the peer stops.
@@ -62,6 +64,7 @@ func (p *Peer) wire(keychain *login.Keychain, diskSize int64, tokenKey []byte) *
 		Dir: cfg.DataDir, MaxSize: max(cfg.MaxSize.of(diskSize), 1), MinFree: minFree, Expiry: cfg.Expiry, ScrubRate: cfg.ScrubRate,
 		Disk: p.disk, PeerTimeout: cfg.Patience, Metrics: p.metrics, Log: cfg.Log,
 	})
+	blobClient := reachability.New(p.mesh, cfg.Patience, cfg.Log)
 	client := registries.New(p.upstream, keychain, p.metrics)
 	fetcher := fetch.New(fetch.Config{
 		Mesh: p.mesh, Store: p.blobs, Quota: collector, Replicas: replicas, Holders: assessor, Registries: client,
@@ -92,7 +95,7 @@ func (p *Peer) wire(keychain *login.Keychain, diskSize int64, tokenKey []byte) *
 	reporter := &health.Reporter{
 		Version: cfg.Version, Policy: policy, Mesh: p.mesh, Records: records, Blobs: p.blobs, Assessor: assessor, Replicas: replicas,
 		Quota: collector, Replication: replicator, Downloads: fetcher, Registries: client.Health, Pins: pinSets.List,
-		Metrics: p.metrics, ExpectsPeers: len(cfg.Join) > 0, OtherProblems: cfg.problems,
+		Metrics: p.metrics, ExpectsPeers: len(cfg.Join) > 0, OtherProblems: cfg.problems, Reachability: blobClient,
 	}
 	reporter.Register(router)
 	examiner := &doctor.Doctor{
@@ -116,7 +119,7 @@ func (p *Peer) wire(keychain *login.Keychain, diskSize int64, tokenKey []byte) *
 	routes.Register(router)
 
 	return &components{
-		records: records, availability: advertiser, fetcher: fetcher, resolver: resolver, reporter: reporter,
+		records: records, availability: advertiser, fetcher: fetcher, resolver: resolver, reporter: reporter, reachability: blobClient,
 		loops:        []func(context.Context){replicator.Run, collector.Run, backend.Run},
 		pullEndpoint: backend.Observe(pullEndpoint), statusPort: router.Mux,
 	}

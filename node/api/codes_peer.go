@@ -12,6 +12,7 @@ const (
 	CodePinnedImageMissing   Code = "PinnedImageMissing"
 	CodeAlone                Code = "Alone"
 	CodePeerUnreachable      Code = "PeerUnreachable"
+	CodeBlobPortUnreachable  Code = "BlobPortUnreachable"
 	CodePeersUnreachable     Code = "PeersUnreachable"
 	CodePeersUnknown         Code = "PeersUnknown"
 	CodePeerRefused          Code = "PeerRefused"
@@ -47,6 +48,8 @@ func PeerKinds() []Kind {
 		{CodePinnedImageMissing, HealthOK, "Pull it through any peer, or remove the pin."},
 		{CodeAlone, HealthDegraded, "Check --join, that the others run, and that those ports are open between the nodes."},
 		{CodePeerUnreachable, HealthDegraded, openPorts},
+		{CodeBlobPortUnreachable, HealthDegraded, "Allow TCP to that port between all nodes, in both directions. " +
+			"Until then pulls use other peers or the registry, and may fail while it is down."},
 		{CodePeersUnreachable, HealthDegraded, openPorts + " If they are open, check that every peer has the same mesh secret."},
 		{CodePeersUnknown, HealthDegraded, "Check that the node reaches the API server. " +
 			"If it cannot use the Service address, set the chart's peer.apiServer."},

@@ -34,7 +34,7 @@ groups:
           description: Check the image's name and pull secret. The status page names it.
 
       - alert: KuikMeshSplit
-        expr: count by (code) (kuik_problem{code=~"Alone|PeerUnreachable|PeersUnreachable|PeersUnknown|PeerRefused|PeerIncompatible"} == 1)
+        expr: count by (code) (kuik_problem{code=~"Alone|PeerUnreachable|BlobPortUnreachable|PeersUnreachable|PeersUnknown|PeerRefused|PeerIncompatible"} == 1)
         for: 10m
         labels: {severity: warning}
         annotations:

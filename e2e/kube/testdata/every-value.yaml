@@ -17,6 +17,8 @@ upstream:
   allowedRegistries: [docker.io, "[fd00::1]:5000"]
   mirrors: [{registry: docker.io, url: "https://mirror.example"}]
   clientCertificates: [{host: registry.example, secretName: client}]
+  connections: 2
+  metered: true
   dockerConfigSecret: logins
   credentialProvider: {configPath: /etc/providers.yaml, binDir: /opt/providers, hostPaths: [/etc/cloud.json]}
 proxy: {http: "http://proxy.example:3128", https: "http://proxy.example:3128", noProxy: ".example,10.0.0.0/8"}

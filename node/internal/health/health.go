@@ -18,6 +18,7 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/node/internal/fetch"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/metrics"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/page"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/reachability"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/registries"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/replica"
@@ -90,6 +91,8 @@ type Reporter struct {
 	Registries  func() []registries.Health
 	Pins        func(context.Context) (api.PinSets, error)
 	Metrics     *metrics.Metrics
+	// Reachability knows whose blob ports cannot be reached.
+	Reachability *reachability.Client
 	// ExpectsPeers is whether being alone is a problem.
 	ExpectsPeers bool
 	// OtherProblems returns those of the runtime and the orchestrator, given the member list.

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/kuik-mesh/kuik-mesh/node/api"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/reachability"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/registries"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/replication"
@@ -42,6 +43,7 @@ func (r *Reporter) status() api.Status {
 	found := problems{}
 	r.addImageProblems(&found)
 	r.addPeerProblems(&found)
+	r.addBlobPortProblem(&found)
 	r.addDiskProblems(&found)
 	r.addUpstreamProblems(&found)
 	found = append(found, r.OtherProblems(status.Peers)...)
@@ -62,12 +64,16 @@ func (p *problems) add(code api.Code, message string) { *p = append(*p, code.Pro
 
 // addFor adds a problem that names the first few of those affected, if there are any.
 func (p *problems) addFor(code api.Code, what string, names []string) {
-	switch {
-	case len(names) > maxExamples:
-		p.add(code, fmt.Sprintf("%s: %s and %d more", what, strings.Join(names[:maxExamples], ", "), len(names)-maxExamples))
-	case len(names) > 0:
-		p.add(code, what+": "+strings.Join(names, ", "))
+	if len(names) > 0 {
+		p.add(code, what+": "+firstFew(names))
 	}
+}
+
+func firstFew(names []string) string {
+	if len(names) > maxExamples {
+		return fmt.Sprintf("%s and %d more", strings.Join(names[:maxExamples], ", "), len(names)-maxExamples)
+	}
+	return strings.Join(names, ", ")
 }
 
 func shortName(id record.ImageID) string {
@@ -127,6 +133,25 @@ func (r *Reporter) addPeerProblems(found *problems) {
 			refused.Health = api.CodeAlone.Kind().Health
 		}
 		*found = append(*found, refused)
+	}
+}
+
+func (r *Reporter) addBlobPortProblem(found *problems) {
+	var unreachable, directions []string
+	for _, peer := range r.Reachability.Unreachable() {
+		if time.Since(peer.Since) >= reachability.Grace {
+			unreachable = append(unreachable, fmt.Sprintf("%s (%s)", peer.Name, peer.Address))
+		}
+	}
+	if len(unreachable) > 0 {
+		directions = append(directions, "calls are answered, but no TCP connection can be made to the blob port of: "+firstFew(unreachable))
+	}
+	if from := r.Reachability.UnreachableFrom(); len(from) > 0 {
+		self := r.Mesh.View().Member(r.Mesh.Name())
+		directions = append(directions, fmt.Sprintf("this peer's blob port (%s) cannot be reached from: %s", self.BlobAddress, firstFew(from)))
+	}
+	if len(directions) > 0 {
+		found.add(api.CodeBlobPortUnreachable, strings.Join(directions, "; "))
 	}
 }
 

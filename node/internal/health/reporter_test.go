@@ -10,8 +10,11 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/kuik-mesh/kuik-mesh/internal/network/memnet"
 	"github.com/kuik-mesh/kuik-mesh/node/api"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/nodetest"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/reachability"
+	"github.com/kuik-mesh/kuik-mesh/p2p/transfer"
 )
 
 func listImages(t *testing.T, p *nodetest.Peer) api.Images {
@@ -89,6 +92,30 @@ func TestAPinWithoutAnImageIsReportedUntilTheImageIsPulled(t *testing.T) {
 		p.Prefetch("v1", "")
 		assert.Empty(t, listImages(t, p).Missing)
 		assert.Empty(t, problemCodes(t, p))
+	})
+}
+
+func TestBothEndsReportAFirewalledBlobPortUntilItOpens(t *testing.T) {
+	nodetest.Run(t, func(t *testing.T, c *nodetest.Cluster) {
+		peers := c.AddPeers(2)
+		heal := c.Network.Block(memnet.Rule{To: []*memnet.Host{peers[1].Host}, Port: 7442})
+		_, _, err := peers[0].Reachability.Open(t.Context(), peers[0].Mesh.View().Member("n1"), transfer.Request{})
+		require.ErrorIs(t, err, reachability.ErrUnreachable)
+		assert.Empty(t, problemCodes(t, peers[0]), "a connect may still succeed late")
+
+		time.Sleep(15 * time.Second)
+		address := peers[1].Host.Addr().String() + ":7442"
+		for i, message := range []string{
+			"calls are answered, but no TCP connection can be made to the blob port of: n1 (" + address + ")",
+			"this peer's blob port (" + address + ") cannot be reached from: n0",
+		} {
+			status, _ := nodetest.Get[api.Status](t, peers[i].StatusPort, "/status")
+			assert.Equal(t, []api.Problem{api.CodeBlobPortUnreachable.Problem(message)}, status.Problems)
+			assert.Equal(t, api.HealthDegraded, status.Health)
+		}
+
+		heal()
+		c.Await("neither reports it", func() bool { return problemCodes(t, peers[0]) == nil && problemCodes(t, peers[1]) == nil })
 	})
 }
 

@@ -32,6 +32,7 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/node/internal/metrics"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/pins"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/pull"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/reachability"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/registries"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/replica"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/replication"
@@ -77,6 +78,7 @@ type Peer struct {
 	Pins         *pins.Service
 	Availability *availability.Advertiser
 	Collector    *gc.Collector
+	Reachability *reachability.Client
 	Registries   *registries.Client
 	Fetcher      *fetch.Fetcher
 	Replicator   *replication.Replicator
@@ -161,6 +163,7 @@ func (p *Peer) wire(o Options, changes *replica.Changes, m *metrics.Metrics) {
 	p.Ingester = ingest.New(p.Name, p.Records, p.Replicas)
 	p.Pins = pins.New(p.Mesh, p.Records)
 	p.Availability = availability.New(p.Mesh)
+	p.Reachability = reachability.New(p.Mesh, peerTimeout, log)
 	p.Collector = gc.New(gc.Config{
 		Mesh: p.Mesh, Blobs: p.Blobs, Records: p.Records, Assessor: p.Assessor, Replicas: p.Replicas, Availability: p.Availability,
 		Dir: p.Dir, Disk: p.Disk.Monitor, MaxSize: o.MaxSize, Expiry: o.Policy.Expiry, ScrubRate: o.ScrubRate,
@@ -196,7 +199,7 @@ func (p *Peer) wire(o Options, changes *replica.Changes, m *metrics.Metrics) {
 	reporter := &health.Reporter{
 		Policy: o.Policy, Mesh: p.Mesh, Records: p.Records, Blobs: p.Blobs, Assessor: p.Assessor, Replicas: p.Replicas,
 		Quota: p.Collector, Replication: p.Replicator, Downloads: p.Fetcher, Registries: p.Registries.Health, Pins: p.Pins.List,
-		Metrics: m, OtherProblems: func([]api.Peer) []api.Problem { return nil },
+		Metrics: m, Reachability: p.Reachability, OtherProblems: func([]api.Peer) []api.Problem { return nil },
 	}
 	reporter.Register(router)
 	routes := &admin.Routes{
@@ -227,6 +230,7 @@ func (p *Peer) run() {
 		_ = server.Close()
 		p.Resolver.Close()
 		p.Fetcher.Close()
+		p.Reachability.Close()
 		workers.Wait()
 		p.Mesh.Close(false)
 		p.Records.Close()

@@ -29,6 +29,7 @@ var ping = mesh.Method[struct{}, struct{}]{Name: "ping", Patience: 2 * time.Seco
 func (c *Client) probeInRounds() {
 	for sleep(c.ctx, roundInterval) {
 		c.round()
+		c.expireReports()
 	}
 }
 
@@ -120,6 +121,9 @@ func (c *Client) probe(peer mesh.Member, failingFor time.Duration) {
 	c.failed(ctx, peer, firewalled())
 	calling.Wait()
 	c.failed(ctx, peer, firewalled())
+	if firewalled() && failingFor >= Grace && ctx.Err() == nil {
+		c.sendReport(ctx, peer)
+	}
 }
 
 // sleep reports whether d passed before ctx ended.

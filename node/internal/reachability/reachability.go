@@ -70,15 +70,18 @@ type Client struct {
 	openings map[*opening]bool
 	// lastReached is when any peer's blob port was last reached.
 	lastReached time.Time
+	// reports holds when each peer last said that it cannot reach this one.
+	reports map[string]time.Time
 }
 
-// New returns a Client, which works in the background until Close.
+// New returns a Client, which works in the background until Close. Call it before m.Start.
 func New(m *mesh.Mesh, peerTimeout time.Duration, log *slog.Logger) *Client {
 	c := &Client{
 		mesh: m, transfers: transfer.NewClient(m), peerTimeout: peerTimeout, log: log,
-		failures: map[process]*failure{}, probing: map[process]bool{}, openings: map[*opening]bool{},
+		failures: map[process]*failure{}, probing: map[process]bool{}, openings: map[*opening]bool{}, reports: map[string]time.Time{},
 	}
 	c.ctx, c.stop = context.WithCancel(context.Background())
+	mesh.Handle(m, report, c.handleReport)
 	c.workers.Go(c.probeInRounds)
 	return c
 }

@@ -170,12 +170,15 @@ func TestAFirewallCostsOneWaitAndIsForgottenWhenItGoes(t *testing.T) {
 					assert.Equal(t, want, c.reader.client.Unreachable())
 					assert.False(t, c.reader.client.Blocked())
 					time.Sleep(time.Minute)
+					assert.Equal(t, []string{"reader"}, peer.client.UnreachableFrom())
 				}
 
 				heal()
 				time.Sleep(3 * time.Second)
 				assert.Empty(t, c.listed())
 				c.requireReadable(peer)
+				time.Sleep(reportLifetime)
+				assert.Empty(t, peer.client.UnreachableFrom())
 			})
 		})
 	}
@@ -310,6 +313,7 @@ func TestAFirewallBetweenAllPeersIsFoundInTheBackground(t *testing.T) {
 		assert.True(t, slices.IsSorted(c.listed()))
 		for _, peer := range c.others {
 			c.requireUnreachable(peer, 0)
+			assert.Empty(t, peer.client.UnreachableFrom(), "the firewall may be the reader's")
 		}
 
 		heal()
