@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"log/slog"
 	"time"
 
@@ -13,6 +12,7 @@ import (
 	"k8s.io/klog/v2"
 	runtimelog "sigs.k8s.io/controller-runtime/pkg/log"
 
+	"github.com/kuik-mesh/kuik-mesh/cmd/internal/cli"
 	"github.com/kuik-mesh/kuik-mesh/controller"
 )
 
@@ -28,7 +28,7 @@ func serveCommand(target *cluster) *cobra.Command {
 	cmd := &cobra.Command{
 		Use: "serve", Short: "Run the webhook and the controller", Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) (err error) {
-			config.Log, err = newLogger(cmd.ErrOrStderr(), level, format)
+			config.Log, err = cli.NewLogger(cmd.ErrOrStderr(), level, format)
 			if err != nil {
 				return err
 			}
@@ -68,21 +68,6 @@ func withLinger(parent context.Context, by time.Duration) (context.Context, cont
 	ctx, cancel := context.WithCancel(context.WithoutCancel(parent))
 	context.AfterFunc(parent, func() { time.AfterFunc(by, cancel) })
 	return ctx, cancel
-}
-
-func newLogger(out io.Writer, level, format string) (*slog.Logger, error) {
-	var threshold slog.Level
-	if threshold.UnmarshalText([]byte(level)) != nil {
-		return nil, fmt.Errorf("--log-level is %q; give debug, info, warn or error", level)
-	}
-	options := &slog.HandlerOptions{Level: threshold}
-	switch format {
-	case "text":
-		return slog.New(slog.NewTextHandler(out, options)), nil
-	case "json":
-		return slog.New(slog.NewJSONHandler(out, options)), nil
-	}
-	return nil, fmt.Errorf("--log-format is %q; give text or json", format)
 }
 
 func awaitCommand(target *cluster) *cobra.Command {

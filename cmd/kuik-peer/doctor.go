@@ -22,8 +22,7 @@ import (
 // doctorTimeout is longer than the peer's own timeout, so that the peer can still report which step hangs.
 const doctorTimeout = 90 * time.Second
 
-func doctorCommand() *cobra.Command {
-	var remote remoteFlags
+func doctorCommand(remote *remoteFlags) *cobra.Command {
 	var hostRoot string
 	cmd := &cobra.Command{
 		Use:   "doctor [IMAGE]",
@@ -31,8 +30,9 @@ func doctorCommand() *cobra.Command {
 		Long: "Have a peer try each step of a pull, and name the one that fails: the runtime's set-up, the endpoint, the disk,\n" +
 			"the ports between peers, the clocks, and the proxy, CA and credentials for a registry. Nothing is cached.\n" +
 			"It exits 0 if no step fails. Your Docker credential for the image's registry, if you have one, is sent to the peer.",
-		Example: "  kuik-peer doctor\n  kuik-peer doctor ghcr.io/team/app:v1",
-		Args:    cobra.MaximumNArgs(1),
+		Example:           "  kuik-peer doctor\n  kuik-peer doctor ghcr.io/team/app:v1",
+		Args:              cobra.MaximumNArgs(1),
+		ValidArgsFunction: remote.completeFrom(imageNames),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			client, err := remote.client()
 			if err != nil {
@@ -57,8 +57,6 @@ func doctorCommand() *cobra.Command {
 			return err
 		},
 	}
-	remote.add(cmd.Flags())
-	cmd.ValidArgsFunction = remote.completeFrom(imageNames)
 	cmd.Flags().StringVar(&hostRoot, "host-root", "",
 		"where the node's files are, to check its runtime's settings (default: / if the peer is on this host)")
 	return cmd

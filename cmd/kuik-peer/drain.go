@@ -10,8 +10,7 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/node/api"
 )
 
-func drainCommand() *cobra.Command {
-	var remote remoteFlags
+func drainCommand(remote *remoteFlags) *cobra.Command {
 	var undo bool
 	cmd := &cobra.Command{
 		Use:   "drain",
@@ -57,7 +56,6 @@ func drainCommand() *cobra.Command {
 			}
 		},
 	}
-	remote.add(cmd.Flags())
 	cmd.Flags().BoolVar(&undo, "cancel", false, "stop draining")
 	remote.addTimeout(cmd.Flags())
 	return cmd

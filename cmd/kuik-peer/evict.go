@@ -15,15 +15,15 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/node/api"
 )
 
-func evictCommand() *cobra.Command {
-	var remote remoteFlags
+func evictCommand(remote *remoteFlags) *cobra.Command {
 	var all bool
 	cmd := &cobra.Command{
 		Use:   "evict IMAGE... | --all",
 		Short: "Remove images from the entire mesh",
 		Long: "Remove images from the entire mesh. A * matches anything in the names that 'kuik-peer images' shows.\n" +
 			"A pinned image is refused if it is named, and left alone if it only matches. A later pull brings an image back.",
-		Example: "  kuik-peer evict nginx:1.26 'ghcr.io/team/*'",
+		Example:           "  kuik-peer evict nginx:1.26 'ghcr.io/team/*'",
+		ValidArgsFunction: remote.completeFrom(imageNames),
 		RunE: func(cmd *cobra.Command, names []string) error {
 			if all == (len(names) > 0) {
 				return cli.Misuse(cmd, "give either the images to evict, or --all for every unpinned one")
@@ -52,8 +52,6 @@ func evictCommand() *cobra.Command {
 			return errors.Join(failures, report(cmd, remote, evicted, text.String()))
 		},
 	}
-	remote.add(cmd.Flags())
-	cmd.ValidArgsFunction = remote.completeFrom(imageNames)
 	cmd.Flags().BoolVar(&all, "all", false, "evict every unpinned image")
 	return cmd
 }

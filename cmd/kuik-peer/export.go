@@ -21,8 +21,7 @@ type exported struct {
 	Images []string `json:"images"`
 }
 
-func exportCommand() *cobra.Command {
-	var remote remoteFlags
+func exportCommand(remote *remoteFlags) *cobra.Command {
 	var result exported
 	cmd := &cobra.Command{
 		Use:   "export IMAGE... -f FILE",
@@ -31,7 +30,8 @@ func exportCommand() *cobra.Command {
 			"It has the platforms that the mesh keeps.",
 		Example: "  kuik-peer export nginx:1.27 redis:7 -f images.tar\n" +
 			"  kubectl -n kuik-system exec ds/kuik-mesh-peer -- kuik-peer export nginx:1.27 -f - > images.tar",
-		Args: cobra.MinimumNArgs(1),
+		Args:              cobra.MinimumNArgs(1),
+		ValidArgsFunction: remote.completeFrom(imageNames),
 		RunE: func(cmd *cobra.Command, names []string) error {
 			if result.File == "-" && cli.TerminalWidth(cmd.OutOrStdout()) > 0 {
 				return cli.Misuse(cmd, "an archive is not for a terminal; redirect the output, or give a file")
@@ -69,8 +69,6 @@ func exportCommand() *cobra.Command {
 			return report(cmd, remote, result, text)
 		},
 	}
-	remote.add(cmd.Flags())
-	cmd.ValidArgsFunction = remote.completeFrom(imageNames)
 	cmd.Flags().StringVarP(&result.File, "file", "f", "", "the archive to write, or - for standard output")
 	remote.addTimeout(cmd.Flags())
 	_ = cmd.MarkFlagRequired("file") // fails only for an unknown flag

@@ -18,15 +18,15 @@ const (
 	shownHolders = 5
 )
 
-func imagesCommand() *cobra.Command {
-	var remote remoteFlags
-	cmd := &cobra.Command{
+func imagesCommand(remote *remoteFlags) *cobra.Command {
+	return &cobra.Command{
 		Use:   "images [FILTER]",
 		Short: "List the images of the entire mesh",
 		Long: "List the images of the entire mesh, or those whose name or digest contains FILTER.\n" +
 			"Only complete replicas on live peers are counted.",
-		Example: "  kuik-peer images nginx",
-		Args:    cobra.MaximumNArgs(1),
+		Example:           "  kuik-peer images nginx",
+		Args:              cobra.MaximumNArgs(1),
+		ValidArgsFunction: remote.completeFrom(imageNames),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			client, err := remote.client()
 			if err != nil {
@@ -46,9 +46,6 @@ func imagesCommand() *cobra.Command {
 			return report(cmd, remote, listed, imagesText(listed.Images))
 		},
 	}
-	remote.add(cmd.Flags())
-	cmd.ValidArgsFunction = remote.completeFrom(imageNames)
-	return cmd
 }
 
 func imagesText(images []api.Image) string {

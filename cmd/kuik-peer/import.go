@@ -14,8 +14,7 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/oci/ref"
 )
 
-func importCommand() *cobra.Command {
-	var remote remoteFlags
+func importCommand(remote *remoteFlags) *cobra.Command {
 	var rename string
 	cmd := &cobra.Command{
 		Use:   "import FILE",
@@ -55,7 +54,6 @@ func importCommand() *cobra.Command {
 			return reportImages(cmd, remote, imported)
 		},
 	}
-	remote.add(cmd.Flags())
 	cmd.Flags().StringVar(&rename, "name", "", "the name for the archive's only image, in place of its own")
 	remote.addTimeout(cmd.Flags())
 	return cmd

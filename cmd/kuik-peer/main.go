@@ -41,10 +41,16 @@ func rootCommand() *cobra.Command {
 			return nil
 		},
 	}
-	root.AddCommand(
-		serveCommand(), statusCommand(), imagesCommand(), doctorCommand(), pullCommand(), unpinCommand(), evictCommand(), drainCommand(),
-		exportCommand(), importCommand(), unregisterCommand(), tokenCommand(), probeCommand(), versionCommand(),
-	)
+	root.AddCommand(serveCommand(), unregisterCommand(), probeCommand())
+	for _, newCommand := range []func(*remoteFlags) *cobra.Command{
+		statusCommand, imagesCommand, doctorCommand, pullCommand, unpinCommand, evictCommand, drainCommand,
+		exportCommand, importCommand, tokenCommand, versionCommand,
+	} {
+		remote := &remoteFlags{}
+		cmd := newCommand(remote)
+		remote.add(cmd.Flags())
+		root.AddCommand(cmd)
+	}
 	completeChoices(root)
 	return cli.Root(root)
 }
@@ -59,9 +65,8 @@ func release() string {
 	return "devel"
 }
 
-func versionCommand() *cobra.Command {
-	var remote remoteFlags
-	cmd := &cobra.Command{
+func versionCommand(remote *remoteFlags) *cobra.Command {
+	return &cobra.Command{
 		Use:     "version",
 		Short:   "Print this program's version",
 		Example: "  kuik-peer version -o json",
@@ -75,6 +80,4 @@ func versionCommand() *cobra.Command {
 			return report(cmd, remote, about, fmt.Sprintln("kuik-peer", about.Version, about.Go, about.Platform))
 		},
 	}
-	remote.add(cmd.Flags())
-	return cmd
 }

@@ -15,7 +15,7 @@ import (
 )
 
 // report prints a command's result: value with -o json, and otherwise text.
-func report[T any](cmd *cobra.Command, flags remoteFlags, value T, text string) error {
+func report[T any](cmd *cobra.Command, flags *remoteFlags, value T, text string) error {
 	if flags.json() {
 		return cli.PrintJSON(cmd.OutOrStdout(), value)
 	}

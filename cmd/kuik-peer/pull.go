@@ -37,16 +37,16 @@ type puller struct {
 	terminal io.Writer
 }
 
-func pullCommand() *cobra.Command {
-	var remote remoteFlags
+func pullCommand(remote *remoteFlags) *cobra.Command {
 	var p puller
 	cmd := &cobra.Command{
 		Use:   "pull IMAGE...",
 		Short: "Fetch images into the mesh",
 		Long: "Fetch images into the mesh, and return when their replicas exist.\n" +
 			"Your Docker credential for the registry, if you have one, is sent to the peer.",
-		Example: "  kuik-peer pull nginx:1.27 --replicas 5 --pin",
-		Args:    cobra.MinimumNArgs(1),
+		Example:           "  kuik-peer pull nginx:1.27 --replicas 5 --pin",
+		Args:              cobra.MinimumNArgs(1),
+		ValidArgsFunction: remote.completeFrom(imageNames),
 		RunE: func(cmd *cobra.Command, names []string) (err error) {
 			if cmd.Flags().Changed("replicas") && p.replicas < 1 {
 				return cli.Misuse(cmd, "--replicas is %d; give 1 or more", p.replicas)
@@ -74,8 +74,6 @@ func pullCommand() *cobra.Command {
 			return errors.Join(err, reportImages(cmd, remote, pulled))
 		},
 	}
-	remote.add(cmd.Flags())
-	cmd.ValidArgsFunction = remote.completeFrom(imageNames)
 	cmd.Flags().IntVar(&p.replicas, "replicas", 0, "replicas to make (default: the mesh's)")
 	cmd.Flags().BoolVar(&p.pin, "pin", false, "keep that many until unpin, however long they go unused")
 	remote.addTimeout(cmd.Flags())
@@ -83,7 +81,7 @@ func pullCommand() *cobra.Command {
 }
 
 // reportImages prints the images that a command has brought in. As text, it prints nothing if there are none.
-func reportImages(cmd *cobra.Command, remote remoteFlags, listed api.Images) error {
+func reportImages(cmd *cobra.Command, remote *remoteFlags, listed api.Images) error {
 	if len(listed.Images) == 0 && !remote.json() {
 		return nil
 	}
@@ -165,14 +163,14 @@ func (p puller) awaitReplicas(ctx context.Context, name ref.Image) (row api.Imag
 	return row, err
 }
 
-func unpinCommand() *cobra.Command {
-	var remote remoteFlags
-	cmd := &cobra.Command{
-		Use:     "unpin IMAGE...",
-		Short:   "Drop pins made by pull",
-		Long:    "Drop pins made by pull. The images stay until they expire or their space is needed.",
-		Example: "  kuik-peer unpin nginx:1.27",
-		Args:    cobra.MinimumNArgs(1),
+func unpinCommand(remote *remoteFlags) *cobra.Command {
+	return &cobra.Command{
+		Use:               "unpin IMAGE...",
+		Short:             "Drop pins made by pull",
+		Long:              "Drop pins made by pull. The images stay until they expire or their space is needed.",
+		Example:           "  kuik-peer unpin nginx:1.27",
+		Args:              cobra.MinimumNArgs(1),
+		ValidArgsFunction: remote.completeFrom(pinnedNames),
 		RunE: func(cmd *cobra.Command, names []string) error {
 			client, err := remote.client()
 			if err != nil {
@@ -185,7 +183,4 @@ func unpinCommand() *cobra.Command {
 			return report(cmd, remote, set, fmt.Sprintln("unpinned", oneLine(strings.Join(names, ", "))))
 		},
 	}
-	remote.add(cmd.Flags())
-	cmd.ValidArgsFunction = remote.completeFrom(pinnedNames)
-	return cmd
 }

@@ -104,9 +104,8 @@ func poll(ctx context.Context, interval time.Duration, check func() (done bool, 
 	}
 }
 
-func tokenCommand() *cobra.Command {
-	var remote remoteFlags
-	cmd := &cobra.Command{
+func tokenCommand(remote *remoteFlags) *cobra.Command {
+	return &cobra.Command{
 		Use:     "token",
 		Short:   "Print the token that reads the status from another host",
 		Long:    "Print the token that reads the status from another host. It changes nothing, and does not reveal the secret.",
@@ -126,6 +125,4 @@ func tokenCommand() *cobra.Command {
 			return report(cmd, remote, result, result.Token+"\n")
 		},
 	}
-	remote.add(cmd.Flags())
-	return cmd
 }

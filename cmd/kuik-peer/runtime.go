@@ -47,7 +47,7 @@ func unregisterCommand() *cobra.Command {
 			result := struct {
 				Restored []string `json:"restored"`
 			}{append([]string{}, restored...)}
-			return errors.Join(err, report(cmd, form, result, text.String()))
+			return errors.Join(err, report(cmd, &form, result, text.String()))
 		},
 	}
 	cmd.Flags().StringVar(&root, "host-root", "/", "where the node's files are")

@@ -1,8 +1,6 @@
 package main
 
 import (
-	"io"
-	"log/slog"
 	"os"
 	"path/filepath"
 	"runtime/debug"
@@ -10,6 +8,7 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
+	"github.com/kuik-mesh/kuik-mesh/cmd/internal/cli"
 	"github.com/kuik-mesh/kuik-mesh/node"
 )
 
@@ -33,7 +32,7 @@ func serveCommand() *cobra.Command {
 				debug.SetGCPercent(gcPercent)
 			}
 			cfg.Version = release()
-			cfg.Log = newLogger(cmd.ErrOrStderr(), logLevel, logFormat)
+			cfg.Log, _ = cli.NewLogger(cmd.ErrOrStderr(), logLevel, logFormat) // the flags allow only valid values
 			return pod.serve(cmd.Context(), cfg)
 		},
 	}
@@ -105,14 +104,4 @@ func addUpstreamFlags(flags *pflag.FlagSet, cfg *node.Config) {
 		"Docker config file with the peer's own credentials, which every caller on this node may use")
 	flags.StringVar(&cfg.Logins.PluginConfig, "credential-provider-config", "", "the kubelet's CredentialProviderConfig file or directory")
 	flags.StringVar(&cfg.Logins.PluginDir, "credential-provider-dir", "", "directory of the kubelet's credential provider plugins")
-}
-
-func newLogger(out io.Writer, level, format string) *slog.Logger {
-	var least slog.Level
-	_ = least.UnmarshalText([]byte(level)) // the flag allows only valid ones
-	options := &slog.HandlerOptions{Level: least}
-	if format == "json" {
-		return slog.New(slog.NewJSONHandler(out, options))
-	}
-	return slog.New(slog.NewTextHandler(out, options))
 }

@@ -16,8 +16,7 @@ import (
 
 const pollInterval = 250 * time.Millisecond
 
-func statusCommand() *cobra.Command {
-	var remote remoteFlags
+func statusCommand(remote *remoteFlags) *cobra.Command {
 	var wait time.Duration
 	var without []string
 	cmd := &cobra.Command{
@@ -46,7 +45,6 @@ func statusCommand() *cobra.Command {
 			return err
 		},
 	}
-	remote.add(cmd.Flags())
 	cmd.Flags().Var(durationValue{&wait}, "wait", "how long to wait for the health to be ok")
 	cmd.Flags().Var(listValue{list: &without}, "without", "zone=NAME or node=NAME: what would be lost with it; repeatable")
 	_ = cmd.RegisterFlagCompletionFunc("without", remote.completeFrom(lossNames)) // fails only for an unknown flag

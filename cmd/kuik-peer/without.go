@@ -26,7 +26,7 @@ type loss struct {
 	Silent     []string `json:"silent,omitempty"`
 }
 
-func reportLoss(cmd *cobra.Command, remote remoteFlags, client *api.Client, status api.Status, selectors []string) error {
+func reportLoss(cmd *cobra.Command, remote *remoteFlags, client *api.Client, status api.Status, selectors []string) error {
 	gone, err := selectPeers(status.Peers, selectors)
 	if err != nil {
 		return cli.Misuse(cmd, "--without: %w", err)

@@ -1,4 +1,4 @@
-// Package cli has what the command lines of kuik-peer and kuik-sim share: signals, usage errors and output.
+// Package cli has what the command lines share: signals, usage errors, output and logging.
 package cli
 
 import (
@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
+	"log/slog"
 	"os"
 	"os/signal"
 	"syscall"
@@ -81,4 +82,20 @@ func TerminalWidth(out io.Writer) int {
 		return width
 	}
 	return usual
+}
+
+// NewLogger returns the logger that the flags --log-level and --log-format ask for.
+func NewLogger(out io.Writer, level, format string) (*slog.Logger, error) {
+	var threshold slog.Level
+	if threshold.UnmarshalText([]byte(level)) != nil {
+		return nil, fmt.Errorf("--log-level is %q; give debug, info, warn or error", level)
+	}
+	options := &slog.HandlerOptions{Level: threshold}
+	switch format {
+	case "text":
+		return slog.New(slog.NewTextHandler(out, options)), nil
+	case "json":
+		return slog.New(slog.NewJSONHandler(out, options)), nil
+	}
+	return nil, fmt.Errorf("--log-format is %q; give text or json", format)
 }
