@@ -50,14 +50,9 @@ func tarOf(entries []entry) ([]byte, error) {
 
 func tgzOf(entries []entry) ([]byte, error) {
 	archive, err := tarOf(entries)
-	if err != nil {
-		return nil, err
-	}
 	var packed bytes.Buffer
 	writer := gzip.NewWriter(&packed)
-	if _, err := writer.Write(archive); err != nil {
-		return nil, err
-	}
-	err = writer.Close()
+	_, _ = writer.Write(archive) // a buffer takes everything
+	_ = writer.Close()
 	return packed.Bytes(), err
 }

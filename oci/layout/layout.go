@@ -6,6 +6,7 @@ package layout
 
 import (
 	"archive/tar"
+	"bytes"
 	"encoding/json"
 	"io"
 	"path"
@@ -45,16 +46,13 @@ func Write(to io.Writer, images []Image) (*Writer, error) {
 			Annotations: map[string]string{containerdName: name.String(), v1.AnnotationRefName: name.String()},
 		})
 	}
-	text, err := json.Marshal(index)
-	if err != nil {
-		return nil, err
-	}
+	text, _ := json.Marshal(index) // strings and numbers always encode
 	w := &Writer{tar.NewWriter(to), map[digest.Digest]bool{}}
 	const version = `{"imageLayoutVersion":"1.0.0"}`
 	if err := w.file(v1.ImageLayoutFile, int64(len(version)), strings.NewReader(version)); err != nil {
 		return nil, err
 	}
-	return w, w.file(v1.ImageIndexFile, int64(len(text)), strings.NewReader(string(text)))
+	return w, w.file(v1.ImageIndexFile, int64(len(text)), bytes.NewReader(text))
 }
 
 // Add writes a manifest or a blob. If it has already been written, Add does nothing and does not call open.

@@ -53,7 +53,9 @@ func ParseDockerConfig(text []byte) (DockerConfig, error) {
 		return DockerConfig{}, explainJSON(text, err)
 	}
 	if wire.Auths == nil {
-		wire.Auths = legacyAuths(text)
+		// This is the legacy format, or the current one without "auths". So values that are not credentials
+		// are no error: Unmarshal skips them and continues.
+		_ = json.Unmarshal(text, &wire.Auths)
 	}
 	credentials := map[string]oci.Credential{}
 	for key, auth := range wire.Auths {
@@ -71,14 +73,6 @@ func ParseDockerConfig(text []byte) (DockerConfig, error) {
 		}
 	}
 	return config, nil
-}
-
-// legacyAuths reads the legacy format. It ignores values that are not credentials, because a
-// file in the current format that has no "auths" is also read this way.
-func legacyAuths(text []byte) map[string]types.AuthConfig {
-	var auths map[string]types.AuthConfig
-	_ = json.Unmarshal(text, &auths) // it skips values of the wrong type and continues
-	return auths
 }
 
 // decodeAuth prefers the "auth" field to "username" and "password", as Docker and the kubelet do.

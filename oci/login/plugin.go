@@ -77,14 +77,11 @@ func (p *plugin) identity(repo ref.Repository) Identity {
 }
 
 func (p *plugin) run(repo ref.Repository) (result, error) {
-	request, err := json.Marshal(struct {
+	request, _ := json.Marshal(struct { // strings always encode
 		Kind       string `json:"kind"`
 		APIVersion string `json:"apiVersion"`
 		Image      string `json:"image"`
 	}{"CredentialProviderRequest", p.config.APIVersion, repo.String()})
-	if err != nil {
-		return result{}, err
-	}
 	call := command{path: p.path, args: p.config.Args, input: bytes.NewReader(append(request, '\n'))}
 	for _, variable := range p.config.Env {
 		call.env = append(call.env, variable.Name+"="+variable.Value)

@@ -137,17 +137,12 @@ func parse(mediaType string, body []byte) (Manifest, error) {
 	if err := checkKind(mediaType, len(doc.Manifests) > 0, len(blobs) > 0); err != nil {
 		return Manifest{}, err
 	}
-	var parsed Manifest
-	var err error
-	parsed.Children, err = describe(doc.Manifests)
-	if err != nil {
-		return Manifest{}, err
+	if len(doc.Manifests) > 0 {
+		children, err := describe(doc.Manifests)
+		return Manifest{Children: children}, err
 	}
-	parsed.Blobs, err = describe(blobs)
-	if err != nil {
-		return Manifest{}, err
-	}
-	return parsed, nil
+	described, err := describe(blobs)
+	return Manifest{Blobs: described}, err
 }
 
 // checkKind rejects an ambiguous document, which one client would treat as an index and another as an image.

@@ -6,6 +6,7 @@
 package ref
 
 import (
+	"cmp"
 	_ "crypto/sha256" // go-digest accepts only the hashes that are linked in
 	_ "crypto/sha512"
 	"errors"
@@ -122,16 +123,7 @@ func (i Image) suffix() string {
 
 // Reference returns what a runtime requests from the registry: the digest if
 // there is one, otherwise the tag, otherwise "latest".
-func (i Image) Reference() string {
-	switch {
-	case i.Digest != "":
-		return i.Digest.String()
-	case i.Tag != "":
-		return i.Tag
-	default:
-		return "latest"
-	}
-}
+func (i Image) Reference() string { return cmp.Or(i.Digest.String(), i.Tag, "latest") }
 
 // CheckTag returns an error if tag is not a valid image tag.
 func CheckTag(tag string) error {

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"errors"
 	"maps"
+	"slices"
 
 	"github.com/fxamacker/cbor/v2"
 )
@@ -31,10 +32,6 @@ func (u unknownFields) merge(other unknownFields) unknownFields {
 	return merged
 }
 
-func (u unknownFields) equal(other unknownFields) bool {
-	return maps.EqualFunc(u, other, func(a, b cbor.RawMessage) bool { return bytes.Equal(a, b) })
-}
-
 // encodeRecord encodes the known fields of a record together with its unknown ones.
 func encodeRecord[Known any](known *Known, unknown unknownFields) ([]byte, error) {
 	if len(unknown) == 0 {
@@ -46,21 +43,15 @@ func encodeRecord[Known any](known *Known, unknown unknownFields) ([]byte, error
 	}
 	all := maps.Clone(unknown)
 	maps.Copy(all, fields)
-	sorted, err := cbor.EncOptions{Sort: cbor.SortCoreDeterministic}.EncMode()
-	if err != nil {
-		return nil, err
-	}
+	sorted, _ := cbor.EncOptions{Sort: cbor.SortCoreDeterministic}.EncMode() // the options are valid
 	return sorted.Marshal(all)
 }
 
 // decodeRecord decodes the known fields of a record and returns the others.
 func decodeRecord[Known any](data []byte, known *Known) (unknownFields, error) {
 	// Nearly all records have no unknown field, and are decoded in this one pass.
-	strict, err := cbor.DecOptions{ExtraReturnErrors: cbor.ExtraDecErrorUnknownField}.DecMode()
-	if err != nil {
-		return nil, err
-	}
-	err = strict.Unmarshal(data, known)
+	strict, _ := cbor.DecOptions{ExtraReturnErrors: cbor.ExtraDecErrorUnknownField}.DecMode() // the options are valid
+	err := strict.Unmarshal(data, known)
 	if _, hasUnknown := errors.AsType[*cbor.UnknownFieldError](err); !hasUnknown {
 		return nil, err
 	}
@@ -158,5 +149,5 @@ func (e Entry) unknownFields() unknownFields {
 
 // SameUnknownFields reports whether two versions of an entry agree on the fields that no hash covers.
 func (e Entry) SameUnknownFields(other Entry) bool {
-	return e.unknownFields().equal(other.unknownFields())
+	return maps.EqualFunc(e.unknownFields(), other.unknownFields(), slices.Equal)
 }

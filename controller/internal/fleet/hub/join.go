@@ -59,10 +59,7 @@ func Issue(ctx context.Context, cluster client.Client, release client.ObjectKey,
 		return link.Token{}, err
 	}
 	token := identity.NewToken()
-	text, err := json.Marshal(terms)
-	if err != nil {
-		return link.Token{}, err
-	}
+	text, _ := json.Marshal(terms) // strings and times always encode
 	record := tokenSecret(release, token)
 	record.Data = map[string][]byte{termsEntry: text}
 	return token, cluster.Create(ctx, record)
