@@ -74,20 +74,26 @@ func (m *Monitor) time(access Access, allowed time.Duration, run func() error) e
 func (m *Monitor) finish(op *operation) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	delete(m.pending, op)
 	now := time.Now()
 	if !now.Before(op.due) {
-		m.stalledFor = m.stalledForLocked(op.due, now)
+		m.stalledFor = m.stalledForLocked(now)
 		m.stallEnded = now
 	}
+	delete(m.pending, op)
 }
 
-// stalledForLocked adds a stall to the recent ones. Time that they share counts once.
-func (m *Monitor) stalledForLocked(from, to time.Time) time.Duration {
-	if from.Sub(m.stallEnded) > stallMemory {
-		return to.Sub(from)
+// stalledForLocked adds the present stall, if there is one, to the recent ones. Time that they share counts once.
+func (m *Monitor) stalledForLocked(now time.Time) time.Duration {
+	since := now
+	for op := range m.pending {
+		if op.due.Before(since) {
+			since = op.due
+		}
 	}
-	return m.stalledFor + min(to.Sub(from), to.Sub(m.stallEnded))
+	if since.Sub(m.stallEnded) > stallMemory {
+		return now.Sub(since)
+	}
+	return m.stalledFor + min(now.Sub(since), now.Sub(m.stallEnded))
 }
 
 // Stalled reports whether some operation is taking longer than it would on a healthy disk.
@@ -109,12 +115,5 @@ func (m *Monitor) stalled(access Access) bool {
 func (m *Monitor) Slow() bool {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	now := time.Now()
-	since := now
-	for op := range m.pending {
-		if op.due.Before(since) {
-			since = op.due
-		}
-	}
-	return m.stalledForLocked(since, now) >= slowAfter
+	return m.stalledForLocked(time.Now()) >= slowAfter
 }

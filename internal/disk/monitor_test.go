@@ -62,6 +62,18 @@ func TestADiskIsSlowAfterLongOrFrequentStalls(t *testing.T) {
 	}
 }
 
+func TestAStallCountsFromItsOldestOperation(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		m := NewMonitor()
+		var writing sync.WaitGroup
+		writing.Go(func() { _ = m.Do(Write, taking(10*time.Second)) })
+		time.Sleep(8 * time.Second)
+		_ = m.Do(Write, taking(1500*time.Millisecond))
+		writing.Wait()
+		assert.True(t, m.Slow())
+	})
+}
+
 func TestAHungDiskTiesUpABoundedNumberOfReads(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		m := NewMonitor()
