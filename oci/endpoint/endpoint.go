@@ -14,6 +14,7 @@ import (
 	"strconv"
 	"time"
 
+	lru "github.com/hashicorp/golang-lru/v2"
 	"github.com/opencontainers/go-digest"
 
 	"github.com/kuik-mesh/kuik-mesh/oci"
@@ -87,6 +88,8 @@ type handler struct {
 	slots         chan struct{}
 	mirrorTimeout time.Duration
 	log           *slog.Logger
+	// lateFailures holds when a blob failed to open after its headers had been sent.
+	lateFailures *lru.Cache[sessionBlob, time.Time]
 	// parseName reads a rewritten repository name.
 	parseName func(string) (ref.Repository, error)
 }
@@ -97,7 +100,9 @@ func New(config Config) http.Handler {
 	if config.KuikV1Names {
 		parseName = ref.ParseRewrittenOrKuikV1
 	}
+	lateFailures, _ := lru.New[sessionBlob, time.Time](maxLateFailures) // fails only for a size below one
 	return &handler{
+		lateFailures:  lateFailures,
 		parseName:     parseName,
 		backend:       config.Backend,
 		tokens:        newTokenCipher(config.TokenKey),

@@ -143,7 +143,10 @@ func TestRanges(t *testing.T) {
 		{"bytes=-10", etag(s.image.Largest.Digest), 206, 990, 1000},
 		{"bytes=-2000", "", 206, 0, 1000},
 		{"bytes=-10", `"other"`, 200, 0, 1000},
-		{"bytes=0-1,5-6", "", 200, 0, 1000},
+		{"bytes=5-6,1000-1001", "", 206, 5, 7},
+		{"bytes=0-,0-", "", 200, 0, 1000},
+		{"bytes=0-500,500-", "", 200, 0, 1000},
+		{"bytes=0-0" + strings.Repeat(",0-0", maxRanges), "", 200, 0, 1000},
 		{"lines=1-2", "", 200, 0, 1000},
 	} {
 		response := ask(s.handler(), "GET", s.blobPath(), "", append(basic, "Range", tc.byteRange, "If-Range", tc.ifRange)...)
@@ -154,7 +157,7 @@ func TestRanges(t *testing.T) {
 			assert.Equal(t, fmt.Sprintf("bytes %d-%d/1000", tc.from, tc.to-1), response.Header().Get("Content-Range"))
 		}
 	}
-	for _, outside := range []string{"bytes=1000-", "bytes=-0"} {
+	for _, outside := range []string{"bytes=1000-", "bytes=-0", "bytes=1000-1001,2000-"} {
 		response := ask(s.handler(), "GET", s.blobPath(), "", append(basic, "Range", outside)...)
 		assert.Equal(t, http.StatusRequestedRangeNotSatisfiable, response.Code)
 		assert.Equal(t, "bytes */1000", response.Header().Get("Content-Range"))
@@ -194,6 +197,7 @@ func TestHeadersAreSentWhileOpenIsSlow(t *testing.T) {
 		})
 		assert.Equal(t, s.image.Largest.Bytes(), ask(timed, "GET", s.blobPath(), "", basic...).Body.Bytes())
 		assert.Equal(t, headerTimeout, timing.at.Sub(began))
+		assert.Less(t, headerTimeout, 2*time.Second)
 		assert.Equal(t, time.Minute+writeTimeout, timing.deadline.Sub(began), "the deadline moves with each write")
 	})
 }

@@ -11,6 +11,7 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/opencontainers/go-digest"
 	"github.com/stretchr/testify/require"
@@ -28,6 +29,7 @@ type fakeBackend struct {
 	tags      []string
 	referrers string
 	failure   error
+	delay     time.Duration                                    // of authorizing a request for a blob
 	decrypt   func(ctx context.Context) (io.ReadCloser, error) // instead of the real content
 
 	mu     sync.Mutex
@@ -86,6 +88,7 @@ func (s *fakeBackend) Manifest(_ context.Context, c Caller, image ref.Image, hea
 }
 
 func (s *fakeBackend) Blob(_ context.Context, c Caller, repo ref.Repository, d digest.Digest) (Blob, error) {
+	time.Sleep(s.delay)
 	for _, blob := range s.image.Blobs {
 		if blob.Digest == d {
 			return fakeBlob{s, blob}, s.note(c, repo)

@@ -55,6 +55,7 @@ func FuzzRange(f *testing.F) {
 	s := newFakeBackend()
 	h, content := New(Config{Backend: s, TokenKey: testKey}), string(s.image.Largest.Bytes())
 	standard := http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		w.Header().Set("Content-Type", blobType)
 		http.ServeContent(w, r, "", time.Time{}, strings.NewReader(content))
 	})
 	f.Fuzz(func(t *testing.T, header string) {
@@ -67,12 +68,18 @@ func FuzzRange(f *testing.F) {
 		case http.StatusPartialContent:
 			if want.Code == http.StatusPartialContent {
 				require.Equal(t, want.Header().Get("Content-Range"), got.Header().Get("Content-Range"))
-				require.Equal(t, want.Body.String(), got.Body.String())
+				require.Equal(t, withoutBoundary(want), withoutBoundary(got))
 			}
 		default:
 			require.Equal(t, http.StatusRequestedRangeNotSatisfiable, got.Code)
 		}
 	})
+}
+
+// withoutBoundary removes what is random from a multipart body.
+func withoutBoundary(response *httptest.ResponseRecorder) string {
+	_, boundary, _ := strings.Cut(response.Header().Get("Content-Type"), "boundary=")
+	return strings.ReplaceAll(response.Body.String(), boundary, "")
 }
 
 func FuzzToken(f *testing.F) {

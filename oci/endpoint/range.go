@@ -10,6 +10,9 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/oci"
 )
 
+// maxRanges bounds the parts of a response, each of which may need a request to another peer or upstream.
+const maxRanges = 256
+
 // byteRange is one range of a Range header, before the blob's size is known.
 type byteRange struct {
 	first, last int64 // inclusive
@@ -17,8 +20,8 @@ type byteRange struct {
 }
 
 // parseRange parses a Range header. It returns nil where HTTP lets a server send the complete content instead: for
-// another unit, and for several ranges.
-func parseRange(header string) (*byteRange, error) {
+// another unit, and for more than maxRanges.
+func parseRange(header string) ([]byteRange, error) {
 	if header == "" {
 		return nil, nil
 	}
@@ -31,20 +34,18 @@ func parseRange(header string) (*byteRange, error) {
 	if !strings.EqualFold(strings.TrimSpace(unit), "bytes") {
 		return nil, nil
 	}
-	var only byteRange
-	count := 0
+	if strings.Count(list, ",") >= maxRanges {
+		return nil, nil
+	}
+	var ranges []byteRange
 	for text := range strings.SplitSeq(list, ",") {
-		var valid bool
-		only, valid = parseOneRange(strings.TrimSpace(text))
+		one, valid := parseOneRange(strings.TrimSpace(text))
 		if !valid {
 			return nil, malformed
 		}
-		count++
+		ranges = append(ranges, one)
 	}
-	if count > 1 {
-		return nil, nil
-	}
-	return &only, nil
+	return ranges, nil
 }
 
 func parseOneRange(text string) (byteRange, bool) {

@@ -31,8 +31,8 @@ type request struct {
 	namespace string // the ns parameter as the client spelled it
 	mirrored  string // the registry that it names, unless that is this endpoint
 
-	byteRange *byteRange // of a blob; nil for all of it
-	page      page       // of a list
+	ranges []byteRange // of a blob; nil for all of it
+	page   page        // of a list
 }
 
 func (h *handler) parseRequest(r *http.Request) (request, error) {
@@ -76,7 +76,7 @@ func (h *handler) parseRequest(r *http.Request) (request, error) {
 	switch req.resource {
 	case blobs:
 		if condition := r.Header.Get("If-Range"); r.Method == http.MethodGet && (condition == "" || condition == etag(req.image.Digest)) {
-			req.byteRange, err = parseRange(r.Header.Get("Range"))
+			req.ranges, err = parseRange(r.Header.Get("Range"))
 		}
 	case tags, referrers:
 		req.page, err = parsePage(query)
