@@ -7,6 +7,7 @@ import (
 	"io"
 	"net/http"
 	"regexp"
+	"slices"
 	"strconv"
 	"time"
 
@@ -41,7 +42,7 @@ func (c *call) serveManifest(reference string) {
 		c.refuse(http.StatusNotFound, "MANIFEST_UNKNOWN")
 		return
 	}
-	body, named := manifest.Bytes(), manifest.Digest
+	body, named := slices.Clip(manifest.literal), manifest.Digest // not copied, since tests measure memory
 	if c.has(WrongManifest) {
 		body = append(body, ' ')
 	}

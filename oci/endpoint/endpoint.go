@@ -45,6 +45,8 @@ type Manifest struct {
 	MediaType string
 	Size      int64
 	Body      []byte // may be nil when only the headers were asked for
+	// Stream, if set, replaces Body and yields Size bytes. The endpoint closes it.
+	Stream io.ReadCloser
 }
 
 // Blob is content that the caller may read.
@@ -189,19 +191,26 @@ func (h *handler) dispatch(w http.ResponseWriter, r *http.Request, req request, 
 func (h *handler) serveManifest(w http.ResponseWriter, r *http.Request, req request, caller Caller) error {
 	headOnly := r.Method == http.MethodHead
 	ctx := r.Context()
+	var sink io.Writer = newFlushWriter(w)
 	if caller.Patience > 0 {
-		var stop func()
-		ctx, _, stop = watch(ctx, caller.Patience)
+		watched, watchdog, stop := watch(ctx, caller.Patience)
 		defer stop()
+		ctx = watched
+		sink = watchedWriter{sink, watchdog}
 	}
 	found, err := h.backend.Manifest(ctx, caller, req.image, headOnly)
 	if err != nil {
 		return err
 	}
 	setDigestHeaders(w, found.Digest)
-	if headOnly {
+	switch {
+	case found.Stream != nil:
 		sendHeaders(w, http.StatusOK, found.MediaType, found.Size)
-	} else {
+		sent, err := copyAndClose(sink, found.Stream, found.Size)
+		h.logIfCutShort(r, sent, found.Size, err)
+	case headOnly:
+		sendHeaders(w, http.StatusOK, found.MediaType, found.Size)
+	default:
 		send(w, http.StatusOK, found.MediaType, found.Body)
 	}
 	return nil

@@ -18,6 +18,7 @@ import (
 	"time"
 
 	lru "github.com/hashicorp/golang-lru/v2"
+	"golang.org/x/sync/semaphore"
 	"golang.org/x/sync/singleflight"
 
 	hostnet "github.com/kuik-mesh/kuik-mesh/internal/network"
@@ -77,11 +78,12 @@ type Client struct {
 	timeouts         timeouts
 	retry            time.Duration
 
-	hostStates *lru.Cache[string, *hostState]
-	tokens     *lru.Cache[tokenKey, token]
-	exchanges  singleflight.Group
-	sources    *lru.Cache[sourceKey, *source]
-	extras     *lru.Cache[string, *extraRequests] // by registry
+	hostStates     *lru.Cache[string, *hostState]
+	tokens         *lru.Cache[tokenKey, token]
+	exchanges      singleflight.Group
+	manifestMemory *semaphore.Weighted
+	sources        *lru.Cache[sourceKey, *source]
+	extras         *lru.Cache[string, *extraRequests] // by registry
 
 	// lifetime ends at Close. Token exchanges use it, because they are shared and outlive the caller that started them.
 	lifetime context.Context
@@ -100,6 +102,7 @@ func New(config Config) (*Client, error) {
 		mirrorCredential: config.MirrorLogin,
 		node:             newNodeRoutes(config.Hosts, network),
 		retry:            config.Retry,
+		manifestMemory:   semaphore.NewWeighted(manifestMemory),
 		timeouts: timeouts{
 			header: 30 * time.Second, stall: 30 * time.Second, document: 2 * time.Minute, backoff: 100 * time.Millisecond,
 			nextHost: 5 * time.Second, mirrorStall: 10 * time.Second,

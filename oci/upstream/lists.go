@@ -91,7 +91,7 @@ func (rc repoClient) list(ctx context.Context, l listing) ([]json.RawMessage, er
 		if r.StatusCode != http.StatusOK {
 			return nil, rc.errorFrom(ctx, r, l.what, "NAME_UNKNOWN")
 		}
-		body, fits, err := rc.readDocument(r, budget)
+		body, fits, err := rc.readDocument(r, budget, nil)
 		if err != nil {
 			return nil, err
 		}

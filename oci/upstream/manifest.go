@@ -1,7 +1,6 @@
 package upstream
 
 import (
-	"bytes"
 	"cmp"
 	"context"
 	"encoding/json"
@@ -101,11 +100,15 @@ func (c *Client) OpenManifest(ctx context.Context, repo ref.Repository, credenti
 	if err := checkDigest(repo, d); err != nil {
 		return nil, err
 	}
+	ctx, release := HoldManifest(ctx)
 	found, err := c.GetManifest(ctx, repo, credential, d.String())
 	if err != nil {
+		release()
 		return nil, err
 	}
-	return &Body{ReadCloser: io.NopCloser(bytes.NewReader(found.Body)), Size: found.Size, MediaType: found.MediaType}, nil
+	reader := &manifestReader{release: release}
+	reader.content.Reset(found.Body)
+	return &Body{ReadCloser: reader, Size: found.Size, MediaType: found.MediaType}, nil
 }
 
 func checkDigest(repo ref.Repository, d digest.Digest) error {
@@ -158,6 +161,19 @@ func namedDigest(r apiResponse) digest.Digest {
 func (rc repoClient) getManifest(ctx context.Context, reference string, pinned digest.Digest) (Resolved, error) {
 	ctx, cancel := context.WithTimeoutCause(ctx, rc.client.timeouts.document, errTimeout)
 	defer cancel()
+	hold := holdOf(ctx)
+	hold.replace(nil) // callers that wait for memory while they hold some could block each other
+	room := &reservation{ctx: ctx, memory: rc.client.manifestMemory}
+	found, err := rc.readManifest(ctx, reference, pinned, room)
+	if err != nil {
+		room.release()
+		return Resolved{}, err
+	}
+	hold.replace(room)
+	return found, nil
+}
+
+func (rc repoClient) readManifest(ctx context.Context, reference string, pinned digest.Digest, room *reservation) (Resolved, error) {
 	r, err := rc.do(ctx, apiRequest{method: http.MethodGet, target: rc.target("manifests", reference), accept: acceptManifests})
 	if err != nil {
 		return Resolved{}, err
@@ -165,7 +181,7 @@ func (rc repoClient) getManifest(ctx context.Context, reference string, pinned d
 	if r.StatusCode != http.StatusOK {
 		return Resolved{}, rc.errorFrom(ctx, r, "manifest "+reference, "MANIFEST_UNKNOWN")
 	}
-	body, fits, err := rc.readDocument(r, manifest.MaxSize)
+	body, fits, err := rc.readDocument(r, manifest.MaxSize, room)
 	if err != nil {
 		return Resolved{}, err
 	}
@@ -196,23 +212,4 @@ func (rc repoClient) getManifest(ctx context.Context, reference string, pinned d
 
 func (rc repoClient) notAManifest(reference string) error {
 	return rc.invalidResponse("what it sent for %s is not a manifest; is a login page in the way?", reference)
-}
-
-// readDocument reads, decodes and closes a body, unless it has more than limit bytes. A body that is labelled as encoded
-// but cannot be decoded is returned as it is.
-func (rc repoClient) readDocument(r apiResponse, limit int64) (body []byte, fits bool, err error) {
-	defer r.Body.Close()
-	if r.ContentLength > limit {
-		return nil, false, nil
-	}
-	body, err = io.ReadAll(io.LimitReader(r.Body, limit+1))
-	if err != nil {
-		return nil, false, rc.unreachable(err)
-	}
-	if encodings := encodingsOf(r.Header); len(encodings) > 0 {
-		if decoded, err := decodeStart(body, encodings, limit+1); err == nil {
-			body = decoded
-		}
-	}
-	return body, int64(len(body)) <= limit, nil
 }

@@ -159,7 +159,7 @@ func (t *tokenTransport) RoundTrip(r *http.Request) (*http.Response, error) {
 		t.failure = t.repo.errorFrom(r.Context(), apiResponse{Response: response, crossSite: crossSite}, "a token", "UNAUTHORIZED")
 		response.Body = http.NoBody
 	} else if len(encodingsOf(response.Header)) > 0 {
-		body, _, err := t.repo.readDocument(apiResponse{Response: response}, maxTokenDocument) // a truncated one fails to parse
+		body, _, err := t.repo.readDocument(apiResponse{Response: response}, maxTokenDocument, nil) // a truncated one fails to parse
 		if err != nil {
 			t.failure = err
 			return nil, err

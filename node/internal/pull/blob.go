@@ -7,6 +7,7 @@ import (
 	"github.com/opencontainers/go-digest"
 
 	"github.com/kuik-mesh/kuik-mesh/node/internal/fetch"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/metrics"
 	"github.com/kuik-mesh/kuik-mesh/oci/endpoint"
 	"github.com/kuik-mesh/kuik-mesh/oci/ref"
 )
@@ -34,20 +35,21 @@ func (b *Backend) Blob(ctx context.Context, caller endpoint.Caller, repo ref.Rep
 	if content.Image != nil {
 		request.Before = content.Image.Before(d)
 	}
-	return blob{fetcher: b.cfg.Fetcher, request: request, pull: p}, nil
+	return blob{fetcher: b.cfg.Fetcher, request: request, pull: p, count: p.count}, nil
 }
 
 type blob struct {
 	fetcher Fetcher
 	request fetch.Request
 	pull    *pull
+	count   func(metrics.Source, int) // may be nil
 }
 
 func (b blob) Size() int64 { return b.request.Item.Size }
 
 func (b blob) Open(ctx context.Context, offset, length int64) (io.ReadCloser, error) {
 	b.pull.beginRequest()
-	stream, err := b.fetcher.Open(ctx, b.request, offset, length, b.pull.count)
+	stream, err := b.fetcher.Open(ctx, b.request, offset, length, b.count)
 	if err != nil {
 		b.pull.endRequest()
 		return nil, err

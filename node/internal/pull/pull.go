@@ -12,6 +12,7 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/node/internal/authz"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/fetch"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/ingest"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/manifestpool"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/metrics"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/registries"
@@ -46,6 +47,7 @@ type Records interface {
 // Replicas is this peer's replicas.
 type Replicas interface {
 	Use(record.ImageID) (done func())
+	Has(...record.Item) bool
 	MarkPresent(record.ImageID)
 }
 
@@ -74,13 +76,16 @@ type Config struct {
 
 // Backend implements endpoint.Backend.
 type Backend struct {
-	cfg         Config
-	tracker     *tracker
-	lastRequest atomic.Pointer[Request]
+	cfg            Config
+	tracker        *tracker
+	largeManifests *manifestpool.Pool
+	lastRequest    atomic.Pointer[Request]
 }
 
 // New returns a Backend, whose Run must be called.
-func New(cfg Config) *Backend { return &Backend{cfg: cfg, tracker: newTracker(cfg)} }
+func New(cfg Config) *Backend {
+	return &Backend{cfg: cfg, tracker: newTracker(cfg), largeManifests: manifestpool.New()}
+}
 
 // Run ends the pulls that have become idle, until ctx ends.
 func (b *Backend) Run(ctx context.Context) { b.tracker.run(ctx) }
@@ -97,16 +102,14 @@ func (b *Backend) Manifest(ctx context.Context, caller endpoint.Caller, name ref
 		return endpoint.Manifest{}, err
 	}
 	defer p.endRequest()
-	if headOnly {
+	switch {
+	case headOnly:
 		return described, nil
-	}
-	if content.Body == nil {
-		request := b.cfg.Fetcher.NewRequest(name.Repository, content.Image, content.Item, p.credentials)
-		content.Body, content.Source, err = b.cfg.Fetcher.ReadManifest(ctx, request)
-		if err != nil {
-			return endpoint.Manifest{}, err
-		}
-		err = b.cfg.Ingester.Shared(p.id).AddListing(content.Item, content.Body)
+	case manifestpool.IsLarge(content.Item):
+		described.Stream, err = b.openLargeManifest(ctx, p, content)
+		return described, err
+	case content.Body == nil:
+		content.Body, content.Source, err = b.readManifest(ctx, p, content)
 	}
 	p.count(content.Source, len(content.Body))
 	described.Body = content.Body

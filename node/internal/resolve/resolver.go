@@ -17,6 +17,7 @@ import (
 
 	"github.com/kuik-mesh/kuik-mesh/node/internal/authz"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/fetch"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/manifestpool"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/metadata"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/metrics"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
@@ -82,7 +83,8 @@ type Config struct {
 
 // Resolver is safe for concurrent use.
 type Resolver struct {
-	cfg Config
+	cfg            Config
+	largeManifests *manifestpool.Pool
 
 	// Requests to upstream outlive their callers. These fields own them.
 	mu       sync.Mutex
@@ -94,7 +96,7 @@ type Resolver struct {
 
 // New returns a Resolver, which must be closed.
 func New(cfg Config) *Resolver {
-	r := &Resolver{cfg: cfg}
+	r := &Resolver{cfg: cfg, largeManifests: manifestpool.New()}
 	r.ctx, r.stop = context.WithCancel(context.Background())
 	return r
 }
@@ -116,7 +118,7 @@ type Content struct {
 	Credentials []registries.Credential
 	// ByUpstream is set if upstream authorized the caller just now, and Current if it also did so within the TagTTL.
 	ByUpstream, Current bool
-	// Body is the manifest, if it had to be read, and Source is where that came from.
+	// Body is the manifest, if it had to be read and is not large, and Source is where that came from.
 	Body   []byte
 	Source metrics.Source
 

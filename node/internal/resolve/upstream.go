@@ -4,9 +4,11 @@ import (
 	"bytes"
 	"context"
 	"net/http"
+	"sync"
 	"time"
 
 	"github.com/kuik-mesh/kuik-mesh/node/internal/ingest"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/manifestpool"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/metadata"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/metrics"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
@@ -67,21 +69,35 @@ func (r *Resolver) headManifest(ctx context.Context, request registries.Request,
 func (r *Resolver) resolveWith(
 	ctx context.Context, name ref.Image, c *call[Content], lookup lookupFunc,
 ) (_ Content, _ registries.Result, headMayBeWrong bool) {
-	resolved, tagUpdates, result := r.lookUp(ctx, name, c, lookup)
+	holding, release := upstream.HoldManifest(ctx)
+	defer release()
+	resolved, tagUpdates, result := r.lookUp(holding, name, c, lookup)
+	if resolved.Body == nil { // reading the manifest may need the memory of an earlier response
+		release()
+	}
 	r.cfg.Authorizer.RecordFailures(ctx, name, result)
 	if result.Err != nil {
 		return Content{}, result, false
 	}
-	content := r.locate(name, resolved, result.Accepted)
+	content, endTurn, err := r.locateInTurn(ctx, name, resolved, result.Accepted)
+	if err != nil {
+		return Content{Item: content.Item}, c.failed(err), false
+	}
+	defer endTurn()
 	id := record.ImageID{Repo: name.Repository.String(), Digest: content.Image.Root.Digest}
 	content.done = r.cfg.Replicas.Use(id)
 	content.Credentials = credentialsFor(content.Image, c.request.Credentials, result)
+	cameWithResponse := resolved.Body != nil
 	update, err := r.readManifest(ctx, name, &content, result.Accepted)
+	if manifestpool.IsLarge(content.Item) {
+		content.Body = nil
+	}
+	release()
 	if err != nil {
 		// The tag stays where it was, since nothing has shown that it points at a manifest.
 		content.Done()
 		status := oci.StatusOf(err)
-		headMayBeWrong = resolved.Body == nil && status != 0 && status != http.StatusTooManyRequests && status != http.StatusUnprocessableEntity
+		headMayBeWrong = !cameWithResponse && status != 0 && status != http.StatusTooManyRequests && status != http.StatusUnprocessableEntity
 		return Content{Item: content.Item}, c.failed(err), headMayBeWrong
 	}
 	r.cfg.Records.Publish(ctx, append(tagUpdates, record.Entry{Repo: id.Repo, Image: update})...)
@@ -125,6 +141,37 @@ func (r *Resolver) lookUp(
 	return resolved, nil, result
 }
 
+// locateInTurn is locate. For a large manifest that has yet to be read it waits for room, and for the other callers of that
+// manifest, one of whom may meanwhile record it.
+func (r *Resolver) locateInTurn(
+	ctx context.Context, name ref.Image, resolved upstream.Resolved, accepted registries.Credential,
+) (_ Content, endTurn func(), _ error) {
+	content := r.locate(name, resolved, accepted)
+	if content.Body != nil || !manifestpool.IsLarge(content.Item) || isRecorded(content) {
+		return content, func() {}, nil
+	}
+	slot, err := r.largeManifests.Acquire(ctx, name.Repository, content.Item)
+	if err != nil {
+		return content, nil, err
+	}
+	endTurn = sync.OnceFunc(func() {
+		slot.EndTurn()
+		slot.Release()
+	})
+	content = r.locate(name, resolved, accepted)
+	if isRecorded(content) {
+		endTurn()
+	}
+	return content, endTurn, nil
+}
+
+// isRecorded reports whether a manifest has been read before, and upstream has just described it as the record does.
+func isRecorded(content Content) bool {
+	item, _ := content.Image.Find(content.Item.Digest, true)
+	_, hasListing := content.Image.Listing(content.Item.Digest)
+	return hasListing && item.Verified && item.MediaType == content.Item.MediaType
+}
+
 // locate finds the image that a manifest belongs to, or starts a new one. A tag always names an image's root.
 func (r *Resolver) locate(name ref.Image, resolved upstream.Resolved, accepted registries.Credential) Content {
 	content := Content{
@@ -146,7 +193,8 @@ func (r *Resolver) locate(name ref.Image, resolved upstream.Resolved, accepted r
 	return content
 }
 
-// readManifest fills in the content's Body if it has none, and returns the update of its image's record.
+// readManifest returns the update of the image's record. It fills in the content's Body, unless the manifest is large and
+// recorded already.
 func (r *Resolver) readManifest(
 	ctx context.Context, name ref.Image, content *Content, accepted registries.Credential,
 ) (_ *record.Image, err error) {
@@ -154,26 +202,18 @@ func (r *Resolver) readManifest(
 	request := r.cfg.Fetcher.NewRequest(name.Repository, content.Image, content.Item, content.Credentials)
 	request.Public = request.Public || isRoot && accepted.Anonymous()
 	cameWithResponse := content.Body != nil
-	if !cameWithResponse {
-		content.Body, content.Source, err = r.cfg.Fetcher.ReadManifest(ctx, request)
+	update := &record.Image{Root: content.Image.Root}
+	if cameWithResponse || !manifestpool.IsLarge(content.Item) || !isRecorded(*content) {
+		if !cameWithResponse {
+			content.Body, content.Source, err = r.cfg.Fetcher.ReadManifest(ctx, request)
+			if err != nil {
+				return nil, err
+			}
+		}
+		update, err = parseManifest(name, content)
 		if err != nil {
 			return nil, err
 		}
-	}
-	mediaType, isManifest := manifest.Identify(content.Item.MediaType, content.Body)
-	if !isManifest && name.Digest == "" {
-		return nil, oci.Errorf(http.StatusBadGateway, "UNAVAILABLE",
-			"%s: what the tag points at is not a manifest; is a login page in the way?", name)
-	}
-	content.Item.MediaType = mediaType
-	if isRoot && len(content.Image.Listings) == 0 {
-		corrected := *content.Image
-		corrected.Root.MediaType = mediaType
-		content.Image = &corrected
-	}
-	update, err := ingest.ListingUpdate(content.Image, content.Item, content.Body)
-	if err != nil {
-		return nil, err
 	}
 	if cameWithResponse {
 		// If storing it fails, completing the image tries again.
@@ -191,4 +231,20 @@ func (r *Resolver) readManifest(
 		update.FoundAt = content.Image.NotFoundAt.Next(now)
 	}
 	return update, nil
+}
+
+// parseManifest corrects the content's media type from its Body, and returns the update that adds what it lists.
+func parseManifest(name ref.Image, content *Content) (*record.Image, error) {
+	mediaType, isManifest := manifest.Identify(content.Item.MediaType, content.Body)
+	if !isManifest && name.Digest == "" {
+		return nil, oci.Errorf(http.StatusBadGateway, "UNAVAILABLE",
+			"%s: what the tag points at is not a manifest; is a login page in the way?", name)
+	}
+	content.Item.MediaType = mediaType
+	if content.Item.Digest == content.Image.Root.Digest && len(content.Image.Listings) == 0 {
+		corrected := *content.Image
+		corrected.Root.MediaType = mediaType
+		content.Image = &corrected
+	}
+	return ingest.ListingUpdate(content.Image, content.Item, content.Body)
 }
