@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/netip"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -72,6 +73,9 @@ func newPeer(config Config, name string, host *netlab.Host, port int, secretText
 }
 
 func (p *Peer) String() string { return p.Name }
+
+// BlobPort is the last of the peer's three mesh ports.
+func (p *Peer) BlobPort() int { return int(netip.MustParseAddrPort(p.MeshAddress).Port()) + 2 }
 
 // DropFlag leaves a flag at its default from the next start on.
 func (p *Peer) DropFlag(name string) {

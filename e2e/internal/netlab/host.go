@@ -108,6 +108,6 @@ func (h *Host) run(format string, args ...any) (output []byte, err error) {
 
 // Block makes a TCP port of the host time out for others, as a firewall does.
 func (h *Host) Block(port int) error {
-	_, err := h.run("ip rule add blackhole ipproto tcp sport %d", port)
+	_, err := h.Ignore(Filter{Port: port})
 	return err
 }

@@ -2,25 +2,15 @@ package mesh
 
 import (
 	"errors"
-	"fmt"
 	"os"
 	"path/filepath"
 	"syscall"
-	"testing"
-
-	"github.com/stretchr/testify/require"
 )
 
 // Disk is a small file system that can really be filled.
 type Disk struct{ filler string }
 
-// OwnDisk moves the data directory of a peer that has not started yet to a new tmpfs of size bytes.
-func OwnDisk(t *testing.T, p *Peer, size int64) Disk {
-	t.Helper()
-	root := p.DataDir
-	require.NoError(t, os.MkdirAll(root, 0o700))
-	require.NoError(t, syscall.Mount("tmpfs", root, "tmpfs", 0, fmt.Sprintf("size=%d", size)), "mounting needs root")
-	t.Cleanup(func() { require.NoError(t, syscall.Unmount(root, syscall.MNT_DETACH)) })
+func moveDataDir(p *Peer, root string) Disk {
 	p.DataDir = filepath.Join(root, "data")
 	p.DropFlag("--data-dir")
 	p.Flags = append(p.Flags, "--data-dir", p.DataDir)
