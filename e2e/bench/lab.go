@@ -132,7 +132,14 @@ func (l *lab) startRegistry(ctx context.Context, host *netlab.Host, name string,
 }
 
 // startMesh starts a peer on each node.
-func (l *lab) startMesh(ctx context.Context, zones []string, flags ...string) (err error) {
+func (l *lab) startMesh(ctx context.Context, zones []string, flags ...string) error {
+	if err := l.prepareMesh(zones, flags...); err != nil {
+		return err
+	}
+	return l.mesh.Start(ctx)
+}
+
+func (l *lab) prepareMesh(zones []string, flags ...string) (err error) {
 	l.mesh, err = mesh.New(mesh.Config{
 		Binary: l.peer, Dir: l.dir, Hosts: l.hosts, Zones: zones, PlainHTTP: []string{l.upstream.Address}, Flags: flags,
 	})
@@ -140,7 +147,7 @@ func (l *lab) startMesh(ctx context.Context, zones []string, flags ...string) (e
 		return err
 	}
 	l.undo = append(l.undo, l.mesh.Close)
-	return l.mesh.Start(ctx)
+	return nil
 }
 
 // image is a tag of the repository.

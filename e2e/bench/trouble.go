@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -13,9 +14,14 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/e2e/internal/poll"
 )
 
-// calm starts a mesh and measures a cold rollout to the nodes.
-func (l *lab) calm(ctx context.Context, nodes []int, flags ...string) (rollout, error) {
-	if err := l.startMesh(ctx, nil, flags...); err != nil {
+// calm starts the mesh, which it prepares unless that is done, and measures a cold rollout to the nodes.
+func (l *lab) calm(ctx context.Context, nodes []int) (rollout, error) {
+	if l.mesh == nil {
+		if err := l.prepareMesh(nil); err != nil {
+			return rollout{}, err
+		}
+	}
+	if err := l.mesh.Start(ctx); err != nil {
 		return rollout{}, err
 	}
 	calm, err := l.cold(ctx, nodes, l.throughMesh, dominantLayer(l.size))
@@ -43,8 +49,8 @@ func (l *lab) rolloutBeside(ctx context.Context, odd int, lead time.Duration, me
 
 func percentMore(value, than float64) float64 { return (value/than - 1) * 100 }
 
-// slowNode gives one node a tenth of the bandwidth. When it asks first, it gets the lease.
-func (b *bench) slowNode(ctx context.Context, shape layout) error {
+// slowNode gives one node a percentage of the bandwidth. When it asks first, it gets the lease.
+func (b *bench) slowNode(ctx context.Context, shape layout, percent int, loss goal) error {
 	for _, order := range []struct {
 		name string
 		lead time.Duration
@@ -56,7 +62,7 @@ func (b *bench) slowNode(ctx context.Context, shape layout) error {
 			if err != nil {
 				return err
 			}
-			if err := l.network.Shape(l.hosts[slow], l.nodeRate/10); err != nil {
+			if err := l.network.Shape(l.hosts[slow], (l.nodeRate*percent+50)/100); err != nil {
 				return err
 			}
 			others, err := l.rolloutBeside(ctx, slow, order.lead, func(context.Context) {})
@@ -64,7 +70,7 @@ func (b *bench) slowNode(ctx context.Context, shape layout) error {
 				return err
 			}
 			l.report.note("the others, when it asks "+order.name, others.seconds, "s")
-			l.report.check("the others lose, when it asks "+order.name, percentMore(others.seconds, calm.seconds), "%", goal{AtMost: 25})
+			l.report.check("the others lose, when it asks "+order.name, percentMore(others.seconds, calm.seconds), "%", loss)
 			return l.checkMemory()
 		})
 		if err != nil {
@@ -74,28 +80,42 @@ func (b *bench) slowNode(ctx context.Context, shape layout) error {
 	return nil
 }
 
-// parentDies kills, in mid-rollout, the node that asked first and so heads every chain.
+// leader is the node that asks leaderLead before the others, and so heads every chain.
+const (
+	leader     = 0
+	leaderLead = 100 * time.Millisecond
+)
+
+// parentDies kills the leader in mid-rollout.
 func (b *bench) parentDies(ctx context.Context, shape layout) error {
-	const lead = 100 * time.Millisecond
 	return b.repeated(ctx, b.repeat, shape, func(l *lab) error {
-		calm, err := l.calm(ctx, l.allBut())
-		if err != nil {
-			return err
-		}
-		others, err := l.rolloutBeside(ctx, 0, lead, func(ctx context.Context) {
-			select {
-			case <-time.After(time.Duration(0.4 * calm.seconds * float64(time.Second))):
-				l.mesh.Peers[0].Kill()
-			case <-ctx.Done():
-			}
+		return l.strikeLeader(ctx, goal{AtMost: 2}, func() error {
+			l.mesh.Peers[leader].Kill()
+			return nil
 		})
-		if err != nil {
-			return err
-		}
-		l.report.note("the others", others.seconds+lead.Seconds(), "s")
-		l.report.check("the others lose", others.seconds+lead.Seconds()-calm.seconds, "s", goal{AtMost: 2})
-		return l.checkMemory()
 	})
+}
+
+// strikeLeader measures a calm rollout, and then the seconds that the other nodes lose if strike is called 40% into another.
+func (l *lab) strikeLeader(ctx context.Context, loss goal, strike func() error) error {
+	calm, err := l.calm(ctx, l.allBut())
+	if err != nil {
+		return err
+	}
+	strikeErr := errors.New("the rollout ended before the fault, so the figure would flatter")
+	others, err := l.rolloutBeside(ctx, leader, leaderLead, func(ctx context.Context) {
+		select {
+		case <-time.After(time.Duration(0.4 * calm.seconds * float64(time.Second))):
+			strikeErr = strike()
+		case <-ctx.Done():
+		}
+	})
+	if err := cmp.Or(err, strikeErr); err != nil {
+		return err
+	}
+	l.report.note("the others", others.seconds+leaderLead.Seconds(), "s")
+	l.report.check("the others lose", others.seconds+leaderLead.Seconds()-calm.seconds, "s", loss)
+	return l.checkMemory()
 }
 
 // zones counts the bytes on the link into each of three zones of three nodes.
