@@ -49,7 +49,7 @@ func (b *bench) cpu(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		least, err := plainCopy(ctx, l.mesh.Peers[holder].BlobFile(what.largest), filepath.Join(l.dir, "copy"))
+		least, _, err := plainCopy(ctx, l.mesh.Peers[holder].BlobFile(what.largest), filepath.Join(l.dir, "copy"))
 		if err != nil {
 			return err
 		}
@@ -71,33 +71,35 @@ func (l *lab) meshCPU() (total time.Duration, err error) {
 	return total, nil
 }
 
-// plainCopy returns the CPU time of both ends of an HTTPS download that is hashed and saved.
-func plainCopy(ctx context.Context, from, to string) (time.Duration, error) {
+// plainCopy returns the CPU time of both ends of an HTTPS download that is hashed and saved, and the time until its last
+// byte. That leaves out the wait for the disk, which a peer's client need not share.
+func plainCopy(ctx context.Context, from, to string) (cpu, elapsed time.Duration, err error) {
 	server := httptest.NewTLSServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { http.ServeFile(w, r, from) }))
 	defer server.Close()
 	file, err := os.Create(to)
 	if err != nil {
-		return 0, err
+		return 0, 0, err
 	}
 	defer file.Close()
 	request, err := http.NewRequestWithContext(ctx, http.MethodGet, server.URL, nil)
 	if err != nil {
-		return 0, err
+		return 0, 0, err
 	}
-	before := ownCPU()
+	before, started := ownCPU(), time.Now()
 	response, err := server.Client().Do(request)
 	if err != nil {
-		return 0, err
+		return 0, 0, err
 	}
 	defer response.Body.Close()
 	if response.StatusCode != http.StatusOK {
-		return 0, fmt.Errorf("serving %s: %s", from, response.Status)
+		return 0, 0, fmt.Errorf("serving %s: %s", from, response.Status)
 	}
 	if _, err := io.CopyBuffer(io.MultiWriter(sha256.New(), file), response.Body, make([]byte, mib)); err != nil {
-		return 0, err
+		return 0, 0, err
 	}
+	elapsed = time.Since(started)
 	err = file.Sync()
-	return ownCPU() - before, err
+	return ownCPU() - before, elapsed, err
 }
 
 func ownCPU() time.Duration { return cpuOf(syscall.RUSAGE_SELF) }

@@ -54,20 +54,27 @@ func (b *bench) limits(ctx context.Context, shape layout, layers []int64) (limit
 	shape.nodes = 1
 	// One run is enough: the link alone decides.
 	err = b.inLab(ctx, shape, func(l *lab) error {
-		cold, err := l.cold(ctx, []int{0}, direct, layers)
-		if err != nil {
-			return err
-		}
-		if err := l.network.Shape(l.upHost, shape.nodeRate); err != nil {
-			return err
-		}
-		warm, err := l.cold(ctx, []int{0}, direct, layers)
-		l.report.note("the limit, cold", cold.seconds, "s")
-		l.report.note("the limit, warm", warm.seconds, "s")
-		limit = limits{cold.seconds, warm.seconds, cold.upstreamBytes}
+		limit, err = l.measureLimits(ctx, layers)
 		return err
 	})
 	return limit, err
+}
+
+func (l *lab) measureLimits(ctx context.Context, layers []int64) (limits, error) {
+	cold, err := l.cold(ctx, []int{0}, direct, layers)
+	if err != nil {
+		return limits{}, err
+	}
+	if err := l.network.Shape(l.upHost, l.nodeRate); err != nil {
+		return limits{}, err
+	}
+	warm, err := l.cold(ctx, []int{0}, direct, layers)
+	if err != nil {
+		return limits{}, err
+	}
+	l.report.note("the limit, cold", cold.seconds, "s")
+	l.report.note("the limit, warm", warm.seconds, "s")
+	return limits{cold.seconds, warm.seconds, cold.upstreamBytes}, l.network.Shape(l.upHost, l.upstreamRate)
 }
 
 func (l *lab) coldAndWarm(
