@@ -38,7 +38,11 @@ func (w *Wave) findSource(m *member, r Report) {
 
 // tryAnotherLeader moves a lease holder to the end of its chain, if that may be faster. Its child then gets the lease.
 func (w *Wave) tryAnotherLeader(now time.Time, m *member, r Report) {
-	if !m.speed.measure(now, m.offset) || w.endSecondLease(now, m, r) || !w.upstream.worthAnotherLeader(now, m, r.Size) {
+	if !m.speed.measure(now, m.offset) || w.endSecondLease(now, m, r) {
+		return
+	}
+	// A successor would download again the pieces that a parallel download has beyond its offset.
+	if r.Parallel || !w.upstream.worthAnotherLeader(now, m, r.Size) {
 		return
 	}
 	w.assignSequence(now, m, false)
@@ -54,7 +58,7 @@ func (w *Wave) tryAnotherLeader(now time.Time, m *member, r Report) {
 func (w *Wave) endSecondLease(now time.Time, m *member, r Report) bool {
 	at := slices.IndexFunc(w.members, func(other *member) bool {
 		age := now.Sub(other.reportedAt)
-		leads := other != m && other.state == Leading && !other.gaveUpLease && age < 2*w.interval()
+		leads := other != m && other.state == Leading && !other.gaveUpLease && other.oldest <= m.offset && age < 2*w.interval()
 		return leads && !slices.Contains(r.Avoid, other.name) &&
 			clearGain*other.speed.rate > m.speed.rate && other.offset+other.speed.bytesIn(age) >= m.offset
 	})
@@ -205,7 +209,7 @@ func (w *Wave) bestParent(child *member, avoid []string) *member {
 	var best *member
 	var least cost
 	for _, m := range w.members {
-		if m.name == child.name || !m.mayServe(child) || slices.Contains(avoid, m.name) {
+		if m.name == child.name || !m.mayServe(child) || m.oldest > child.offset || slices.Contains(avoid, m.name) {
 			continue
 		}
 		c := w.costOf(m, child, avoid)

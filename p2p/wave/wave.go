@@ -51,7 +51,7 @@ type Report struct {
 	Parent string `cbor:"Parent"`
 	Offset int64  `cbor:"Offset"`
 	Size   int64  `cbor:"Size"`
-	// Passing marks a pass-through: the peer does not store the blob. It is never a parent and never holds the lease.
+	// Passing marks a pass-through, which no other peer may read from. It is never a parent and never holds the lease.
 	Passing bool `cbor:"Passing"`
 	// Unable marks a peer whose request to upstream has failed. It follows others, but does not take the lease again.
 	Unable bool `cbor:"Unable"`
@@ -59,6 +59,12 @@ type Report struct {
 	Avoid []string `cbor:"Avoid"`
 	// Hints are holders that the peer knows of.
 	Hints []Holder `cbor:"Hints"`
+	// Oldest is the first byte that the peer can still send. It is above 0 only if the peer relays the blob from memory.
+	Oldest int64 `cbor:"Oldest,omitempty"`
+	// Parallel marks a download with several sources, which has bytes beyond Offset.
+	Parallel bool `cbor:"Parallel,omitempty"`
+	// Slow asks for Advice.UseUpstream.
+	Slow bool `cbor:"Slow,omitempty"`
 }
 
 // Advice is the coordinator's response. With no parent, no lease and no wait,
@@ -73,6 +79,10 @@ type Advice struct {
 	Common bool `cbor:"Common"`
 	// Next is when to report again.
 	Next time.Duration `cbor:"Next"`
+	// Spare names complete holders without children, which the peer may read from beside its parent. Unused entries are empty.
+	Spare [3]string `cbor:"Spare,omitzero"`
+	// UseUpstream allows the peer to read from upstream beside its parent.
+	UseUpstream bool `cbor:"UseUpstream,omitempty"`
 }
 
 type member struct {
@@ -82,6 +92,7 @@ type member struct {
 	parent      *member
 	children    []*member
 	offset      int64
+	oldest      int64
 	reportedAt  time.Time
 	servedAt    time.Time // when a child last finished
 	gaveUpLease bool      // it had the lease, and was told to give it up
@@ -103,6 +114,8 @@ type Wave struct {
 	startedAt, sweptAt time.Time
 	now                time.Time // of the report being handled
 	inherited          bool      // it began under another coordinator
+	// upstreamUser is the last peer that was sent upstream since the tree was idle.
+	upstreamUser string
 }
 
 // hasSource reports whether anybody but the given peers has or is getting the blob.
@@ -157,6 +170,9 @@ func (w *Wave) Advise(now time.Time, r Report) Advice {
 	w.now = now
 	w.fanOut = fanOut(r.Size)
 	w.sweep(now)
+	if w.Idle() {
+		w.upstreamUser = ""
+	}
 	w.AddHolders(now, r.Hints)
 	if r.State == Seeking {
 		if failed := w.byName[r.Parent]; failed != nil && slices.Contains(r.Avoid, r.Parent) {
@@ -169,7 +185,7 @@ func (w *Wave) Advise(now time.Time, r Report) Advice {
 		return Advice{}
 	case r.Passing:
 		// Nobody reads from it, so it comes after all others and may read from any.
-		passThrough := &member{name: r.Peer, zone: r.Zone, sequence: Ticket{Zone: rearZone + 1, Peer: r.Peer}}
+		passThrough := &member{name: r.Peer, zone: r.Zone, offset: r.Offset, sequence: Ticket{Zone: rearZone + 1, Peer: r.Peer}}
 		advice := Advice{Ticket: passThrough.sequence}
 		if parent := w.bestParent(passThrough, r.Avoid); parent != nil {
 			advice.Parent = parent.name
@@ -196,6 +212,7 @@ func (w *Wave) Advise(now time.Time, r Report) Advice {
 	} else if m.state == Following {
 		advice.Parent = r.Parent // the parent works, although it has not reported to this coordinator
 	}
+	w.offerSources(m, r, &advice)
 	return advice
 }
 
@@ -233,6 +250,7 @@ func (w *Wave) update(now time.Time, r Report) *member {
 	w.setState(m, r.State)
 	m.zone = r.Zone
 	m.offset = r.Offset
+	m.oldest = r.Oldest
 	m.reportedAt = now
 	m.sequence = r.Ticket
 	switch {

@@ -1,0 +1,184 @@
+package schedule
+
+import (
+	"slices"
+	"time"
+)
+
+const (
+	// Sources that work side by side get pieces of this duration. Longer ones would delay the readers that go in order.
+	pieceTime = 500 * time.Millisecond
+	// trialPieceTime is shorter, as a source that adds nothing takes its share of the link from the bytes that are next in order.
+	trialPieceTime = 150 * time.Millisecond
+	// A piece takes at least latencyFactor times as long as its request does.
+	latencyFactor = 8
+	// lonePieceTime is for a single connection to upstream, which may get company later.
+	lonePieceTime = 5 * time.Second
+	minPiece      = 2 * ChunkSize
+	// firstPiece is asked of upstream before its rate is known.
+	firstPiece = 4 << 20
+
+	// A reader that would wait longer than this gets a transfer of its own, of at most maxReaderPiece bytes.
+	maxReaderWait      = time.Second
+	maxReaderPiece     = 8 << 20
+	maxReaderTransfers = 4
+	maxFailedReads     = 3
+)
+
+func (s *source) takesPieces() bool { return s.role == primary || s.role == extra && !s.retired }
+
+func (s *source) pieceTime() time.Duration {
+	return min(max(pieceTime, latencyFactor*s.latency), lonePieceTime)
+}
+
+// assigned is the set of bytes that have arrived or are on their way.
+func (d *Download) assigned() Set {
+	set := slices.Clone(d.have)
+	for _, s := range d.sources() {
+		if s.transfer != nil && s.role != hedge {
+			set.Add(s.transfer.remaining)
+		}
+	}
+	return set
+}
+
+func (d *Download) firstUnassigned() Range { return d.assigned().firstGap(d.cfg.Span) }
+
+// assignPieces gives each idle source the first bytes that no other has been given.
+func (d *Download) assignPieces() {
+	d.fitPrimary()
+	for _, s := range d.sources() {
+		if s.transfer != nil {
+			continue
+		}
+		piece := d.firstUnassigned()
+		switch {
+		case s.role != primary && (s.retired || piece.Len() == 0):
+			d.drop(s)
+		case piece.Len() == 0:
+		case !s.isPeer() && d.trials.noUpstreamRanges:
+			d.open(s, Range{piece.Start, d.cfg.Span.End})
+		default:
+			piece.End = min(piece.End, chunkEnd(piece.Start+d.pieceSize(s)))
+			d.open(s, piece)
+		}
+	}
+}
+
+// fitPrimary shortens a request for the rest of the blob to one piece when other sources are added,
+// and lets a shortened request run on when they are gone.
+func (d *Download) fitPrimary() {
+	t := d.primary.transfer
+	switch {
+	case t == nil:
+	case d.count((*source).takesPieces) > 1 && t.remaining.End == d.cfg.Size && t.firstByteAt.Before(d.now):
+		limit := chunkEnd(t.remaining.Start + bytesIn(d.primary.rate, d.primary.pieceTime()) + minPiece)
+		if 2*(limit-t.remaining.Start) < t.remaining.Len() {
+			t.remaining.End = limit
+		}
+	case d.count((*source).takesPieces) == 1 && t.remaining.End < t.requested.End:
+		gap := d.assigned().firstGap(Range{t.remaining.End, min(t.requested.End, d.cfg.Span.End)})
+		if gap.Start == t.remaining.End {
+			t.remaining.End = gap.End
+		}
+	}
+}
+
+func (d *Download) pieceSize(s *source) int64 {
+	if d.count((*source).takesPieces) > 1 {
+		return d.sharedPieceSize(s)
+	}
+	// A response that is closed early wastes what was on its way, so upstream is not asked for more than it may get to send.
+	switch {
+	case s.isPeer() || !d.applies(moreConnections):
+		return d.cfg.Size
+	case d.trials.rate == 0:
+		return max(firstPiece, 3*d.received)
+	case len(d.others) > 0:
+		return max(minPiece, bytesIn(s.rate, s.pieceTime()))
+	default:
+		return max(firstPiece, bytesIn(s.rate, lonePieceTime))
+	}
+}
+
+func (d *Download) sharedPieceSize(s *source) int64 {
+	size := bytesIn(s.rate, s.pieceTime())
+	running := d.trials.running
+	if running != nil && slices.Contains(running.added, s) && !s.delivered {
+		size = bytesIn(s.rate, trialPieceTime)
+		if running.speedup == addUpstream {
+			size = min(bytesIn(running.baseline, measureFor), d.cfg.Size/upstreamTrialPart)
+		}
+	}
+	// Near the end, each source gets its share of what is missing, so that all finish together.
+	var total float64
+	for _, other := range d.sources() {
+		if other.takesPieces() {
+			total += other.rate
+		}
+	}
+	if total > 0 {
+		size = min(size, int64(float64(d.missing())*s.rate/total))
+	}
+	return max(size, minPiece)
+}
+
+// serveWaitingReaders opens transfers for the readers that wait far ahead of any.
+func (d *Download) serveWaitingReaders() {
+	if d.cfg.InOrder || d.failedReads >= maxFailedReads || !d.primary.opened {
+		return
+	}
+	// The request goes to the parent if that can serve it, so that upstream still sends each byte once.
+	name := d.primary.name
+	if !d.primary.response.Complete && !d.primary.response.Ranges {
+		name = Upstream
+	}
+	for _, reader := range d.waiting {
+		if d.count(func(s *source) bool { return s.role == forReader }) >= maxReaderTransfers {
+			return
+		}
+		if name == Upstream && !d.mayAddUpstreamRead() {
+			return
+		}
+		piece := d.pieceFor(reader)
+		if piece.Len() > 0 {
+			d.open(d.add(name, forReader), piece)
+		}
+	}
+}
+
+// mayAddUpstreamRead allows one transfer for readers even at the limit of connections, which read-ahead may have used up.
+func (d *Download) mayAddUpstreamRead() bool {
+	first := d.count(func(s *source) bool { return s.role == forReader }) == 0
+	return !d.trials.noUpstreamRanges && !d.peer.refused(d.now, d.limitKey(moreConnections)) &&
+		(first || d.peer.spareConnections(d.cfg.Registry) > 0)
+}
+
+// pieceFor returns the piece to fetch for a reader, taking it from the transfer that would bring it too late.
+// It is empty if the reader's bytes will come soon.
+func (d *Download) pieceFor(reader Range) Range {
+	if d.have.EndOfRun(reader.Start) > reader.Start {
+		return Range{}
+	}
+	near := int64(firstPiece)
+	if d.trials.rate > 0 {
+		near = max(minPiece, bytesIn(d.trials.rate, maxReaderWait))
+	} else if reader.Start-d.Offset() > minPiece {
+		d.due(d.now.Add(measureFor))
+	}
+	if reader.Start-d.Offset() <= near {
+		return Range{}
+	}
+	wanted := Range{reader.Start, min(reader.End, reader.Start+maxReaderPiece)}.Aligned(d.cfg.Size)
+	for _, s := range d.sources() {
+		t := s.transfer
+		if t == nil || !t.remaining.Contains(reader.Start) {
+			continue
+		}
+		if s.role != primary || reader.Start-t.remaining.Start <= near {
+			return Range{}
+		}
+		t.remaining.End = wanted.Start
+	}
+	return d.assigned().firstGap(wanted)
+}
