@@ -10,7 +10,7 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/node/internal/availability"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/containerd"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/doctor"
-	"github.com/kuik-mesh/kuik-mesh/node/internal/fetch"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/download"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/fleet"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/gc"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/health"
@@ -32,7 +32,7 @@ import (
 type components struct {
 	records      *metadata.Store
 	availability *availability.Advertiser
-	fetcher      *fetch.Fetcher
+	fetcher      *download.Engine
 	reachability *reachability.Client
 	resolver     *resolve.Resolver
 	reporter     *health.Reporter
@@ -66,7 +66,7 @@ func (p *Peer) wire(keychain *login.Keychain, diskSize int64, tokenKey []byte) *
 	})
 	blobClient := reachability.New(p.mesh, cfg.Patience, cfg.Log)
 	client := registries.New(p.upstream, keychain, p.metrics)
-	fetcher := fetch.New(fetch.Config{
+	fetcher := download.New(download.Config{
 		Mesh: p.mesh, Store: p.blobs, Quota: collector, Replicas: replicas, Holders: assessor, Registries: client,
 		PeerTimeout: cfg.Patience, BackgroundRate: cfg.BackgroundRate, UpstreamBackgroundRate: cfg.UpstreamBackgroundRate,
 		Metrics: p.metrics, Log: cfg.Log,

@@ -7,7 +7,7 @@ import (
 	"context"
 	"io"
 
-	"github.com/kuik-mesh/kuik-mesh/node/internal/fetch"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/download"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/ingest"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/metadata"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/metrics"
@@ -27,9 +27,9 @@ type Records interface {
 
 // Fetcher reads and stores items.
 type Fetcher interface {
-	NewRequest(ref.Repository, *record.Image, record.Item, []registries.Credential) fetch.Request
-	Open(ctx context.Context, request fetch.Request, offset, length int64, count func(metrics.Source, int)) (*fetch.Stream, error)
-	Receive(context.Context, fetch.Request, io.Reader) (release func(), err error)
+	NewRequest(ref.Repository, *record.Image, record.Item, []registries.Credential) download.Request
+	Open(ctx context.Context, request download.Request, offset, length int64, count func(metrics.Source, int)) (*download.Stream, error)
+	Receive(context.Context, download.Request, io.Reader) (release func(), err error)
 }
 
 // Archiver is safe for concurrent use.

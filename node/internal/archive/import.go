@@ -12,7 +12,7 @@ import (
 	"github.com/cenkalti/backoff/v5"
 	"github.com/opencontainers/go-digest"
 
-	"github.com/kuik-mesh/kuik-mesh/node/internal/fetch"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/download"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/ingest"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/metadata"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
@@ -124,7 +124,7 @@ func (im *importer) add(ctx context.Context, d digest.Digest, size int64, conten
 	return nil
 }
 
-func (im *importer) requestFor(d digest.Digest, size int64) (_ fetch.Request, listed bool) {
+func (im *importer) requestFor(d digest.Digest, size int64) (_ download.Request, listed bool) {
 	for i, draft := range im.drafts {
 		item, listed := draft.Image().Find(d, true)
 		if !listed {
@@ -132,14 +132,14 @@ func (im *importer) requestFor(d digest.Digest, size int64) (_ fetch.Request, li
 		}
 		if listed && item.Size == size {
 			name := im.entries[i].Name
-			return fetch.Request{Repo: name.Repository, Image: name.Digest, Item: item, Public: true}, true
+			return download.Request{Repo: name.Repository, Image: name.Digest, Item: item, Public: true}, true
 		}
 	}
-	return fetch.Request{}, false
+	return download.Request{}, false
 }
 
 // receive stores an item. If the peer is downloading it, for a pull or a replica, it first waits for that to end.
-func (im *importer) receive(ctx context.Context, request fetch.Request, content io.Reader) (release func(), err error) {
+func (im *importer) receive(ctx context.Context, request download.Request, content io.Reader) (release func(), err error) {
 	release, err = backoff.Retry(ctx, func() (func(), error) {
 		release, err := im.fetcher.Receive(ctx, request, content)
 		if err != nil && !errors.Is(err, store.ErrBusy) {

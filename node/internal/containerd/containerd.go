@@ -12,7 +12,7 @@ import (
 	"github.com/opencontainers/go-digest"
 
 	"github.com/kuik-mesh/kuik-mesh/node/internal/authz"
-	"github.com/kuik-mesh/kuik-mesh/node/internal/fetch"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/download"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/ingest"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/metadata"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
@@ -30,7 +30,7 @@ type Records interface {
 
 // Receiver verifies and stores an item.
 type Receiver interface {
-	Receive(context.Context, fetch.Request, io.Reader) (release func(), err error)
+	Receive(context.Context, download.Request, io.Reader) (release func(), err error)
 }
 
 // Importer is safe for concurrent use.

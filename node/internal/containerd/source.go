@@ -10,7 +10,7 @@ import (
 
 	"github.com/opencontainers/go-digest"
 
-	"github.com/kuik-mesh/kuik-mesh/node/internal/fetch"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/download"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/ingest"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
 	"github.com/kuik-mesh/kuik-mesh/oci/manifest"
@@ -83,7 +83,7 @@ func (s *source) store(ctx context.Context, image *record.Image, item record.Ite
 	if info, err := file.Stat(); err != nil || info.Size() != item.Size {
 		return cmp.Or(err, store.ErrMismatch)
 	}
-	request := fetch.Request{Repo: s.repo, Image: image.Root.Digest, Item: item, Public: image.Visibility == record.Public}
+	request := download.Request{Repo: s.repo, Image: image.Root.Digest, Item: item, Public: image.Visibility == record.Public}
 	release, err := s.importer.Receiver.Receive(ctx, request, file)
 	if err != nil {
 		return err

@@ -10,7 +10,7 @@ import (
 	"github.com/opencontainers/go-digest"
 
 	"github.com/kuik-mesh/kuik-mesh/node/api"
-	"github.com/kuik-mesh/kuik-mesh/node/internal/fetch"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/download"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/metadata"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/registries"
@@ -80,7 +80,7 @@ func (s *Service) Open(ctx context.Context, name ref.Image, part api.Part, calle
 
 // findPart looks for a digest under the manifest top. The part may belong to a platform that this mesh
 // does not keep, so the manifests that the record lacks are read one by one until one lists it.
-func (s *Service) findPart(ctx context.Context, request fetch.Request, top record.Item, d digest.Digest) (record.Item, error) {
+func (s *Service) findPart(ctx context.Context, request download.Request, top record.Item, d digest.Digest) (record.Item, error) {
 	var failure error
 	tried := map[digest.Digest]bool{}
 	for failure == nil || registries.KindOf(failure) == registries.NotFound {
@@ -109,7 +109,7 @@ func (s *Service) findPart(ctx context.Context, request fetch.Request, top recor
 }
 
 // addListing reads a manifest, and adds what it lists to its image's record.
-func (s *Service) addListing(ctx context.Context, request fetch.Request) error {
+func (s *Service) addListing(ctx context.Context, request download.Request) error {
 	body, _, err := s.Fetcher.ReadManifest(ctx, request)
 	if err != nil {
 		return err

@@ -12,7 +12,7 @@ import (
 	"github.com/opencontainers/go-digest"
 
 	"github.com/kuik-mesh/kuik-mesh/node/internal/authz"
-	"github.com/kuik-mesh/kuik-mesh/node/internal/fetch"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/download"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/ingest"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/metadata"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/metrics"
@@ -34,11 +34,11 @@ type Records interface {
 
 // Fetcher reads and stores items.
 type Fetcher interface {
-	NewRequest(ref.Repository, *record.Image, record.Item, []registries.Credential) fetch.Request
-	ReadManifest(context.Context, fetch.Request) ([]byte, metrics.Source, error)
-	Open(ctx context.Context, request fetch.Request, offset, length int64, count func(metrics.Source, int)) (*fetch.Stream, error)
-	Ensure(context.Context, fetch.Request) error
-	ReceiveRest(ctx context.Context, request fetch.Request, open func(offset int64) (io.Reader, error)) error
+	NewRequest(ref.Repository, *record.Image, record.Item, []registries.Credential) download.Request
+	ReadManifest(context.Context, download.Request) ([]byte, metrics.Source, error)
+	Open(ctx context.Context, request download.Request, offset, length int64, count func(metrics.Source, int)) (*download.Stream, error)
+	Ensure(context.Context, download.Request) error
+	ReceiveRest(ctx context.Context, request download.Request, open func(offset int64) (io.Reader, error)) error
 }
 
 // Blobs protects a blob from eviction.

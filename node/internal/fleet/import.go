@@ -7,7 +7,7 @@ import (
 	"net/http"
 
 	"github.com/kuik-mesh/kuik-mesh/node/api"
-	"github.com/kuik-mesh/kuik-mesh/node/internal/fetch"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/download"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/ingest"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/metadata"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
@@ -59,7 +59,7 @@ type source struct {
 }
 
 // request has no credentials, so only this mesh's peers are asked, and they give only what the repository has a right to.
-func (s source) request(image *record.Image, item record.Item) fetch.Request {
+func (s source) request(image *record.Image, item record.Item) download.Request {
 	return s.service.Fetcher.NewRequest(s.repo, image, item, nil)
 }
 

@@ -15,7 +15,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/kuik-mesh/kuik-mesh/node/api"
-	"github.com/kuik-mesh/kuik-mesh/node/internal/fetch"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/download"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/metrics"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/page"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/reachability"
@@ -67,7 +67,7 @@ type Replication interface {
 // Downloads reports on the downloads under way.
 type Downloads interface {
 	Downloads() int
-	Transfers() []fetch.Transfer
+	Transfers() []download.Transfer
 	Received(ref.Repository, record.Item) int64
 }
 

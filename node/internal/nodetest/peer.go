@@ -23,7 +23,7 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/node/internal/availability"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/capability"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/containerd"
-	"github.com/kuik-mesh/kuik-mesh/node/internal/fetch"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/download"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/fleet"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/gc"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/health"
@@ -80,7 +80,7 @@ type Peer struct {
 	Collector    *gc.Collector
 	Reachability *reachability.Client
 	Registries   *registries.Client
-	Fetcher      *fetch.Fetcher
+	Fetcher      *download.Engine
 	Replicator   *replication.Replicator
 	Authorizer   *authz.Authorizer
 	Resolver     *resolve.Resolver
@@ -169,7 +169,7 @@ func (p *Peer) wire(o Options, changes *replica.Changes, m *metrics.Metrics) {
 		Dir: p.Dir, Disk: p.Disk.Monitor, MaxSize: o.MaxSize, Expiry: o.Policy.Expiry, ScrubRate: o.ScrubRate,
 		PeerTimeout: peerTimeout, Metrics: m, Log: log,
 	})
-	p.Fetcher = fetch.New(fetch.Config{
+	p.Fetcher = download.New(download.Config{
 		Mesh: p.Mesh, Store: p.Blobs, Quota: p.Collector, Replicas: p.Replicas, Holders: p.Assessor, Registries: p.Registries,
 		PeerTimeout: peerTimeout, BackgroundRate: 50 << 20, Metrics: m, Log: log,
 	})

@@ -6,7 +6,7 @@ import (
 
 	"github.com/opencontainers/go-digest"
 
-	"github.com/kuik-mesh/kuik-mesh/node/internal/fetch"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/download"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/metrics"
 	"github.com/kuik-mesh/kuik-mesh/oci/endpoint"
 	"github.com/kuik-mesh/kuik-mesh/oci/ref"
@@ -40,7 +40,7 @@ func (b *Backend) Blob(ctx context.Context, caller endpoint.Caller, repo ref.Rep
 
 type blob struct {
 	fetcher Fetcher
-	request fetch.Request
+	request download.Request
 	pull    *pull
 	count   func(metrics.Source, int) // may be nil
 }
@@ -59,7 +59,7 @@ func (b blob) Open(ctx context.Context, offset, length int64) (io.ReadCloser, er
 
 // body is a stream that keeps its pull active until it is closed.
 type body struct {
-	*fetch.Stream
+	*download.Stream
 	pull *pull
 }
 

@@ -10,7 +10,7 @@ import (
 	"github.com/opencontainers/go-digest"
 
 	"github.com/kuik-mesh/kuik-mesh/node/internal/authz"
-	"github.com/kuik-mesh/kuik-mesh/node/internal/fetch"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/download"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/ingest"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/manifestpool"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/metrics"
@@ -33,9 +33,9 @@ type Resolver interface {
 
 // Fetcher reads items from this peer's store, other peers or upstream.
 type Fetcher interface {
-	NewRequest(ref.Repository, *record.Image, record.Item, []registries.Credential) fetch.Request
-	ReadManifest(context.Context, fetch.Request) ([]byte, metrics.Source, error)
-	Open(ctx context.Context, request fetch.Request, offset, length int64, count func(metrics.Source, int)) (*fetch.Stream, error)
+	NewRequest(ref.Repository, *record.Image, record.Item, []registries.Credential) download.Request
+	ReadManifest(context.Context, download.Request) ([]byte, metrics.Source, error)
+	Open(ctx context.Context, request download.Request, offset, length int64, count func(metrics.Source, int)) (*download.Stream, error)
 }
 
 // Records is what a Backend needs of the metadata store.

@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/kuik-mesh/kuik-mesh/internal/loop"
-	"github.com/kuik-mesh/kuik-mesh/node/internal/fetch"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/download"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/ingest"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/registries"
@@ -57,7 +57,7 @@ func (r *Replicator) Await(ctx context.Context, id record.ImageID, credentials [
 	}
 	// If it does not fit here, another peer may take it, or room may be made.
 	// With too many downloads under way, the queued job tries again.
-	for isNoRoom(err) || errors.Is(err, fetch.ErrTooManyDownloads) {
+	for isNoRoom(err) || errors.Is(err, download.ErrTooManyDownloads) {
 		if !loop.Sleep(ctx, awaitInterval) {
 			return err
 		}

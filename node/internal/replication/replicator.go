@@ -15,7 +15,7 @@ import (
 	"github.com/opencontainers/go-digest"
 
 	"github.com/kuik-mesh/kuik-mesh/internal/loop"
-	"github.com/kuik-mesh/kuik-mesh/node/internal/fetch"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/download"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/ingest"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/metrics"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
@@ -59,10 +59,10 @@ type Blobs interface {
 
 // Fetcher gets items from other peers or from upstream.
 type Fetcher interface {
-	NewRequest(ref.Repository, *record.Image, record.Item, []registries.Credential) fetch.Request
-	ReadManifest(context.Context, fetch.Request) ([]byte, metrics.Source, error)
-	Ensure(context.Context, fetch.Request) error
-	Receive(context.Context, fetch.Request, io.Reader) (release func(), err error)
+	NewRequest(ref.Repository, *record.Image, record.Item, []registries.Credential) download.Request
+	ReadManifest(context.Context, download.Request) ([]byte, metrics.Source, error)
+	Ensure(context.Context, download.Request) error
+	Receive(context.Context, download.Request, io.Reader) (release func(), err error)
 }
 
 // Registries sends requests upstream.

@@ -10,7 +10,7 @@ import (
 
 	v1 "github.com/opencontainers/image-spec/specs-go/v1"
 
-	"github.com/kuik-mesh/kuik-mesh/node/internal/fetch"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/download"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/ingest"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/registries"
@@ -26,7 +26,7 @@ type source struct {
 	displace    bool
 }
 
-func (s source) request(image *record.Image, item record.Item) fetch.Request {
+func (s source) request(image *record.Image, item record.Item) download.Request {
 	request := s.cfg.Fetcher.NewRequest(s.repo, image, item, s.credentials)
 	request.Background = true
 	request.Displace = s.displace

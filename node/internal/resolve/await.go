@@ -6,7 +6,7 @@ import (
 	"net/http"
 	"time"
 
-	"github.com/kuik-mesh/kuik-mesh/node/internal/fetch"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/download"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/metadata"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/registries"
 	"github.com/kuik-mesh/kuik-mesh/node/rules/breaker"
@@ -170,7 +170,7 @@ func (r *Resolver) start(work func(context.Context)) error {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.ctx.Err() != nil {
-		return fetch.ErrStopped
+		return download.ErrStopped
 	}
 	if r.inFlight >= maxInFlight {
 		return oci.Errorf(http.StatusServiceUnavailable, "UNAVAILABLE",

@@ -16,7 +16,7 @@ import (
 	"github.com/opencontainers/go-digest"
 
 	"github.com/kuik-mesh/kuik-mesh/node/internal/authz"
-	"github.com/kuik-mesh/kuik-mesh/node/internal/fetch"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/download"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/manifestpool"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/metadata"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/metrics"
@@ -56,9 +56,9 @@ type Replicas interface {
 
 // Fetcher gets manifests and stores them.
 type Fetcher interface {
-	NewRequest(ref.Repository, *record.Image, record.Item, []registries.Credential) fetch.Request
-	ReadManifest(context.Context, fetch.Request) ([]byte, metrics.Source, error)
-	Receive(context.Context, fetch.Request, io.Reader) (release func(), err error)
+	NewRequest(ref.Repository, *record.Image, record.Item, []registries.Credential) download.Request
+	ReadManifest(context.Context, download.Request) ([]byte, metrics.Source, error)
+	Receive(context.Context, download.Request, io.Reader) (release func(), err error)
 }
 
 // Completer fetches the rest of an image in the background.

@@ -93,8 +93,10 @@ func (s *Spool) use(index int64, work func([]byte) error) error {
 // addChunk finds memory for a chunk, or waits a little for some. The caller checks whether the chunk is there afterwards.
 func (s *Spool) addChunk(ctx context.Context, index int64) error {
 	keep, limit := cachedChunks, storingChunks
-	if s.relayCause != nil || s.file == nil {
-		keep, limit = s.window, s.window
+	if s.passThrough {
+		keep, limit = passThroughChunks, passThroughChunks
+	} else if s.relayCause != nil || s.file == nil {
+		keep, limit = relayChunks, relayChunks
 	}
 	oldest, found := s.oldestChunk()
 	droppable := found && s.droppable(oldest)

@@ -60,7 +60,7 @@ func (s *Spool) keeps(offset int64) bool {
 	case s.chunks[index] != nil || s.stored(index):
 		return true
 	default:
-		return offset >= s.offset() && offset < s.offset()+int64(s.window)*chunkSize
+		return offset >= s.offset() && (s.passThrough || offset < s.offset()+relayChunks*chunkSize)
 	}
 }
 

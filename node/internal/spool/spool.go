@@ -44,6 +44,8 @@ type Spool struct {
 	digest digest.Digest
 	size   int64
 	span   schedule.Range
+	// passThrough marks a spool with a single reader.
+	passThrough bool
 	// changed has a value when the owner should look at the State.
 	changed  chan struct{}
 	released chan struct{}
@@ -64,8 +66,6 @@ type Spool struct {
 
 	// relayCause is why the blob is not stored. It is nil unless the spool relays.
 	relayCause error
-	// window is the most chunks that a relay keeps.
-	window int
 	// diskDelay is how much longer writers have waited for the disk than a usable disk would have made them.
 	diskDelay time.Duration
 	// chargedUntil is the end of the last wait that was counted, so that concurrent waits count once.
@@ -81,7 +81,7 @@ type Spool struct {
 // New returns a spool for a span of a blob, which must be aligned to chunks. The caller owns it until Release.
 func (m *Memory) New(d digest.Digest, size int64, span schedule.Range) *Spool {
 	s := &Spool{
-		memory: m, digest: d, size: size, span: span, owned: true, window: relayChunks,
+		memory: m, digest: d, size: size, span: span, owned: true,
 		changed: make(chan struct{}, 1), released: make(chan struct{}),
 		chunks: map[int64]*chunk{}, readers: map[*Reader]struct{}{},
 	}
@@ -97,7 +97,7 @@ func (m *Memory) New(d digest.Digest, size int64, span schedule.Range) *Spool {
 func (m *Memory) NewPassThrough(d digest.Digest, size int64, span schedule.Range) *Spool {
 	s := m.New(d, size, span)
 	s.relayCause = ErrNotKept
-	s.window = passThroughChunks
+	s.passThrough = true
 	return s
 }
 
@@ -154,6 +154,8 @@ func (s *Spool) Verifiable() bool { return s.span.Len() == s.size }
 type State struct {
 	// Offset is the first byte that has not arrived, and Available the first that readers cannot have yet.
 	Offset, Available int64
+	// Arrived counts the bytes that have arrived.
+	Arrived int64
 	// Oldest is the first byte from which everything up to Offset is kept.
 	Oldest   int64
 	Verified bool
@@ -169,7 +171,7 @@ func (s *Spool) State() State {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return State{
-		Offset: s.offset(), Available: s.readableFrom(s.span.Start), Oldest: s.oldest, Verified: s.verified,
+		Offset: s.offset(), Available: s.readableFrom(s.span.Start), Arrived: s.have.Len(), Oldest: s.oldest, Verified: s.verified,
 		RelayCause: s.relayCause, Readers: len(s.readers), Waiting: s.waiting(),
 	}
 }

@@ -1,4 +1,4 @@
-package fetch_test
+package download_test
 
 import (
 	"slices"
@@ -8,7 +8,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/kuik-mesh/kuik-mesh/internal/testregistry"
-	"github.com/kuik-mesh/kuik-mesh/node/internal/fetch"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/download"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/nodetest"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/registries"
@@ -34,7 +34,7 @@ func TestPastTheLimitOfDownloadsAPullIsPassedThroughAndNoFullDiskIsReported(t *t
 
 		image := c.Push("v1", nodetest.NewImage(1))
 		err := ensure(image.Largest)
-		require.ErrorIs(t, err, fetch.ErrTooManyDownloads)
+		require.ErrorIs(t, err, download.ErrTooManyDownloads)
 		assert.NotErrorIs(t, err, store.ErrNoRoom)
 
 		pulled, err := p.Pull("v1", "")
@@ -45,6 +45,6 @@ func TestPastTheLimitOfDownloadsAPullIsPassedThroughAndNoFullDiskIsReported(t *t
 		c.Await("replication has tried", func() bool { return len(p.Replicator.Findings(0)) > 0 })
 		finding := p.Replicator.Findings(0)[0]
 		assert.Equal(t, replication.Incomplete, finding.Condition)
-		assert.ErrorIs(t, finding.Cause, fetch.ErrTooManyDownloads)
+		assert.ErrorIs(t, finding.Cause, download.ErrTooManyDownloads)
 	})
 }

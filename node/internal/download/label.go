@@ -1,4 +1,4 @@
-package fetch
+package download
 
 import (
 	"context"
@@ -39,7 +39,7 @@ func (l label) registry() string {
 }
 
 // vet decides whether a copy may be used for want. It returns want with what it has learnt.
-func (f *Fetcher) vet(ctx context.Context, want Request, about transfer.About) (Request, error) {
+func (e *Engine) vet(ctx context.Context, want Request, about transfer.About) (Request, error) {
 	if about.Size != want.Item.Size {
 		return want, fmt.Errorf("its copy has %d bytes, and the manifest says %d", about.Size, want.Item.Size)
 	}
@@ -50,18 +50,18 @@ func (f *Fetcher) vet(ctx context.Context, want Request, about transfer.About) (
 	case from.public || from.repo == want.Repo.String():
 		// An unfinished copy proves nothing until it is verified.
 		want.Item.Verified = about.Complete
-	case from.registry() == want.Repo.Registry && f.confirm(ctx, want):
+	case from.registry() == want.Repo.Registry && e.confirm(ctx, want):
 		want.Item.Verified = about.Complete
 	default:
 		return want, errNotTheirs
 	}
 	if want.Item.Verified {
-		f.markVerified(want)
+		e.markVerified(want)
 	}
 	return want, nil
 }
 
-func (f *Fetcher) confirm(ctx context.Context, want Request) bool {
-	size, result := f.Registries.Confirm(ctx, want.upstreamRequest(), want.Item)
+func (e *Engine) confirm(ctx context.Context, want Request) bool {
+	size, result := e.cfg.Registries.Confirm(ctx, want.upstreamRequest(), want.Item)
 	return result.Err == nil && size == want.Item.Size
 }

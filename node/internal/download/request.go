@@ -1,4 +1,4 @@
-package fetch
+package download
 
 import (
 	"context"
@@ -32,12 +32,12 @@ type Request struct {
 }
 
 // NewRequest asks for an item of an image. image is nil for content that no record lists.
-func (f *Fetcher) NewRequest(repo ref.Repository, image *record.Image, item record.Item, credentials []registries.Credential) Request {
+func (e *Engine) NewRequest(repo ref.Repository, image *record.Image, item record.Item, credentials []registries.Credential) Request {
 	request := Request{Repo: repo, Item: item, Credentials: credentials}
 	if image != nil {
 		request.Image = image.Root.Digest
 		request.Public = image.Visibility == record.Public
-		request.Holders = f.Holders.OtherHolders(image)
+		request.Holders = e.cfg.Holders.OtherHolders(image)
 	}
 	return request
 }
@@ -55,14 +55,10 @@ func (r Request) upstreamRequest() registries.Request {
 	return registries.Request{Repo: r.Repo, Credentials: r.Credentials, Optional: r.Background, Background: r.Background}
 }
 
-func (f *Fetcher) allocate(ctx context.Context, r Request) (*store.Writer, error) {
-	sparse, err := f.Quota.Allocate(ctx, gc.Allocation{
+func (e *Engine) allocate(ctx context.Context, r Request) (*store.Sparse, error) {
+	return e.cfg.Quota.Allocate(ctx, gc.Allocation{
 		Image: r.ImageID(), Item: r.Item, Registry: r.Repo.Registry, Label: labelOf(r).String(), Exists: r.Exists, Displace: r.Displace,
 	})
-	if err != nil {
-		return nil, err
-	}
-	return sparse.Writer()
 }
 
-func (f *Fetcher) markVerified(r Request) { f.Replicas.MarkVerified(r.ImageID(), r.Item) }
+func (e *Engine) markVerified(r Request) { e.cfg.Replicas.MarkVerified(r.ImageID(), r.Item) }

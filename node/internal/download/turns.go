@@ -1,4 +1,4 @@
-package fetch
+package download
 
 import (
 	"context"
@@ -41,19 +41,19 @@ type turn struct {
 	come  chan struct{}
 }
 
-func (f *Fetcher) awaitTurn(want Request) (release func()) {
+func (e *Engine) awaitTurn(want Request) (release func()) {
 	if want.Background || want.Item.Size <= store.ChunkSize {
 		return func() {}
 	}
 	missing := 0
 	for _, item := range want.Before {
-		if item.Size > store.ChunkSize && !f.Store.Has(item.Digest, item.Size) {
+		if item.Size > store.ChunkSize && !e.cfg.Store.Has(item.Digest, item.Size) {
 			if missing++; missing == pacing.LayersAtOnce {
 				break
 			}
 		}
 	}
-	return f.turns.take(f.ctx, want.Repo.String()+"@"+want.Image.String(), len(want.Before), missing < pacing.LayersAtOnce)
+	return e.turns.take(e.ctx, want.Repo.String()+"@"+want.Image.String(), len(want.Before), missing < pacing.LayersAtOnce)
 }
 
 // take waits for a turn, which lasts until release is called.

@@ -1,4 +1,4 @@
-package fetch
+package download
 
 import (
 	"testing"
@@ -7,6 +7,7 @@ import (
 	"github.com/stretchr/testify/assert"
 
 	"github.com/kuik-mesh/kuik-mesh/internal/golden"
+	"github.com/kuik-mesh/kuik-mesh/internal/schedule"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
 	"github.com/kuik-mesh/kuik-mesh/oci/ref"
 	"github.com/kuik-mesh/kuik-mesh/p2p/coordinator"
@@ -15,7 +16,7 @@ import (
 func TestGoldenProgress(t *testing.T) {
 	repo := ref.Repository{Registry: "docker.io", Path: "library/nginx"}
 	key := Request{Repo: repo, Item: record.Item{Digest: digest.FromString("layer")}}.key()
-	golden.Call[coordinator.Key, progress](t, "blob.progress", key, progress{Found: true, Complete: true, Available: 5 << 30})
+	golden.Call[coordinator.Key, schedule.Progress](t, "blob.progress", key, schedule.Progress{Found: true, Complete: true, Available: 5 << 30})
 }
 
 func TestGoldenLabels(t *testing.T) {

@@ -1,0 +1,168 @@
+package download
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/kuik-mesh/kuik-mesh/internal/schedule"
+	"github.com/kuik-mesh/kuik-mesh/oci/store"
+)
+
+// diskTimeout is how long a pull waits for the disk before it begins, and before it is tried again.
+const diskTimeout = time.Second
+
+// saver does all of a download's work on the disk, on a goroutine of its own, because any of it may hang.
+type saver struct {
+	download *download
+	// progressed has a value when an earlier download's chunk has been checked.
+	progressed chan struct{}
+	// opened is closed when file and left are set, or when there will be no file.
+	opened chan struct{}
+	file   *store.Sparse
+	left   schedule.Set
+	// begun is closed when the download has begun, and verified when it may be committed.
+	begun, verified chan struct{}
+	// ended is closed once err is final.
+	ended chan struct{}
+	err   error
+}
+
+func (d *download) startSaver() *saver {
+	s := &saver{
+		download: d, progressed: make(chan struct{}, 1),
+		opened: make(chan struct{}), begun: make(chan struct{}), verified: make(chan struct{}), ended: make(chan struct{}),
+	}
+	d.engine.workers.Go(s.run)
+	return s
+}
+
+func (s *saver) run() {
+	d := s.download
+	s.err = s.open()
+	if s.err != nil {
+		d.spool.Relay(s.err)
+	}
+	close(s.opened)
+	if s.err == nil {
+		<-s.begun
+		s.err = s.save()
+	}
+	if errors.Is(s.err, store.ErrDisk) {
+		d.engine.cfg.Quota.WriteFailed(s.err)
+	}
+	close(s.ended)
+	if s.file != nil {
+		select {
+		case <-d.spool.Released():
+		case <-d.engine.ctx.Done():
+		}
+		s.file.Close()
+	}
+}
+
+// open asks the registry before other images make way for a blob that may not exist.
+func (s *saver) open() error {
+	d, e := s.download, s.download.engine
+	want := d.want
+	want.Exists = want.Item.Verified || want.Item.IsManifest()
+	file, err := e.allocate(d.ctx, want)
+	if errors.Is(err, store.ErrNoRoom) && !want.Exists && e.confirm(d.ctx, want) {
+		want.Exists = true
+		file, err = e.allocate(d.ctx, want)
+	}
+	if err != nil {
+		return err
+	}
+	s.file = file
+	s.checkLeftChunks()
+	return nil
+}
+
+// checkLeftChunks finds the chunks of an earlier download that a crash has not damaged.
+func (s *saver) checkLeftChunks() {
+	var buffer []byte
+	for _, index := range s.file.Chunks() {
+		data, err := s.file.ReadChunk(index, buffer)
+		if s.download.ctx.Err() != nil || isClosed(s.begun) {
+			return
+		}
+		if err == nil {
+			buffer = data
+			s.left.Add(schedule.Range{Start: index * store.ChunkSize, End: (index + 1) * store.ChunkSize})
+		}
+		select {
+		case s.progressed <- struct{}{}:
+		default:
+		}
+	}
+}
+
+// awaitFile returns the bytes that an earlier download has left. A pull does not wait long for that, and begins in memory.
+func (s *saver) awaitFile() schedule.Set {
+	d := s.download
+	defer close(s.begun)
+	urgent := d.urgent
+	var timeout <-chan time.Time
+	for {
+		select {
+		case <-s.opened:
+			if s.file != nil {
+				d.spool.Resume(s.file, s.left)
+			}
+			return s.left
+		case <-s.progressed:
+		case <-urgent:
+			urgent = nil
+		case <-timeout:
+			d.spool.ChargeDisk(diskTimeout)
+			return nil
+		case <-d.ctx.Done():
+			return nil
+		}
+		if !d.background() {
+			timeout = time.After(diskTimeout)
+		}
+	}
+}
+
+func (s *saver) save() error {
+	d := s.download
+	err := d.spool.Save(d.ctx, s.file)
+	if err == nil {
+		select {
+		case <-s.verified:
+		case <-d.ctx.Done():
+		}
+		if isClosed(s.verified) {
+			return s.file.Commit(d.want.Item.Digest)
+		}
+		err = context.Cause(d.ctx)
+	}
+	if errors.Is(err, store.ErrDisk) || errors.Is(err, store.ErrMismatch) || errors.Is(err, store.ErrDamaged) {
+		s.file.Discard()
+	} else {
+		s.file.Suspend()
+	}
+	return err
+}
+
+// commit allows the saver to make the blob visible, since its digest is right.
+func (s *saver) commit() { close(s.verified) }
+
+// awaitResult returns nil once the blob is stored. It does not wait for a disk that the spool has given up on.
+func (s *saver) awaitResult() error {
+	if cause := s.download.spool.State().RelayCause; cause != nil {
+		s.awaitAbort()
+		return cause
+	}
+	<-s.ended
+	return s.err
+}
+
+func (s *saver) awaitAbort() {
+	select {
+	case <-s.ended:
+	case <-time.After(diskTimeout):
+	}
+}

@@ -1,0 +1,180 @@
+package download
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"time"
+
+	"github.com/kuik-mesh/kuik-mesh/internal/schedule"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/capability"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/metrics"
+	"github.com/kuik-mesh/kuik-mesh/oci"
+	"github.com/kuik-mesh/kuik-mesh/oci/store"
+	"github.com/kuik-mesh/kuik-mesh/oci/upstream"
+	"github.com/kuik-mesh/kuik-mesh/p2p/mesh"
+	"github.com/kuik-mesh/kuik-mesh/p2p/transfer"
+)
+
+// readSize is the most that a transfer reads at a time. TLS hands out no more than a record of this size anyway.
+const readSize = 32 << 10
+
+// response is a source's answer to the request for a range.
+type response struct {
+	body  io.ReadCloser
+	about schedule.Response
+	// upstream is nil for a peer.
+	upstream *upstream.Body
+}
+
+// transfer reads one range from a peer or from upstream into the spool.
+func (d *download) transfer(t *task, open schedule.Open) error {
+	e := d.engine
+	openSource := d.openPeer
+	if open.Source == schedule.Upstream {
+		openSource = d.openUpstream
+	}
+	r, err := openSource(t.ctx, open)
+	if err == nil {
+		d.event(func(s *schedule.Download, now time.Time) { s.Opened(now, open.ID, r.about) })
+		err = d.copy(t, open, r)
+		_ = r.body.Close()
+		if err != nil && !open.Extra && d.spool.State().Offset < d.span.End {
+			e.cfg.Metrics.SourceChanges.Inc()
+		}
+	}
+	if err != nil && t.ctx.Err() == nil {
+		e.cfg.Log.Debug("lost a source", "digest", d.want.Item.Digest, "peer", open.Source, "extra", open.Extra, "cause", err)
+	}
+	if open.Extra && oci.StatusOf(err) == http.StatusTooManyRequests {
+		return errors.Join(schedule.ErrRateLimited, err)
+	}
+	return err
+}
+
+func (d *download) copy(t *task, open schedule.Open, r response) error {
+	buffer := make([]byte, min(readSize, d.want.Item.Size))
+	offset, end := open.Range.Start, open.Range.End
+	for offset < end {
+		restOfChunk := store.ChunkSize - offset%store.ChunkSize
+		n, err := r.body.Read(buffer[:min(int64(len(buffer)), restOfChunk, end-offset)])
+		if n == 0 && err != nil {
+			return d.interrupted(open, offset, err)
+		}
+		if n == 0 {
+			continue
+		}
+		first := offset == open.Range.Start
+		if err := d.deliver(t, open, r, offset, buffer[:n]); err != nil {
+			return err
+		}
+		offset += int64(n)
+		d.withSchedule(func(s *schedule.Download, now time.Time) { end = s.Received(now, open.ID, offset) })
+		if first {
+			d.wake()
+		}
+	}
+	return nil
+}
+
+func (d *download) deliver(t *task, open schedule.Open, r response, offset int64, data []byte) error {
+	e := d.engine
+	t.paused.Store(true)
+	defer t.paused.Store(false)
+	d.origins.record(open, r.upstream, schedule.Range{Start: offset, End: offset + int64(len(data))})
+	// A web page must not disclose the bytes that an earlier download has left. Readers then wait for the digest.
+	if offset == open.Range.Start && (r.upstream == nil || r.upstream.Evident() || d.want.Item.Verified) {
+		d.spool.Disclose()
+	}
+	source, lane := metrics.Peer, e.pacer.down
+	if r.upstream != nil {
+		source, lane = metrics.Upstream, e.pacer.upstream
+	}
+	e.cfg.Metrics.Fetched[source].Add(float64(len(data)))
+	if d.background() {
+		e.pacer.wait(t.ctx, lane, len(data), d.urgent)
+	} else {
+		e.pacer.noteForeground()
+	}
+	return d.spool.Write(t.ctx, offset, data)
+}
+
+func (d *download) interrupted(open schedule.Open, offset int64, err error) error {
+	if errors.Is(err, io.EOF) {
+		err = io.ErrUnexpectedEOF
+	}
+	if open.Source != schedule.Upstream {
+		return err
+	}
+	return fmt.Errorf("%s stopped after %d of the %d bytes of %s: %w", d.want.Repo.Registry, offset, d.want.Item.Size, d.want.Item.Digest, err)
+}
+
+func (d *download) openPeer(ctx context.Context, open schedule.Open) (response, error) {
+	e := d.engine
+	member, err := e.awaitMember(ctx, open.Source)
+	if err != nil {
+		return response{}, err
+	}
+	request := transfer.Request{
+		Scope: d.want.Repo.Registry, Digest: d.want.Item.Digest.String(), Offset: open.Range.Start,
+		Ticket: open.Ticket, Background: open.Background,
+	}
+	// A peer without ranges sends the rest of the blob, and the connection is closed at the range's end.
+	hasRanges := member.Capabilities.Has(capability.Ranges)
+	if open.Bounded && hasRanges {
+		request.End = open.Range.End
+	}
+	about, body, err := e.cfg.Peers.Open(ctx, member, request)
+	if err != nil {
+		return response{}, err
+	}
+	if _, err := e.vet(ctx, d.want, about); err != nil {
+		_ = body.Close()
+		d.origins.markUnfit(open.Source)
+		return response{}, err
+	}
+	return response{body: body, about: schedule.Response{Complete: about.Complete, Ranges: hasRanges}}, nil
+}
+
+// awaitMember waits a little for a peer that the coordinator has heard of before gossip has told us.
+func (e *Engine) awaitMember(ctx context.Context, peer string) (mesh.Member, error) {
+	ctx, cancel := context.WithTimeout(ctx, e.cfg.PeerTimeout)
+	defer cancel()
+	for {
+		view := e.cfg.Mesh.View()
+		if member := view.Member(peer); member.Name != "" {
+			return member, nil
+		}
+		select {
+		case <-view.Outdated:
+		case <-ctx.Done():
+			return mesh.Member{}, errors.New("it is not a member of the mesh")
+		}
+	}
+}
+
+func (d *download) openUpstream(ctx context.Context, open schedule.Open) (response, error) {
+	item := d.want.Item
+	part := upstream.Range{Start: open.Range.Start, Extra: open.Extra}
+	if open.Bounded {
+		part.End = open.Range.End
+	}
+	body, result := d.engine.cfg.Registries.OpenRange(ctx, d.want.upstreamRequest(), item, part)
+	if result.Err != nil {
+		return response{}, result.Err
+	}
+	if body.Size >= 0 && body.Size != item.Size {
+		_ = body.Close()
+		return response{}, oci.Errorf(http.StatusBadGateway, "UNAVAILABLE",
+			"%s sends %d bytes for %s, which should have %d", d.want.Repo.Registry, body.Size, item.Digest, item.Size)
+	}
+	if item.IsManifest() { // manifests cannot be asked for by range
+		if skipped, err := io.CopyN(io.Discard, body, part.Start); err != nil {
+			_ = body.Close()
+			return response{}, d.interrupted(open, skipped, err)
+		}
+	}
+	return response{body: body, upstream: body, about: schedule.Response{IgnoresRanges: body.IgnoresRanges()}}, nil
+}
