@@ -67,7 +67,8 @@ func (p *Peer) wire(keychain *login.Keychain, diskSize int64, tokenKey []byte) *
 	blobClient := reachability.New(p.mesh, cfg.Patience, cfg.Log)
 	client := registries.New(p.upstream, keychain, p.metrics)
 	fetcher := download.New(download.Config{
-		Mesh: p.mesh, Store: p.blobs, Quota: collector, Replicas: replicas, Holders: assessor, Registries: client,
+		Mesh: p.mesh, Store: p.blobs, Quota: collector, Replicas: replicas, Holders: assessor, Registries: client, Peers: blobClient,
+		UpstreamConnections: cfg.UpstreamConnections, MeteredUpstream: cfg.MeteredUpstream,
 		PeerTimeout: cfg.Patience, BackgroundRate: cfg.BackgroundRate, UpstreamBackgroundRate: cfg.UpstreamBackgroundRate,
 		Metrics: p.metrics, Log: cfg.Log,
 	})

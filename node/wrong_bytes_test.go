@@ -72,17 +72,17 @@ func TestAFullResponseIsVerifiedAcrossSources(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			inBubble(t, func(t *testing.T) {
 				c := newCluster(t, 1, replicas(1))
-				p, image := c.peers[0], c.push("v1", spec{Seed: 1, Layers: []int64{2 * mib}, NoIndex: true})
+				p, image := c.peers[0], c.push("v1", spec{Seed: 1, Layers: []int64{8 * mib}, NoIndex: true})
 				layer := image.Largest
 
-				// A chunk of the partial download is damaged, so the reader goes on from upstream, which now lies.
-				gate := c.up.Hold(layer.Digest, mib)
+				// A chunk that the download no longer has in memory is damaged, so the reader goes on from upstream, which now lies.
+				gate := c.up.Hold(layer.Digest, 3*mib)
 				defer gate.Release()
 				first := p.openBlob(layer)
 				<-gate.Reached()
 				var partial string
 				c.await("the first chunks are on disk", func() bool {
-					partial = p.unfinishedFile(layer, mib)
+					partial = p.unfinishedFile(layer, 3*mib)
 					return partial != ""
 				})
 				flipByte(t, partial, 600*kib)

@@ -22,7 +22,7 @@ var (
 	// rulePackages decide from their arguments alone, so that a simulator can run them.
 	rulePackages = []string{
 		"p2p/rank", "p2p/wave", "node/rules/breaker", "node/rules/eviction", "node/rules/pacing", "node/rules/placement",
-		"node/rules/tags", "node/internal/record",
+		"node/rules/tags", "node/internal/record", "internal/schedule",
 	}
 
 	// testSupport may be imported only by tests and by each other.
@@ -34,7 +34,7 @@ var (
 	mayImport = map[string][]string{
 		"oci":        {"internal/disk", "internal/network"},
 		"p2p":        {"internal/network", "internal/loop"},
-		"node":       {"oci", "p2p", "internal/disk", "internal/network", "internal/loop"},
+		"node":       {"oci", "p2p", "internal/schedule", "internal/disk", "internal/network", "internal/loop"},
 		"webhook":    {"oci"},
 		"controller": {"webhook", "node/api", "oci", "p2p", "internal/loop"},
 		"sim":        rulePackages,
@@ -115,6 +115,9 @@ func TestImportsFollowTheDesign(t *testing.T) {
 			continue
 		}
 		allowed := append([]string{room}, others...)
+		if within(file.path, "internal/schedule") {
+			allowed = rulePackages
+		}
 		if file.isTest() || within(file.path, testSupport...) {
 			allowed = append(allowed, "internal/testregistry", "internal/golden")
 		}

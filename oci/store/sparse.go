@@ -2,6 +2,7 @@ package store
 
 import (
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"os"
 	"slices"
@@ -172,23 +173,26 @@ func (p *Sparse) record(index int64, sum uint32) {
 }
 
 // ReadChunk returns one chunk, in into if that has the capacity. It works until Close, also after the Sparse has ended.
-// The error wraps ErrDamaged if the chunk was never written, fails its checksum, or is replaced during the call.
+// The error wraps ErrDamaged if the chunk was never written, fails its checksum, or is replaced during the call,
+// and ErrDisk if the disk does not answer.
 func (p *Sparse) ReadChunk(index int64, into []byte) ([]byte, error) {
 	want, written := p.sumOf(index)
 	if !written {
 		return nil, fmt.Errorf("%s: %w: chunk %d was not written", p.digest, ErrDamaged, index)
 	}
-	into = slices.Grow(into[:0], int(chunkLength(index, p.size)))
-	var data []byte
-	err := p.store.disk.Do(disk.Read, func() (err error) {
-		data, err = readCheckedChunk(p.file, into, index, p.size, want)
-		return err
-	})
+	// A read that is given up on may still write to its buffer, so it does not get the caller's.
+	buffer := p.store.takeChunk()
+	read := func() ([]byte, error) { return readCheckedChunk(p.file, buffer[:], index, p.size, want) }
+	data, err := disk.TryRead(p.store.disk, read, func([]byte) {})
+	if errors.Is(err, disk.ErrStalled) {
+		return nil, fmt.Errorf("%s: %w: %w", p.digest, ErrDisk, err)
+	}
+	defer p.store.chunks.Put(buffer)
 	if err != nil {
 		// The same checksum fails again when the committed blob is next read, and that removes the blob.
 		return nil, fmt.Errorf("%s: %w: %w", p.digest, ErrDamaged, err)
 	}
-	return data, nil
+	return append(into[:0], data...), nil
 }
 
 func (p *Sparse) sumOf(index int64) (sum uint32, written bool) {

@@ -47,6 +47,7 @@ var (
 type Quota interface {
 	Allocate(context.Context, gc.Allocation) (*store.Sparse, error)
 	WriteFailed(error)
+	DiskSlow() bool
 }
 
 // Replicas is told when a repository has shown that it has an item.

@@ -1,9 +1,11 @@
 package download
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"io"
+	"time"
 
 	"github.com/kuik-mesh/kuik-mesh/oci/store"
 )
@@ -35,6 +37,28 @@ func (e *Engine) Receive(ctx context.Context, want Request, content io.Reader) (
 		return nil, err
 	}
 	return release, nil
+}
+
+// TryStore is Receive for a pull, which must not wait for a stalled disk. The item may not be stored when it returns.
+func (e *Engine) TryStore(want Request, content []byte) {
+	done := make(chan struct{})
+	e.mu.Lock()
+	if e.ctx.Err() != nil || e.cfg.Store.Stalled() {
+		e.mu.Unlock()
+		return
+	}
+	e.workers.Go(func() {
+		defer close(done)
+		release, err := e.Receive(e.ctx, want, bytes.NewReader(content))
+		if err == nil {
+			release()
+		}
+	})
+	e.mu.Unlock()
+	select {
+	case <-done:
+	case <-time.After(diskTimeout):
+	}
 }
 
 // ReceiveRest is Receive for a source that can start anywhere, and may break off. What has come is kept for the next call.

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/kuik-mesh/kuik-mesh/internal/schedule"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/spool"
 	"github.com/kuik-mesh/kuik-mesh/oci/store"
 )
 
@@ -64,6 +65,9 @@ func (s *saver) run() {
 // open asks the registry before other images make way for a blob that may not exist.
 func (s *saver) open() error {
 	d, e := s.download, s.download.engine
+	if e.cfg.Store.Stalled() && e.cfg.Quota.DiskSlow() {
+		return spool.ErrSlowDisk
+	}
 	want := d.want
 	want.Exists = want.Item.Verified || want.Item.IsManifest()
 	file, err := e.allocate(d.ctx, want)
@@ -121,9 +125,17 @@ func (s *saver) awaitFile() schedule.Set {
 			return nil
 		}
 		if !d.background() {
-			timeout = time.After(diskTimeout)
+			timeout = time.After(s.timeout())
 		}
 	}
+}
+
+// timeout is short on a disk that is already known to be stalled.
+func (s *saver) timeout() time.Duration {
+	if s.download.engine.cfg.Store.Stalled() {
+		return diskTimeout / 20
+	}
+	return diskTimeout
 }
 
 func (s *saver) save() error {

@@ -50,11 +50,13 @@ const (
 
 // Options are a peer's settings. Apart from MaxSize and ScrubRate, the defaults are those of a real peer.
 type Options struct {
-	Policy             replica.Policy
-	Platform           string
-	Capabilities       mesh.Capabilities
-	MaxSize, ScrubRate int64
-	TagTTL             time.Duration
+	Policy              replica.Policy
+	Platform            string
+	Capabilities        mesh.Capabilities
+	MaxSize, ScrubRate  int64
+	TagTTL              time.Duration
+	UpstreamConnections int
+	MeteredUpstream     bool
 }
 
 // Replicas sets the default number of replicas.
@@ -127,7 +129,7 @@ func (c *Cluster) start(name, seed string, adjust []func(*Options)) *Peer {
 	t.Helper()
 	options := Options{
 		Policy:   replica.Policy{Replicas: 3, RepairDelay: 2 * time.Minute, Expiry: 720 * time.Hour},
-		Platform: Platform, Capabilities: capability.All, MaxSize: 64 << 20,
+		Platform: Platform, Capabilities: capability.All, MaxSize: 64 << 20, UpstreamConnections: 8,
 	}
 	for _, change := range adjust {
 		change(&options)
@@ -171,6 +173,7 @@ func (p *Peer) wire(o Options, changes *replica.Changes, m *metrics.Metrics) {
 	})
 	p.Fetcher = download.New(download.Config{
 		Mesh: p.Mesh, Store: p.Blobs, Quota: p.Collector, Replicas: p.Replicas, Holders: p.Assessor, Registries: p.Registries,
+		Peers: p.Reachability, UpstreamConnections: o.UpstreamConnections, MeteredUpstream: o.MeteredUpstream,
 		PeerTimeout: peerTimeout, BackgroundRate: 50 << 20, Metrics: m, Log: log,
 	})
 	p.Replicator = replication.New(replication.Config{

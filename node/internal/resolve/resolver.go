@@ -6,7 +6,6 @@ package resolve
 import (
 	"context"
 	"errors"
-	"io"
 	"net/http"
 	"slices"
 	"strings"
@@ -58,7 +57,7 @@ type Replicas interface {
 type Fetcher interface {
 	NewRequest(ref.Repository, *record.Image, record.Item, []registries.Credential) download.Request
 	ReadManifest(context.Context, download.Request) ([]byte, metrics.Source, error)
-	Receive(context.Context, download.Request, io.Reader) (release func(), err error)
+	TryStore(download.Request, []byte)
 }
 
 // Completer fetches the rest of an image in the background.

@@ -1,7 +1,6 @@
 package resolve
 
 import (
-	"bytes"
 	"context"
 	"net/http"
 	"sync"
@@ -217,9 +216,7 @@ func (r *Resolver) readManifest(
 	}
 	if cameWithResponse {
 		// If storing it fails, completing the image tries again.
-		if release, err := r.cfg.Fetcher.Receive(ctx, request, bytes.NewReader(content.Body)); err == nil {
-			release()
-		}
+		r.cfg.Fetcher.TryStore(request, content.Body)
 	}
 	now := time.Now()
 	update.LastUsed = content.Image.UsedUpdate(now).LastUsed
