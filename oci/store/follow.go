@@ -78,7 +78,7 @@ func (f *follower) Next(ctx context.Context, offset int64) ([]byte, error) {
 	to := min(ChunkSize, w.availableLocked()-index*ChunkSize)
 	if index == w.chunks {
 		defer w.mu.Unlock()
-		copy(f.buffer[from:], w.tail[from:to]) // at the same position, so that Replay finds the start of the chunk before it
+		copy(f.buffer[from:], w.tail[from:to])
 		return f.buffer[from:to], nil
 	}
 	w.mu.Unlock()
