@@ -38,16 +38,6 @@ func (c *Client) Confirm(ctx context.Context, r Request, item record.Item) (int6
 	})
 }
 
-// Open reads a blob from offset, or a manifest from its start.
-func (c *Client) Open(ctx context.Context, r Request, item record.Item, offset int64) (*upstream.Body, Result) {
-	return Do(ctx, c, r, func(as oci.Credential) (*upstream.Body, error) {
-		if item.IsManifest() {
-			return c.upstream.OpenManifest(ctx, r.Repo, as, item.Digest)
-		}
-		return c.upstream.OpenSizedBlob(ctx, r.Repo, as, item.Digest, item.Size, offset)
-	})
-}
-
 // Tags lists the repository's tags.
 func (c *Client) Tags(ctx context.Context, r Request) ([]string, Result) {
 	return Do(ctx, c, r, func(as oci.Credential) ([]string, error) { return c.upstream.Tags(ctx, r.Repo, as) })
