@@ -17,6 +17,7 @@ func TestGoldenProgress(t *testing.T) {
 	repo := ref.Repository{Registry: "docker.io", Path: "library/nginx"}
 	key := Request{Repo: repo, Item: record.Item{Digest: digest.FromString("layer")}}.key()
 	golden.Call[coordinator.Key, schedule.Progress](t, "blob.progress", key, schedule.Progress{Found: true, Complete: true, Available: 5 << 30})
+	golden.CBOR(t, "blob.progress.waiting", schedule.Progress{Found: true, Available: 1 << 20, Waiting: 2})
 }
 
 func TestGoldenLabels(t *testing.T) {
