@@ -39,8 +39,10 @@ const (
 type Cluster struct {
 	Network  *memnet.Network
 	Upstream *testregistry.Registry
-	Peers    []*Peer
-	t        *testing.T
+	// UpstreamHost is where Upstream runs.
+	UpstreamHost *memnet.Host
+	Peers        []*Peer
+	t            *testing.T
 }
 
 // Run calls test in a synctest bubble, and then stops all that it started.
@@ -53,6 +55,7 @@ func Run(t *testing.T, test func(*testing.T, *Cluster)) {
 		t.Cleanup(func() { time.Sleep(windDown) })
 		c := &Cluster{Network: memnet.New(), t: t}
 		host := c.addHost("registry.example")
+		c.UpstreamHost = host
 		listener, err := host.Listen(t.Context(), "tcp", Registry)
 		require.NoError(t, err)
 		storage, err := host.Listen(t.Context(), "tcp", "registry.example:5001")

@@ -58,12 +58,16 @@ func Credential(text string) oci.Credential {
 
 // Pull pulls a tag or digest of Repo through the peer's pull endpoint, as a runtime would.
 func (p *Peer) Pull(reference, credential string) (digest.Digest, error) {
+	return p.Client(Path, credential).Pull(p.t.Context(), reference)
+}
+
+// Client returns a runtime that asks the peer's pull endpoint for a repository of Upstream.
+func (p *Peer) Client(path, credential string) *testregistry.Client {
 	dial := func(ctx context.Context, _, address string) (net.Conn, error) { return p.Host.Dial(ctx, address, nil) }
-	client := &testregistry.Client{
-		Address: pullAddress, Repository: strings.Replace(Repo, ":", "__", 1), Login: credential,
+	return &testregistry.Client{
+		Address: pullAddress, Repository: strings.Replace(Registry, ":", "__", 1) + "/" + path, Login: credential,
 		HTTP: &http.Client{Transport: &http.Transport{DialContext: dial, DisableKeepAlives: true}},
 	}
-	return client.Pull(p.t.Context(), reference)
 }
 
 // Prefetch gives the peer a complete replica of a tag of Repo.

@@ -91,8 +91,13 @@ type Peer struct {
 	Fleet        *fleet.Service
 	// StatusPort lacks the routes for archives and for the doctor.
 	StatusPort http.Handler
+	// Stop shuts the peer down, after its Disk has recovered. It may be called more than once.
+	Stop func()
 
-	t *testing.T
+	t       *testing.T
+	options Options
+	key     ed25519.PrivateKey
+	seed    string
 }
 
 // AddPeers adds n peers with the same options.
@@ -110,12 +115,28 @@ func (c *Cluster) Add(adjust ...func(*Options)) *Peer {
 	c.t.Helper()
 	p := c.start("n"+strconv.Itoa(len(c.Peers)), "n0", adjust)
 	c.Peers = append(c.Peers, p)
+	c.awaitMesh()
+	return p
+}
+
+// Restart stops one of the Peers, and replaces it with a new process that has the same host and data directory.
+func (c *Cluster) Restart(old *Peer) *Peer {
+	c.t.Helper()
+	old.Stop()
+	p := &Peer{Name: old.Name, Dir: old.Dir, Host: old.Host, Disk: old.Disk, t: old.t, options: old.options, key: old.key, seed: old.seed}
+	c.open(p)
+	c.Peers[slices.Index(c.Peers, old)] = p
+	c.awaitMesh()
+	return p
+}
+
+func (c *Cluster) awaitMesh() {
+	c.t.Helper()
 	c.Await("all peers see each other", func() bool {
 		return !slices.ContainsFunc(c.Peers, func(one *Peer) bool {
 			return slices.ContainsFunc(c.Peers, func(other *Peer) bool { return !one.Mesh.View().Member(other.Name).Responsive() })
 		})
 	})
-	return p
 }
 
 // AddAlone starts a peer that forms a mesh of its own. It is not among the Peers.
@@ -134,24 +155,30 @@ func (c *Cluster) start(name, seed string, adjust []func(*Options)) *Peer {
 	for _, change := range adjust {
 		change(&options)
 	}
-	p := &Peer{Name: name, Dir: t.TempDir(), Host: c.addHost(name), Disk: disktest.New(t), t: t}
+	_, key, err := ed25519.GenerateKey(nil)
+	require.NoError(t, err)
+	p := &Peer{Name: name, Dir: t.TempDir(), Host: c.addHost(name), Disk: disktest.New(t), t: t, options: options, key: key, seed: seed}
+	c.open(p)
+	return p
+}
+
+func (c *Cluster) open(p *Peer) {
+	t := c.t
+	t.Helper()
 	m := metrics.New()
 	changes := replica.NewChanges()
 	p.Registries = c.newRegistries(p.Host, "", m)
-	_, key, err := ed25519.GenerateKey(nil)
-	require.NoError(t, err)
+	var err error
 	p.Blobs, err = store.OpenOn(p.Disk.Monitor, p.Dir, func(digest.Digest) { changes.AddAll() })
 	require.NoError(t, err)
-	t.Cleanup(p.Blobs.Close)
 	p.Mesh, err = mesh.New(mesh.Config{
-		Name: name, Platform: options.Platform, Capabilities: options.Capabilities, Listen: ":7440", Key: key, Ring: Ring(t),
-		RememberDead: time.Hour, Network: p.Host, Seeds: func(context.Context) []string { return []string{seed} },
+		Name: p.Name, Platform: p.options.Platform, Capabilities: p.options.Capabilities, Listen: ":7440", Key: p.key, Ring: Ring(t),
+		RememberDead: time.Hour, Network: p.Host, Seeds: func(context.Context) []string { return []string{p.seed} },
 		Log: slog.New(slog.DiscardHandler),
 	})
 	require.NoError(t, err)
-	p.wire(options, changes, m)
+	p.wire(p.options, changes, m)
 	p.run()
-	return p
 }
 
 func (p *Peer) wire(o Options, changes *replica.Changes, m *metrics.Metrics) {
@@ -223,12 +250,14 @@ func (p *Peer) run() {
 	require.NoError(t, err)
 	handler := endpoint.New(endpoint.Config{Backend: p.Backend, TokenKey: make([]byte, 32), Log: slog.New(slog.DiscardHandler)})
 	server := &http.Server{Handler: handler, ReadHeaderTimeout: time.Minute}
+	ctx, cancel := context.WithCancel(t.Context())
 	var workers sync.WaitGroup
 	workers.Go(func() { _ = server.Serve(listener) }) // it ends with Close
 	for _, loop := range []func(context.Context){p.Replicator.Run, p.Collector.Run, p.Backend.Run} {
-		workers.Go(func() { loop(t.Context()) })
+		workers.Go(func() { loop(ctx) })
 	}
-	t.Cleanup(func() {
+	p.Stop = sync.OnceFunc(func() {
+		cancel()
 		p.Disk.Recover()
 		_ = server.Close()
 		p.Resolver.Close()
@@ -237,5 +266,7 @@ func (p *Peer) run() {
 		workers.Wait()
 		p.Mesh.Close(false)
 		p.Records.Close()
+		p.Blobs.Close()
 	})
+	t.Cleanup(p.Stop)
 }
