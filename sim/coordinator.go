@@ -70,37 +70,10 @@ func (m *mesh) consult(p *peer, coordinators []string, b *blob, r wave.Report, t
 		return
 	}
 	c := m.named(coordinators[0])
-	over := false
-	latency := m.world.latency(p.node, c.node)
-	timeout := r.Patience(m.world.scenario.Peer.Timeout)
-	if refuses(c.node, p.node) {
-		timeout = 2 * latency
-	}
-	m.world.after(p.node, timeout, func() {
-		if over {
-			return
-		}
-		over = true
-		if p.reaches(c.node) {
-			m.lateCalls++
-		}
-		m.suspect(p, c)
-		m.consult(p, coordinators[1:], b, r, then)
-	})
-	if !p.reaches(c.node) {
-		return
-	}
-	life := p.life
-	m.world.after(c.node, latency, func() {
-		m.receive(c, b, r, func(advice wave.Advice) {
-			m.world.clock.After(latency, func() {
-				if !over && p.life == life && p.side == c.side {
-					over = true
-					then(advice)
-				}
-			})
-		})
-	})
+	call(m, p, c, r.Patience(m.world.scenario.Peer.Timeout),
+		func(reply func(wave.Advice)) { m.receive(c, b, r, reply) },
+		then,
+		func() { m.consult(p, coordinators[1:], b, r, then) })
 }
 
 // receive queues a report at a coordinator, which takes one at a time.

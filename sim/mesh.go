@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/kuik-mesh/kuik-mesh/internal/schedule"
 	"github.com/kuik-mesh/kuik-mesh/node/rules/breaker"
 	"github.com/kuik-mesh/kuik-mesh/node/rules/pacing"
 	"github.com/kuik-mesh/kuik-mesh/node/rules/placement"
@@ -60,6 +61,7 @@ type peer struct {
 type process struct {
 	breaker   *breaker.Breaker
 	suspects  []suspect
+	scheduler *schedule.Peer
 	downloads []*download
 	reading   map[*blob]int
 	trees     map[*blob]*hostedTree
@@ -120,7 +122,8 @@ func (m *mesh) started(n *node, wiped bool) {
 	rate := float64(m.world.scenario.Peer.BackgroundRate)
 	p.process = process{
 		breaker: breaker.New(), reading: map[*blob]int{}, trees: map[*blob]*hostedTree{},
-		paceUp: flow.NewLink(rate), paceDown: flow.NewLink(rate),
+		scheduler: &schedule.Peer{PeerTimeout: m.world.scenario.Peer.Timeout, UpstreamConnections: upstreamConnections},
+		paceUp:    flow.NewLink(rate), paceDown: flow.NewLink(rate),
 	}
 	for _, r := range p.replicas {
 		r.complete = r.complete && !wiped
@@ -174,6 +177,40 @@ func (m *mesh) suspect(p, other *peer) {
 	if !m.suspects(p, other) {
 		p.suspects = append(p.suspects, suspect{other, m.world.now()})
 	}
+}
+
+// call runs handle on the callee, and then either answered or failed on the caller, which suspects a callee that fails.
+func call[T any](m *mesh, caller, callee *peer, timeout time.Duration, handle func(reply func(T)), answered func(T), failed func()) {
+	over := false
+	latency := m.world.latency(caller.node, callee.node)
+	if refuses(callee.node, caller.node) {
+		timeout = 2 * latency
+	}
+	m.world.after(caller.node, timeout, func() {
+		if over {
+			return
+		}
+		over = true
+		if caller.reaches(callee.node) {
+			m.lateCalls++
+		}
+		m.suspect(caller, callee)
+		failed()
+	})
+	if !caller.reaches(callee.node) {
+		return
+	}
+	life := caller.life
+	m.world.after(callee.node, latency, func() {
+		handle(func(answer T) {
+			m.world.clock.After(latency, func() {
+				if !over && caller.life == life && caller.side == callee.side {
+					over = true
+					answered(answer)
+				}
+			})
+		})
+	})
 }
 
 // suspectsOf lists the peers that are live according to gossip, but have not responded to p.

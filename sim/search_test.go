@@ -19,8 +19,8 @@ var (
 	firstSchedule = flag.Uint64("first-schedule", 1, "the seed of the first")
 )
 
-// schedule is a random scenario that ends with every fault undone.
-type schedule struct {
+// faults is a fault schedule: a random scenario that ends with every fault undone.
+type faults struct {
 	*rand.Rand
 	strings.Builder
 	zones, images int
@@ -28,12 +28,12 @@ type schedule struct {
 	calm, tight, wipes bool
 }
 
-func (s *schedule) linef(format string, args ...any) { fmt.Fprintf(s, format+"\n", args...) }
-func (s *schedule) oneOf(choices ...string) string   { return choices[s.IntN(len(choices))] }
-func (s *schedule) zone() string                     { return string(rune('a' + s.IntN(s.zones))) }
-func (s *schedule) image() string                    { return fmt.Sprint("i", s.IntN(s.images)) }
+func (s *faults) linef(format string, args ...any) { fmt.Fprintf(s, format+"\n", args...) }
+func (s *faults) oneOf(choices ...string) string   { return choices[s.IntN(len(choices))] }
+func (s *faults) zone() string                     { return string(rune('a' + s.IntN(s.zones))) }
+func (s *faults) image() string                    { return fmt.Sprint("i", s.IntN(s.images)) }
 
-func (s *schedule) size() string {
+func (s *faults) size() string {
 	disk := "100GB"
 	if s.tight {
 		disk = s.oneOf("150MB", "400MB", "600MB", "1GB")
@@ -41,8 +41,8 @@ func (s *schedule) size() string {
 	return fmt.Sprintf("nodes: %d, link: %s, disk: %s", 1+s.IntN(6), s.oneOf("1Gbit", "1Gbit", "400Mbit", "100Mbit"), disk)
 }
 
-func newSchedule(seed uint64) *schedule {
-	s := &schedule{Rand: rand.New(rand.NewPCG(seed, 0))}
+func newSchedule(seed uint64) *faults {
+	s := &faults{Rand: rand.New(rand.NewPCG(seed, 0))}
 	s.zones, s.images, s.calm, s.tight, s.wipes = 1+s.IntN(3), 1+s.IntN(5), s.IntN(8) == 0, s.IntN(3) == 0, s.IntN(3) == 0
 	s.linef("zones:")
 	for i := range s.zones + s.IntN(2) {
@@ -68,7 +68,7 @@ func newSchedule(seed uint64) *schedule {
 	return s
 }
 
-func (s *schedule) event() string {
+func (s *faults) event() string {
 	some := s.oneOf("nodes: 1", "nodes: 1", "nodes: 2", "zone: "+s.zone(), "holdersOf: "+s.image()+", nodes: "+s.oneOf("1", "2"))
 	kind := s.IntN(20)
 	if s.calm {
@@ -98,7 +98,7 @@ func (s *schedule) event() string {
 }
 
 // broken lists the promises that a finished run did not keep.
-func (s *schedule) broken(m *mesh, r *Result) (promises []string) {
+func (s *faults) broken(m *mesh, r *Result) (promises []string) {
 	check := func(kept bool, format string, args ...any) {
 		if !kept {
 			promises = append(promises, fmt.Sprintf(format, args...))

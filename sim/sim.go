@@ -1,9 +1,8 @@
 // Package sim is a deterministic discrete-event simulator of a mesh.
 //
-// It runs the peer's own rule packages: p2p/wave for distribution trees, p2p/rank for hashing, and node/rules
-// for placement, eviction, tags, the circuit breaker and timeouts. Everything else is a model of a peer and
-// can differ from it. That includes sockets, disks, gossip and records, and also the decisions that a peer
-// takes outside those packages: failing over between sources, retrying, and accepting offers of replicas.
+// It runs the peer's own rule packages: internal/schedule for downloads, p2p/wave for distribution trees, p2p/rank
+// for hashing, and node/rules for placement, eviction, tags and the circuit breaker. Everything else is a model of
+// a peer and can differ from it. That includes sockets, disks, gossip and records, and accepting offers of replicas.
 package sim
 
 import (

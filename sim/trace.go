@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"slices"
 	"time"
+
+	"github.com/kuik-mesh/kuik-mesh/internal/schedule"
 )
 
 const (
@@ -164,14 +166,14 @@ func (t *tracer) recordFrames(spread *Spread) {
 		percent, d := t.share(p)
 		source := FromNowhere
 		if d != nil && t.order[i] == 0 && d.size == slices.MaxFunc(d.replica.blobs, bySize).size {
-			t.order[i] = d.sequence.Start
+			t.order[i] = d.ticket.Start
 		}
 		switch {
 		case d == nil:
-		case d.parent == nil:
+		case d.requests[0].Source == schedule.Upstream:
 			source = FromUpstream
-		case t.Spread.Stride == 1 && d.parent.index < len(t.drawn):
-			source = d.parent.index
+		case t.Spread.Stride == 1 && t.m.named(d.requests[0].Source).index < len(t.drawn):
+			source = t.m.named(d.requests[0].Source).index
 		}
 		frame.Percent = append(frame.Percent, percent)
 		frame.Source = append(frame.Source, int16(source))
@@ -205,7 +207,7 @@ func (t *tracer) share(p *peer) (percent int8, largest *download) {
 			have += b.size
 		} else if d := first(p.downloads, func(d *download) bool { return d.blob == b }); d != nil {
 			have += d.offset()
-			if d.transfer != nil && (largest == nil || d.size > largest.size) {
+			if len(d.requests) > 0 && (largest == nil || d.size > largest.size) {
 				largest = d
 			}
 		}

@@ -10,6 +10,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/kuik-mesh/kuik-mesh/internal/schedule"
 	"github.com/kuik-mesh/kuik-mesh/sim/internal/clock"
 )
 
@@ -21,6 +22,8 @@ const (
 	// Coordinators compare the offsets that a chain's members report, so with chains the horizon stays short.
 	maxChainedHorizon = 200 * time.Millisecond
 	maxHorizon        = time.Hour
+	// firstRead is how many bytes arrive before a flow counts as started: one TLS record.
+	firstRead = 16 << 10
 )
 
 // Link is a capacity in one direction.
@@ -45,34 +48,28 @@ func NewLink(rate float64) *Link {
 // Meter counts the bytes that some flows move.
 type Meter struct{ bytes float64 }
 
-// Buffer is a blob that is arriving. One flow at a time fills it.
-type Buffer struct {
-	Size int64
-
-	offset float64
-	filler *Flow
-	// fullAt is when the last byte came, in seconds.
-	fullAt float64
-}
-
-func (b *Buffer) full() bool { return b.offset >= float64(b.Size) }
-
 // Flow is one transfer.
 type Flow struct {
 	Links []*Link
 	// From is nil for a source that has all the bytes.
 	From, Into *Buffer
+	// Range is the bytes to bring. The zero value stands for all from the first that Into lacks.
+	Range schedule.Range
 	// Delay is how far Into stays behind From.
 	Delay  time.Duration
 	Meters []*Meter
-	// Done is called when Into is full.
-	Done func()
+	// Started, if set, is called when the first bytes have arrived, and Done when the last have.
+	Started, Done func()
 
-	open             bool
-	opened, since    float64 // in seconds
-	rate             float64
+	open, started bool
+	opened, since float64 // in seconds
+	offset, rate  float64
+
+	// These belong to the present plan. From has the bytes up to available, and parent brings it the next ones.
+	available        float64
+	parent           *Flow
 	settled          bool
-	readers, sibling *Flow // the first flow that reads Into, and the next that reads From
+	readers, sibling *Flow // the first flow whose parent this is, and the next that has the same parent
 }
 
 // Network runs flows on a simulated clock. It is not safe for concurrent use.
@@ -95,13 +92,17 @@ func New(c *clock.Clock) *Network { return &Network{clock: c} }
 
 func (n *Network) now() float64 { return n.clock.Now().Seconds() }
 
-// Open starts a flow, at the offset that its buffer has reached.
+// Open starts a flow.
 func (n *Network) Open(f *Flow) {
 	f.Links = slices.DeleteFunc(f.Links, func(l *Link) bool { return l == nil })
 	f.open = true
 	f.opened = n.now()
 	f.since = n.now()
-	f.Into.filler = f
+	if f.Range == (schedule.Range{}) {
+		f.Range = schedule.Range{Start: n.Offset(f.Into), End: f.Into.Size}
+	}
+	f.offset = float64(f.Range.Start)
+	f.Into.fillers = append(f.Into.fillers, f)
 	n.flows = append(n.flows, f)
 	n.Changed()
 }
@@ -111,17 +112,29 @@ func (n *Network) Close(f *Flow) {
 	if f != nil && f.open {
 		f.advance(n.now())
 		f.open = false
-		f.Into.filler = nil
+		f.rate = 0
+		f.Into.have.Add(schedule.Range{Start: f.Range.Start, End: int64(f.offset)})
+		f.Into.fillers = slices.DeleteFunc(f.Into.fillers, func(other *Flow) bool { return other == f })
 		n.Changed()
 	}
 }
 
-// Offset is how many bytes have arrived.
-func (n *Network) Offset(b *Buffer) int64 {
-	if b.filler != nil {
-		return int64(b.offset + b.filler.pending(n.now()))
+// SetEnd moves the end of an open flow's range.
+func (n *Network) SetEnd(f *Flow, end int64) {
+	if f.open && end != f.Range.End {
+		f.advance(n.now())
+		f.Range.End = end
+		n.Changed()
 	}
-	return int64(b.offset)
+}
+
+// Reached is the first byte that a flow has not brought.
+func (n *Network) Reached(f *Flow) int64 { return int64(f.offsetAt(n.now())) }
+
+// Offset is the first byte that a buffer lacks.
+func (n *Network) Offset(b *Buffer) int64 {
+	end, _ := b.run(0, n.now())
+	return int64(end)
 }
 
 // Read is how many bytes a meter's flows have moved.
@@ -143,14 +156,16 @@ func (n *Network) Changed() {
 
 func (f *Flow) pending(now float64) float64 { return min(f.rate*(now-f.since), f.remaining()) }
 
+func (f *Flow) offsetAt(now float64) float64 { return f.offset + f.pending(now) }
+
 func (f *Flow) advance(now float64) { f.move(f.pending(now), now) }
 
 func (f *Flow) move(bytes, now float64) {
 	if bytes > 0 && bytes >= f.remaining() {
-		f.Into.offset = float64(f.Into.Size)
-		f.Into.fullAt = now
+		f.offset = float64(f.Range.End)
+		f.Into.filledAt = now
 	} else {
-		f.Into.offset += bytes
+		f.offset += bytes
 	}
 	f.since = now
 	for _, meter := range f.Meters {
@@ -158,14 +173,7 @@ func (f *Flow) move(bytes, now float64) {
 	}
 }
 
-func (f *Flow) remaining() float64 { return float64(f.Into.Size) - f.Into.offset }
-
-func (f *Flow) parent() *Flow {
-	if f.From == nil {
-		return nil
-	}
-	return f.From.filler
-}
+func (f *Flow) remaining() float64 { return max(float64(f.Range.End)-f.offset, 0) }
 
 func (n *Network) replan() {
 	now := n.now()
@@ -179,8 +187,16 @@ func (n *Network) replan() {
 		f.readers = nil
 		f.settled = false
 		ages = ages + now - f.opened
-		if f.From != nil && !f.From.full() {
+	}
+	for _, f := range n.flows {
+		if f.From == nil {
+			continue
+		}
+		f.available, f.parent = f.From.run(f.offset, now)
+		if f.available < float64(f.Range.End) {
 			limit = maxChainedHorizon
+		} else {
+			f.parent = nil
 		}
 	}
 	n.quantum = 0
@@ -200,9 +216,14 @@ func (n *Network) replan() {
 	}
 	plan := n.plan
 	for _, f := range n.flows {
-		if takes := f.secondsLeft(); takes <= n.horizon.Seconds() {
+		if f.Started != nil && !f.started && f.rate*n.horizon.Seconds() >= 1 {
+			f.started = true
+			n.clock.After(time.Duration(min(firstRead/f.rate, n.horizon.Seconds())*float64(time.Second)), f.Started)
+		}
+		if takes := f.secondsTo(f.Range.End); takes <= n.horizon.Seconds() {
+			end := f.Range.End
 			n.clock.After(time.Duration(takes*float64(time.Second)), func() {
-				if f.open && n.plan == plan {
+				if f.open && n.plan == plan && f.Range.End == end {
 					n.finish(f)
 				}
 			})
@@ -211,15 +232,15 @@ func (n *Network) replan() {
 	n.alarm.By(n.clock, n.planned+n.horizon, n.replan)
 }
 
-// secondsLeft returns how long the flow needs to finish at its present rate.
-func (f *Flow) secondsLeft() float64 {
+// secondsTo returns how long the flow needs to reach an offset at its present rate.
+func (f *Flow) secondsTo(offset int64) float64 {
 	switch {
-	case f.Into.full():
+	case f.offset >= float64(offset):
 		return 0
 	case f.rate == 0:
 		return math.Inf(1)
 	default:
-		return f.remaining() / f.rate
+		return (float64(offset) - f.offset) / f.rate
 	}
 }
 

@@ -18,7 +18,7 @@ func (s *sharing) share(flows []*Flow, plan uint64, now, horizon float64) bool {
 	s.links = s.links[:0]
 	s.limits = s.limits[:0]
 	for _, f := range flows {
-		if parent := f.parent(); parent != nil {
+		if parent := f.parent; parent != nil {
 			f.sibling = parent.readers
 			parent.readers = f
 		} else if supply := s.supply(f); !math.IsInf(supply, 1) {
@@ -90,7 +90,7 @@ func (s *sharing) settle(first *Flow, level float64) (settled int) {
 // It returns how many flows it reached, which excludes those in a cycle.
 func (s *sharing) limitBySource(flows []*Flow) (reached int) {
 	for _, root := range flows {
-		if root.parent() != nil {
+		if root.parent != nil {
 			continue
 		}
 		for s.stack = append(s.stack, root); len(s.stack) > 0; reached++ {
@@ -116,13 +116,17 @@ func (s *sharing) supply(f *Flow) float64 {
 		return math.Inf(1)
 	}
 	delay := f.Delay.Seconds()
-	ahead := f.From.offset - f.Into.offset
+	available := f.available
+	// fullIn is when the source has the flow's last byte.
 	fullIn := math.Inf(1)
-	if f.From.full() {
-		fullIn = f.From.fullAt - s.now
-	} else if parent := f.parent(); parent != nil {
-		fullIn = parent.secondsLeft()
-		ahead += parent.rate * s.horizon
+	switch parent := f.parent; {
+	case available >= float64(f.Range.End):
+		fullIn = f.From.filledAt - s.now
+	case parent != nil:
+		available = max(available, min(parent.offset+parent.rate*s.horizon, float64(parent.Range.End)))
+		if parent.Range.End >= f.Range.End {
+			fullIn = parent.secondsTo(f.Range.End)
+		}
 	}
 	switch {
 	case fullIn+delay <= 0:
@@ -130,7 +134,7 @@ func (s *sharing) supply(f *Flow) float64 {
 	case fullIn <= s.horizon:
 		return f.remaining() / (fullIn + delay)
 	default:
-		return max(ahead, 0) / (s.horizon + delay)
+		return (available - f.offset) / (s.horizon + delay)
 	}
 }
 
