@@ -96,6 +96,7 @@ func (b *bench) all() []benchmark {
 	return []benchmark{
 		{"rollout-8-dominant", func(ctx context.Context) error { return b.rollout(ctx, eightNodes, dominantLayer) }},
 		{"rollout-8-small", func(ctx context.Context) error { return b.rollout(ctx, eightNodes, smallLayers) }},
+		{"rollout-8-fast", func(ctx context.Context) error { return b.rollout(ctx, fastNodes, dominantLayer) }},
 		{"rollout-32-dominant", func(ctx context.Context) error { return b.rollout(ctx, thirtyTwoNodes, dominantLayer) }},
 		{"rollout-32-small", func(ctx context.Context) error { return b.rollout(ctx, thirtyTwoNodes, smallLayers) }},
 		{"slow-node-8", func(ctx context.Context) error { return b.slowNode(ctx, eightNodes, 10, goal{AtMost: 25}) }},

@@ -8,6 +8,8 @@ import (
 var (
 	eightNodes     = layout{nodes: 8, nodeRate: 40, upstreamRate: 20, size: 32 * mib}
 	thirtyTwoNodes = layout{nodes: 32, nodeRate: 12, upstreamRate: 6, size: 24 * mib}
+	// fastNodes have about the fastest links that leave the cores idle for some of the time.
+	fastNodes = layout{nodes: 8, nodeRate: 320, upstreamRate: 160, size: 192 * mib}
 )
 
 // limits are one node's direct downloads, which no cache can beat.
@@ -19,7 +21,7 @@ type limits struct {
 // rollout measures all the nodes wanting an image that nobody has (cold), and that one of them has (warm).
 func (b *bench) rollout(ctx context.Context, shape layout, split func(size int64) []int64) error {
 	// Two cores cannot run 32 containerds as well.
-	shape.containerd = shape == eightNodes
+	shape.containerd = shape.nodes == eightNodes.nodes
 	layers := split(shape.size)
 	limit, err := b.limits(ctx, shape, layers)
 	if err != nil {
