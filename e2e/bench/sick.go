@@ -47,16 +47,14 @@ func (b *bench) leaderDiskFreezes(ctx context.Context) error {
 
 // leaderBlobPortBlocked firewalls the node that asks first, before the rollout.
 func (b *bench) leaderBlobPortBlocked(ctx context.Context) error {
-	return b.repeated(ctx, b.repeat, eightNodes, func(l *lab) error {
+	shape := eightNodes
+	shape.upstreamRate = 2 * shape.nodeRate // it must send two copies at once, whatever the others do
+	return b.repeated(ctx, b.repeat, shape, func(l *lab) error {
 		calm, err := l.calm(ctx, l.allBut())
 		if err != nil {
 			return err
 		}
 		if err := l.hosts[leader].Block(l.mesh.Peers[leader].BlobPort()); err != nil {
-			return err
-		}
-		// The leader's own download would otherwise take half of upstream's link, whatever the others do.
-		if err := l.network.Shape(l.upHost, 2*l.upstreamRate); err != nil {
 			return err
 		}
 		others, err := l.rolloutBeside(ctx, leader, leaderLead, func(context.Context) {})
