@@ -36,6 +36,9 @@ type Server struct {
 	uploads chan struct{}
 	buffers sync.Pool
 	serving sync.WaitGroup
+	// abort ends the contexts of all requests.
+	abort   context.CancelFunc
+	closing sync.Once
 }
 
 // Serve serves content on the mesh's blob port until Close.
@@ -44,11 +47,14 @@ func Serve(m *mesh.Mesh, content Content, log *slog.Logger) *Server {
 		mesh: m, content: content, uploads: make(chan struct{}, maxUploads),
 		buffers: sync.Pool{New: func() any { return bufio.NewWriterSize(nil, gatherSize) }},
 	}
+	base, abort := context.WithCancel(context.Background())
+	s.abort = abort
 	routes := http.NewServeMux()
 	routes.HandleFunc("GET "+blobPath, s.upload)
 	s.http = &http.Server{
 		Handler: routes, ReadHeaderTimeout: headerTimeout, IdleTimeout: 2 * idleTimeout, MaxHeaderBytes: maxHeaderBytes,
-		ErrorLog: slog.NewLogLogger(log.Handler(), slog.LevelDebug),
+		ErrorLog:    slog.NewLogLogger(log.Handler(), slog.LevelDebug),
+		BaseContext: func(net.Listener) context.Context { return base },
 		ConnContext: func(ctx context.Context, conn net.Conn) context.Context {
 			if secured, ok := conn.(*tls.Conn); ok {
 				conn = secured.NetConn()
@@ -67,11 +73,14 @@ func Serve(m *mesh.Mesh, content Content, log *slog.Logger) *Server {
 
 // Close aborts the transfers in progress. Their children continue from other parents.
 func (s *Server) Close() {
-	_ = s.http.Close()
-	s.serving.Wait()
-	for range cap(s.uploads) { // waits for the handlers
-		s.uploads <- struct{}{}
-	}
+	s.closing.Do(func() {
+		s.abort()
+		_ = s.http.Close()
+		s.serving.Wait()
+		for range cap(s.uploads) { // waits for the handlers
+			s.uploads <- struct{}{}
+		}
+	})
 }
 
 func (s *Server) upload(w http.ResponseWriter, r *http.Request) {
@@ -125,6 +134,9 @@ func (s *Server) upload(w http.ResponseWriter, r *http.Request) {
 func (s *Server) send(w http.ResponseWriter, r *http.Request, source Source, offset, end int64) error {
 	control := http.NewResponseController(w)
 	conn, _ := r.Context().Value(connKey{}).(*gatheredWrites)
+	// Closing TLS instead would wait five seconds for a child that is not reading.
+	stop := context.AfterFunc(r.Context(), func() { _ = conn.Close() })
+	defer stop()
 	if err := errors.Join(control.SetWriteDeadline(time.Now().Add(writeTimeout)), control.Flush()); err != nil {
 		return err
 	}

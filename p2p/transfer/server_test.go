@@ -69,9 +69,7 @@ func runPair(t *testing.T, test func(*testing.T, *pair)) {
 		p.client = NewClient(p.child.Mesh)
 		defer func() {
 			p.client.CloseIdle()
-			if p.server != nil {
-				p.server.Close()
-			}
+			p.server.Close()
 		}()
 		test(t, p)
 	})
@@ -185,8 +183,7 @@ func TestCloseEndsAnUploadThatIsBlockedInAWrite(t *testing.T) {
 		time.Sleep(time.Second)
 		start := time.Now()
 		p.server.Close()
-		p.server = nil
-		assert.Less(t, time.Since(start), writeTimeout/2)
+		assert.Zero(t, time.Since(start))
 		assert.Zero(t, p.blob.open.Load())
 	})
 }
