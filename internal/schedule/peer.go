@@ -28,7 +28,9 @@ type Peer struct {
 	// download can also get faster by taking the link from the others.
 	received int64
 	// onTrial is the download whose trial is running. Two at once could not be told apart.
-	onTrial     *Download
+	onTrial *Download
+	// endedAt is when a download or a retired source last ended, which lowers the throughput whatever a trial does.
+	endedAt     time.Time
 	connections map[string]int // by registry
 	limits      map[limitKey]limit
 }

@@ -28,7 +28,11 @@ const (
 func (s *source) takesPieces() bool { return s.role == primary || s.role == extra && !s.retired }
 
 func (s *source) pieceTime() time.Duration {
-	return min(max(pieceTime, latencyFactor*s.latency), lonePieceTime)
+	longest := lonePieceTime
+	if s.isPeer() {
+		longest = 2 * pieceTime // a peer that takes longer to respond has a congested link
+	}
+	return min(max(pieceTime, latencyFactor*s.latency), longest)
 }
 
 // assigned is the set of bytes that have arrived or are on their way.
@@ -65,13 +69,13 @@ func (d *Download) assignPieces() {
 	}
 }
 
-// fitPrimary shortens a request for the rest of the blob to one piece when other sources are added,
+// fitPrimary shortens a request to a peer, or for the rest of the blob, to one piece when other sources are added,
 // and lets a shortened request run on when they are gone.
 func (d *Download) fitPrimary() {
 	t := d.primary.transfer
 	switch {
 	case t == nil:
-	case d.count((*source).takesPieces) > 1 && t.remaining.End == d.cfg.Size && t.firstByteAt.Before(d.now):
+	case d.count((*source).takesPieces) > 1 && (d.primary.isPeer() || t.remaining.End == d.cfg.Size) && t.firstByteAt.Before(d.now):
 		limit := chunkEnd(t.remaining.Start + bytesIn(d.primary.rate, d.primary.pieceTime()) + minPiece)
 		if 2*(limit-t.remaining.Start) < t.remaining.Len() {
 			t.remaining.End = limit
@@ -128,9 +132,9 @@ func (d *Download) serveWaitingReaders() {
 	if d.cfg.InOrder || d.failedReads >= maxFailedReads || !d.primary.opened {
 		return
 	}
-	// The request goes to the parent if that can serve it, so that upstream still sends each byte once.
+	// The request goes to the parent if that can serve it, so that upstream still sends each byte once. One that relays refuses.
 	name := d.primary.name
-	if !d.primary.response.Complete && !d.primary.response.Ranges {
+	if !d.primary.response.Complete && (!d.primary.response.Ranges || d.failedReads > 0) {
 		name = Upstream
 	}
 	for _, reader := range d.waiting {

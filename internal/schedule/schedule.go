@@ -104,6 +104,7 @@ func (d *Download) Ticket() wave.Ticket { return d.tree.ticket }
 func (d *Download) Close() {
 	d.dropPrimary()
 	d.closed = true
+	d.peer.endedAt = d.now
 }
 
 // Hurry ends the background status of a download, because a runtime now waits for it.

@@ -220,6 +220,9 @@ func (d *Download) drop(s *source) {
 	if !s.isPeer() {
 		d.peer.countConnection(d.cfg.Registry, -1)
 	}
+	if s.retired {
+		d.peer.endedAt = d.now
+	}
 	d.others = slices.DeleteFunc(d.others, func(other *source) bool { return other == s })
 }
 

@@ -14,6 +14,9 @@ const (
 	worthSpeedup = 1500 * time.Millisecond
 	// minGain is the factor by which added sources must raise the peer's throughput to stay.
 	minGain = 1.2
+	// Failed trials are repeated when the throughput has been slowdownFactor times lower for slowdownFor.
+	slowdownFactor = 3
+	slowdownFor    = time.Second
 	// minParallel is the smallest blob that is read from upstream through several connections.
 	minParallel = 16 << 20
 	// upstreamTrialPart is the fraction of a blob that upstream sends to show whether it is faster than the mesh.
@@ -50,6 +53,10 @@ type trials struct {
 	ownBytes, peerBytes int64
 	// rate and peerRate are the last throughputs of the download and of the entire peer, in bytes a second.
 	rate, peerRate float64
+	rateSince      time.Time
+	// failedAt is the peer's throughput at the last failed trial, and keptUpAt is when it was last near that.
+	failedAt float64
+	keptUpAt time.Time
 
 	running   *trial
 	exhausted [speedups]bool
@@ -63,6 +70,8 @@ type trial struct {
 	speedup  speedup
 	added    []*source
 	baseline float64
+	// baselineSince is when the measurement of baseline began.
+	baselineSince time.Time
 	// flowing is set once an added source has delivered, which begins the measurement.
 	flowing bool
 }
@@ -107,6 +116,7 @@ func (d *Download) runTrials() {
 		d.judgeTrial()
 	} else if d.now.Sub(t.since) >= measureFor {
 		d.measure()
+		d.retryAfterSlowdown()
 	}
 	if t.running != nil || d.cfg.InOrder || d.cfg.Background {
 		return
@@ -127,7 +137,20 @@ func (d *Download) measure() {
 	seconds := max(d.now.Sub(t.since), time.Millisecond).Seconds()
 	t.rate = float64(d.received-t.ownBytes) / seconds
 	t.peerRate = float64(d.peer.received-t.peerBytes) / seconds
+	t.rateSince = t.since
 	d.beginMeasurement()
+}
+
+// retryAfterSlowdown forgets the failed trials once the sources have become much slower than they were then.
+func (d *Download) retryAfterSlowdown() {
+	t := &d.trials
+	if t.peerRate*slowdownFactor >= t.failedAt {
+		t.keptUpAt = d.now
+	} else if d.now.Sub(t.keptUpAt) >= slowdownFor {
+		t.failedAt = 0
+		t.exhausted = [speedups]bool{}
+		t.tried = nil
+	}
 }
 
 // applies reports whether a speedup may become worth a trial.
@@ -148,6 +171,11 @@ func (d *Download) applies(s speedup) bool {
 
 func (d *Download) promising(s speedup) bool {
 	t := &d.trials
+	// A trial that failed because other connections ended is repeated once the baseline is free of them.
+	unsettled := d.peer.endedAt.After(t.rateSince) || d.count(func(s *source) bool { return s.retired }) > 0
+	if s == moreConnections && t.failedAt > 0 && unsettled {
+		return false
+	}
 	return t.rate > 0 && d.missing() > bytesIn(t.rate, worthSpeedup) &&
 		d.peer.onTrial == nil && !d.peer.limited(d.now, d.limitKey(s), t.peerRate)
 }
@@ -183,7 +211,7 @@ func (d *Download) beginTrial(s speedup) bool {
 	if len(names) == 0 {
 		return false
 	}
-	t.running = &trial{speedup: s, baseline: t.peerRate}
+	t.running = &trial{speedup: s, baseline: t.peerRate, baselineSince: t.rateSince}
 	d.peer.onTrial = d
 	expected := t.rate / float64(d.count((*source).takesPieces))
 	for _, name := range names {
@@ -212,10 +240,14 @@ func (d *Download) judgeTrial() {
 	if t.peerRate >= minGain*running.baseline {
 		return
 	}
-	t.exhausted[running.speedup] = true
-	d.peer.recordLimit(d.limitKey(running.speedup), limit{at: d.now, rate: running.baseline})
 	for _, s := range running.added {
 		s.retired = true
+	}
+	t.failedAt = running.baseline
+	t.keptUpAt = d.now
+	if running.speedup != moreConnections || !d.peer.endedAt.After(running.baselineSince) {
+		t.exhausted[running.speedup] = true
+		d.peer.recordLimit(d.limitKey(running.speedup), limit{at: d.now, rate: running.baseline})
 	}
 }
 

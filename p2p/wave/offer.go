@@ -7,6 +7,8 @@ import "slices"
 func (w *Wave) offerSources(m *member, r Report, advice *Advice) {
 	if m.state == Leading {
 		w.upstreamUser = m.name
+	} else if w.upstreamUser == m.name && r.Parallel && m.parent != nil && m.parent.state != Complete {
+		w.upstreamUser = "" // a move down its chain has taken its sources, so the new head goes on in its place
 	}
 	if m.parent == nil || m.parent.state != Complete || w.fanOut > 1 {
 		return
