@@ -170,9 +170,7 @@ func (d *download) complete(disk *saver) {
 	var reporting sync.WaitGroup
 	reporting.Go(func() { advice = d.sendLastReport(wave.Complete) })
 	d.err = disk.awaitResult()
-	if d.err == nil {
-		e.markVerified(d.want)
-	}
+	e.markVerified(d.want)
 	reporting.Wait()
 	if d.err != nil {
 		close(d.done)

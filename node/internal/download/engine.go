@@ -118,6 +118,8 @@ type Engine struct {
 	ctx     context.Context
 	stop    context.CancelCauseFunc
 	workers sync.WaitGroup
+	// diskWorkers may hang for as long as the disk does.
+	diskWorkers sync.WaitGroup
 }
 
 // New registers the engine's calls and starts to serve other peers.
@@ -141,13 +143,24 @@ func New(cfg Config) *Engine {
 	return e
 }
 
-// Close suspends the downloads, which resume after a restart.
+// Close suspends the downloads, which resume after a restart. It does not wait for a stalled disk.
 func (e *Engine) Close() {
 	e.mu.Lock()
 	e.stop(ErrStopped)
 	e.mu.Unlock()
 	e.server.Close()
 	e.workers.Wait()
+	ended := make(chan struct{})
+	go func() {
+		defer close(ended)
+		e.diskWorkers.Wait()
+	}()
+	for !isClosed(ended) && !e.cfg.Store.Stalled() {
+		select {
+		case <-ended:
+		case <-time.After(diskTimeout / 10):
+		}
+	}
 }
 
 // join returns the item's download, starting it if there is none. own is whether this call did.

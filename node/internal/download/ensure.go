@@ -75,6 +75,9 @@ func (e *Engine) prove(ctx context.Context, want Request) error {
 	stream := e.newStream(ctx, want, 0, want.Item.Size, nil)
 	stream.passOnly = true
 	defer stream.Close()
-	_, err := stream.WriteTo(io.Discard)
-	return err
+	if _, err := stream.WriteTo(io.Discard); err != nil {
+		return err
+	}
+	e.markVerified(want) // the download does so too, but maybe only after the caller has looked
+	return nil
 }

@@ -47,7 +47,7 @@ func (e *Engine) TryStore(want Request, content []byte) {
 		e.mu.Unlock()
 		return
 	}
-	e.workers.Go(func() {
+	e.diskWorkers.Go(func() {
 		defer close(done)
 		release, err := e.Receive(e.ctx, want, bytes.NewReader(content))
 		if err == nil {

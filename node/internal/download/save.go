@@ -3,6 +3,7 @@ package download
 import (
 	"context"
 	"errors"
+	"sync/atomic"
 	"time"
 
 	"github.com/kuik-mesh/kuik-mesh/internal/schedule"
@@ -16,8 +17,8 @@ const diskTimeout = time.Second
 // saver does all of a download's work on the disk, on a goroutine of its own, because any of it may hang.
 type saver struct {
 	download *download
-	// progressed has a value when an earlier download's chunk has been checked.
-	progressed chan struct{}
+	// checked counts the chunks of an earlier download that have been read since awaitFile last looked.
+	checked atomic.Int64
 	// opened is closed when file and left are set, or when there will be no file.
 	opened chan struct{}
 	file   *store.Sparse
@@ -31,10 +32,10 @@ type saver struct {
 
 func (d *download) startSaver() *saver {
 	s := &saver{
-		download: d, progressed: make(chan struct{}, 1),
-		opened: make(chan struct{}), begun: make(chan struct{}), verified: make(chan struct{}), ended: make(chan struct{}),
+		download: d,
+		opened:   make(chan struct{}), begun: make(chan struct{}), verified: make(chan struct{}), ended: make(chan struct{}),
 	}
-	d.engine.workers.Go(s.run)
+	d.engine.diskWorkers.Go(s.run)
 	return s
 }
 
@@ -95,39 +96,36 @@ func (s *saver) checkLeftChunks() {
 			buffer = data
 			s.left.Add(schedule.Range{Start: index * store.ChunkSize, End: (index + 1) * store.ChunkSize})
 		}
-		select {
-		case s.progressed <- struct{}{}:
-		default:
-		}
+		s.checked.Add(1)
 	}
 }
 
-// awaitFile returns the bytes that an earlier download has left. A pull does not wait long for that, and begins in memory.
+// awaitFile returns the bytes that an earlier download has left. A pull waits for them
+// only while the disk reads them at a usable rate, and otherwise begins in memory.
 func (s *saver) awaitFile() schedule.Set {
 	d := s.download
 	defer close(s.begun)
-	urgent := d.urgent
-	var timeout <-chan time.Time
-	for {
+	select {
+	case <-s.opened:
+	case <-d.urgent:
+	case <-d.ctx.Done():
+	}
+	for wait := s.timeout(); wait > 0; {
 		select {
 		case <-s.opened:
 			if s.file != nil {
 				d.spool.Resume(s.file, s.left)
 			}
 			return s.left
-		case <-s.progressed:
-		case <-urgent:
-			urgent = nil
-		case <-timeout:
-			d.spool.ChargeDisk(diskTimeout)
-			return nil
+		case <-time.After(wait):
 		case <-d.ctx.Done():
 			return nil
 		}
-		if !d.background() {
-			timeout = time.After(s.timeout())
-		}
+		earned := time.Duration(s.checked.Swap(0)) * spool.MaxChunkTime
+		wait = min(earned, diskTimeout)
 	}
+	d.spool.ChargeDisk(diskTimeout)
+	return nil
 }
 
 // timeout is short on a disk that is already known to be stalled.
@@ -168,8 +166,12 @@ func (s *saver) awaitResult() error {
 		s.awaitAbort()
 		return cause
 	}
-	<-s.ended
-	return s.err
+	select {
+	case <-s.ended:
+		return s.err
+	case <-s.download.engine.ctx.Done():
+		return ErrStopped
+	}
 }
 
 func (s *saver) awaitAbort() {

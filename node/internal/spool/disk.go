@@ -67,7 +67,7 @@ func (s *Spool) save(index int64) error {
 	err := s.use(index, func(data []byte) error { return file.WriteChunk(index, data) })
 	if err == nil && s.relayCause == nil {
 		s.onDisk.Add(s.rangeOf(index))
-		s.diskDelay = max(0, s.diskDelay-chunkSize*time.Second/minDiskRate)
+		s.diskDelay = max(0, s.diskDelay-MaxChunkTime)
 	}
 	return err
 }

@@ -24,9 +24,15 @@ const (
 	// A disk may hold up a pull for maxDiskDelay, beyond the time that writing at minDiskRate takes.
 	maxDiskDelay = 1500 * time.Millisecond
 	minDiskRate  = 8 << 20
+	// MaxChunkTime is how long a usable disk takes for a chunk.
+	MaxChunkTime = chunkSize * time.Second / minDiskRate
 	// A reader may hold up a relay's other readers for maxReaderDelay, and for 1/readerDelayPart of the time that it has been reading.
 	maxReaderDelay  = time.Second
 	readerDelayPart = 10
+	// A runtime that has read nothing for this long has stopped, as it does when the node's disk freezes.
+	stoppedAfter = 1500 * time.Millisecond
+	// A relay's reader waits for at most this many times the bytes that it wants.
+	maxWaitFactor = 8
 	// recheckInterval is how often a blocked writer compares those delays with their limits.
 	recheckInterval = 100 * time.Millisecond
 )
@@ -174,7 +180,8 @@ func (s *Spool) awaitRoom(ctx context.Context, index int64) error {
 	return nil
 }
 
-// chargeReaders drops the readers that have held up the others for too long. A peer's reader never costs a runtime its own.
+// chargeReaders drops the readers that have held up the others for too long. A peer's reader does not cost a runtime
+// its own unless that has stopped: where all runtimes are equally slow, each peer would otherwise fetch a copy.
 func (s *Spool) chargeReaders(end int64, waited time.Duration) {
 	var anyHeldUp, localHeldUp bool
 	for r := range s.readers {
@@ -184,7 +191,11 @@ func (s *Spool) chargeReaders(end int64, waited time.Duration) {
 		}
 	}
 	for r := range s.readers {
-		if r.needs(end) && anyHeldUp && (localHeldUp || !r.options.Local) {
+		switch {
+		case !r.needs(end) || !anyHeldUp:
+		case time.Since(r.readAt) > stoppedAfter:
+			r.dropped = true
+		case localHeldUp || !r.options.Local:
 			r.delay += waited
 			r.dropped = r.delay > maxReaderDelay+time.Since(r.began)/readerDelayPart
 		}

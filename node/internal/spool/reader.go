@@ -31,6 +31,7 @@ type Reader struct {
 
 	// These are guarded by the spool's lock.
 	offset  int64
+	readAt  time.Time
 	blocked bool
 	// delay is how long it has held up the other readers of a relay. dropped is set when that was too long.
 	delay   time.Duration
@@ -41,10 +42,10 @@ type Reader struct {
 func (s *Spool) NewReader(options Options) (*Reader, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if !s.owned || !s.keeps(options.Range.Start) {
+	r := &Reader{spool: s, options: options, began: time.Now(), readAt: time.Now(), offset: options.Range.Start}
+	if !s.owned || !r.kept() {
 		return nil, ErrNotKept
 	}
-	r := &Reader{spool: s, options: options, began: time.Now(), offset: options.Range.Start}
 	s.readers[r] = struct{}{}
 	return r, nil
 }
@@ -81,6 +82,27 @@ func (s *Spool) readableFrom(offset int64) int64 {
 	}
 }
 
+// readable is readableFrom for r. A reader of the entire blob may have skipped ahead to bytes that came out of order,
+// and still gets the last one only once the digest is right.
+func (r *Reader) readable() int64 {
+	s := r.spool
+	end := s.readableFrom(r.offset)
+	if r.options.Range.Len() == s.size && !s.verified {
+		return min(end, s.size-1)
+	}
+	return end
+}
+
+// kept is keeps for r. A relay fills in order, so a short range far ahead is better fetched by itself.
+func (r *Reader) kept() bool {
+	s := r.spool
+	farAhead := r.offset-s.offset() > maxWaitFactor*max(r.options.Range.Len(), chunkSize)
+	if r.options.OutOfOrder && s.relayCause != nil && farAhead && s.have.EndOfRun(r.offset) == r.offset {
+		return false
+	}
+	return s.keeps(r.offset)
+}
+
 // waiting returns the ranges of the readers that wait for bytes out of order, sorted.
 func (s *Spool) waiting() (ranges []schedule.Range) {
 	for r := range s.readers {
@@ -114,8 +136,9 @@ func (r *Reader) Next(ctx context.Context, offset int64) ([]byte, error) {
 	}
 	index := offset / chunkSize
 	start := s.rangeOf(index).Start
-	end := min(s.readableFrom(offset), s.rangeOf(index).End)
+	end := min(r.readable(), s.rangeOf(index).End)
 	r.offset = end
+	r.readAt = time.Now()
 	s.room.fire()
 	if c := s.chunks[index]; c != nil {
 		n := copy(r.buffer, c.data[offset-start:end-start])
@@ -138,9 +161,9 @@ func (r *Reader) awaitBytes(ctx context.Context) error {
 		switch {
 		case s.failure != nil:
 			return s.failure
-		case !s.keeps(r.offset):
+		case !r.kept():
 			return ErrNotKept
-		case s.readableFrom(r.offset) > r.offset:
+		case r.readable() > r.offset:
 			return nil
 		case !r.blocked && r.options.OutOfOrder && r.offset > s.offset():
 			r.blocked = true
