@@ -22,7 +22,7 @@ import (
 var (
 	seed       = flag.Uint64("seed", 1, "chooses the faults, their victims and lengths, and the pulls")
 	leastPulls = flag.Int("pulls", 500, "go on until this many pulls that had to succeed are done")
-	faultCount = flag.Int("faults", 20, "inject at least this many faults")
+	faultCount = flag.Int("faults", 24, "inject at least this many faults")
 
 	peerBinary string
 )
@@ -44,7 +44,9 @@ type world struct {
 	t        *testing.T
 	network  *netlab.Network
 	up       *origin.Origin
-	disks    map[*mesh.Peer]mesh.Disk
+	upHost   *netlab.Host
+	disks    map[*mesh.Peer]mesh.FreezableDisk
+	direct   directPulls
 	timeline timeline
 	catalog  catalog
 	tally    tally
@@ -62,6 +64,7 @@ func TestChaos(t *testing.T) {
 	defer load.Wait()
 	defer stop()
 	load.Go(func() { w.moveTags(ctx, rand.New(rand.NewPCG(*seed, 1))) })
+	load.Go(func() { w.keepPullingDirectly(ctx) })
 	for i := range uint64(clients) {
 		load.Go(func() { w.keepPulling(ctx, rand.New(rand.NewPCG(*seed, 2+i))) })
 	}
@@ -83,11 +86,12 @@ func TestChaos(t *testing.T) {
 }
 
 func newWorld(t *testing.T) *world {
-	w := &world{t: t, disks: map[*mesh.Peer]mesh.Disk{}, audited: map[string]time.Time{}}
+	w := &world{t: t, disks: map[*mesh.Peer]mesh.FreezableDisk{}, audited: map[string]time.Time{}}
 	var hosts []*netlab.Host
 	w.network, hosts = mesh.Hosts(t, peers+1)
+	w.upHost = hosts[0]
 	var err error
-	w.up, err = origin.Start(hosts[0])
+	w.up, err = origin.Start(w.upHost)
 	require.NoError(t, err)
 	t.Cleanup(w.up.Close)
 	w.Mesh = mesh.Prepare(t, mesh.Config{
@@ -95,7 +99,10 @@ func newWorld(t *testing.T) *world {
 		Flags: []string{"--replicas", fmt.Sprint(replicas), "--repair-delay", "1s", "--max-size", "90%"},
 	})
 	for _, peer := range w.Peers {
-		w.disks[peer] = mesh.OwnDisk(t, peer, diskSize)
+		disk, err := mesh.MountFreezableDisk(peer, diskSize)
+		require.NoError(t, err)
+		t.Cleanup(func() { require.NoError(t, disk.Unmount()) })
+		w.disks[peer] = disk
 	}
 	require.NoError(t, w.Start(t.Context()))
 	return w

@@ -35,7 +35,7 @@ type kind struct {
 }
 
 func peerFaults() []kind {
-	return []kind{
+	return append([]kind{
 		{"kill", (*world).kill},
 		{"restart", (*world).restart},
 		{"freeze", (*world).freeze},
@@ -44,7 +44,7 @@ func peerFaults() []kind {
 		{"damaged blobs", (*world).damageBlobs},
 		{"damaged state", (*world).damageState},
 		{"lost disk", (*world).wipe},
-	}
+	}, sicknesses()...)
 }
 
 func upstreamFaults() []kind {
@@ -169,7 +169,7 @@ func (w *world) rejoined(ctx context.Context, peer *mesh.Peer) error {
 		listed, err := peer.API.Images(ctx)
 		for _, other := range w.Except(peer) {
 			heard := slices.Contains(alive, other.Name) && !slices.Contains(listed.Silent, other.Name)
-			if err == nil && !heard && !w.timeline.was(time.Now(), other.Name, down, cutOff) {
+			if err == nil && !heard && !w.timeline.was(time.Now(), other.Name, down, cutOff, badNetwork) {
 				return fmt.Errorf("%s has not found %s again", peer, other)
 			}
 		}

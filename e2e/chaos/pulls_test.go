@@ -52,7 +52,7 @@ func (w *world) pullTag(ctx context.Context, peer *mesh.Peer, repository string)
 		w.violation("%s resolved %s to %s, which was never pushed there", peer, repository, d)
 		return
 	}
-	if got.serial < floor.serial && !w.timeline.was(started, anybody, cutOff) && !w.timeline.was(started, peer.Name, down) {
+	if got.serial < floor.serial && !w.timeline.was(started, anybody, cutOff) && !w.timeline.was(started, peer.Name, down, badNetwork) {
 		w.violation("%s moved %s back to %s, though %s had all its replicas at %s", peer, repository, d, floor.Digest,
 			floor.settled.Format(time.TimeOnly))
 	}
@@ -72,6 +72,7 @@ func (w *world) pullImage(ctx context.Context, peer *mesh.Peer, image entry, sta
 func (w *world) judge(peer *mesh.Peer, image entry, started time.Time, err error) {
 	owed := w.owes(peer, image, started)
 	w.tally.pulled(owed, err, time.Since(started))
+	w.judgeDuration(peer, image, started)
 	switch {
 	case err != nil && strings.HasSuffix(err.Error(), "wrong bytes"):
 		w.violation("%s served wrong bytes of %s@%s: %v", peer, image.Repository, image.Digest, err)
@@ -89,15 +90,23 @@ func (w *world) owes(peer *mesh.Peer, image entry, started time.Time) bool {
 	case w.timeline.was(started, peer.Name, cutOff):
 		// Its own replica is the only one that was in reach before, during and after the cut.
 		return image.settledBy(started) && slices.Contains(image.holders, peer.Name)
-	case image.settledBy(started):
-		return true // faults never touch all the holders
+	case w.upstreamServes(peer, image, started):
+		return true
+	case w.timeline.was(started, peer.Name, badNetwork):
+		return image.settledBy(started) && slices.Contains(image.holders, peer.Name)
 	default:
-		return !w.timeline.was(started, anybody, failing)
+		return image.settledBy(started) // faults never touch all the holders
 	}
+}
+
+// upstreamServes reports whether upstream has had the image and the peer a route to it, from started until now.
+func (w *world) upstreamServes(peer *mesh.Peer, image entry, started time.Time) bool {
+	return !image.pinned && !w.timeline.was(started, anybody, failing) && !w.timeline.was(started, peer.Name, noRoute)
 }
 
 // pullEverythingOffline shows that the replicas which were counted can be read.
 func (w *world) pullEverythingOffline(ctx context.Context) {
+	defer w.timeline.begin(failing, "upstream")()
 	w.up.Fail(testregistry.Down)
 	for i, image := range w.catalog.where(func(e entry) bool { return !e.settled.IsZero() }) {
 		w.pullImage(ctx, w.Peers[i%peers], image, time.Now())

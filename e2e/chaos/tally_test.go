@@ -17,6 +17,7 @@ type tally struct {
 	faults                 map[string]int
 	totalFaults            int
 	owed, convergence      []time.Duration
+	timed                  []time.Duration
 	owedFailed             int
 	excused, excusedFailed int
 	violations             int
@@ -52,6 +53,10 @@ func (c *tally) pulled(owed bool, err error, took time.Duration) {
 	})
 }
 
+func (c *tally) compared(took time.Duration) {
+	c.locked(func() { c.timed = append(c.timed, took) })
+}
+
 func (c *tally) violated() { c.locked(func() { c.violations++ }) }
 func (c *tally) converged(took time.Duration) {
 	c.locked(func() { c.convergence = append(c.convergence, took) })
@@ -69,10 +74,12 @@ func (c *tally) summary() string {
 	}
 	return fmt.Sprintf(`faults: %d (%s)
 pulls that had to succeed: %d, of which %d failed; %s
+of those, compared with a direct pull: %d; %s
 pulls on a peer that was lost meanwhile or had no replica in reach: %d, of which %d failed
 rounds: %d; from the last fault's end to all replicas: %s
 broken promises: %d`,
 		c.totalFaults, strings.Join(kinds, ", "), len(c.owed), c.owedFailed, percentiles(c.owed),
+		len(c.timed), percentiles(c.timed),
 		c.excused, c.excusedFailed, len(c.convergence), percentiles(c.convergence), c.violations)
 }
 

@@ -16,9 +16,13 @@ const (
 	down condition = iota
 	// cutOff is a peer on the far side of a partition from upstream and most peers.
 	cutOff
-	// unsound is a peer with a damaged directory or a full disk. It owes its
+	// unsound is a peer with a damaged directory, or a disk that is full, slow or frozen. It owes its
 	// clients everything, but its replicas cannot be counted on.
 	unsound
+	// badNetwork is a peer behind a slow link, or a firewall that may keep it from reading other peers.
+	badNetwork
+	// noRoute is a peer that reaches the other peers, but not upstream.
+	noRoute
 	// failing is upstream.
 	failing
 )
