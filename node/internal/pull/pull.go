@@ -110,10 +110,13 @@ func (b *Backend) Manifest(ctx context.Context, caller endpoint.Caller, name ref
 		return described, err
 	case content.Body == nil:
 		content.Body, content.Source, err = b.readManifest(ctx, p, content)
+		if err != nil {
+			return endpoint.Manifest{}, err
+		}
 	}
 	p.count(content.Source, len(content.Body))
 	described.Body = content.Body
-	return described, err
+	return described, nil
 }
 
 type resolveFunc func(context.Context, endpoint.Caller, ref.Image) (resolve.Content, error)
