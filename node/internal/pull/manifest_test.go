@@ -159,3 +159,17 @@ func TestALargeManifestUnderAnIndexIsPulledAndItsBlobsAreAuthorizedInAnOutage(t 
 		}
 	})
 }
+
+func TestAManifestThatCannotBeReadInTheMiddleOfAPullIsAnError(t *testing.T) {
+	nodetest.Run(t, func(t *testing.T, c *nodetest.Cluster) {
+		p := c.Add()
+		image := c.Push("v1", nodetest.NewImage(1, nodetest.Platform, "linux/arm64"))
+		caller := endpoint.Caller{Session: "runtime"}
+		_, err := p.Backend.Manifest(t.Context(), caller, nodetest.Tagged("v1"), false)
+		require.NoError(t, err)
+		c.Upstream.Fail(testregistry.Fault(503))
+		child := ref.Image{Repository: nodetest.Repository(), Digest: image.Manifests[0].Digest}
+		_, err = p.Backend.Manifest(t.Context(), caller, child, false)
+		require.Error(t, err)
+	})
+}
