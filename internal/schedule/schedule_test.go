@@ -107,6 +107,31 @@ func TestAFullLinkCostsUpstreamOneSmallPiece(t *testing.T) {
 	assert.LessOrEqual(t, w.hosts[Upstream].sent, int64(mib))
 }
 
+func TestUpstreamIsTriedAgainThoughAnotherTrialHasFailedSinceTheSlowdown(t *testing.T) {
+	w := newWorld(t, map[string]*host{Upstream: {}, "a": holder(0), "b": holder(mib / 2)}, "a")
+	w.link = 24 * mib
+	w.begin(240 * mib)
+	w.runFor(2 * time.Second)
+	w.hosts["a"].rate = 5 * mib
+	w.runFor(300 * time.Millisecond)
+	w.holders = []string{"a", "b"}
+	assert.Less(t, w.finish(), 11*time.Second, "going direct takes 8 s")
+}
+
+func TestAGapIsAskedOfAParentWithoutItsEnd(t *testing.T) {
+	w := newWorld(t, nil)
+	w.begin(32*mib, func(cfg *Config) { cfg.Have = Set{{0, mib}, {4 * mib, 6 * mib}} })
+	actions, _ := w.download.Step(w.now)
+	seeking, isReport := actions[0].(Report)
+	require.True(t, isReport)
+	w.download.Advised(w.now, seeking.ID, wave.Advice{Parent: "a"}, nil)
+	actions, _ = w.download.Step(w.now)
+	open, isOpen := actions[len(actions)-1].(Open)
+	require.True(t, isOpen)
+	assert.Equal(t, Range{mib, 4 * mib}, open.Range)
+	assert.False(t, open.Bounded, "the whole chain would fetch it out of order")
+}
+
 func TestASpareHolderThatIsSickDoesNotHoldUpTheEnd(t *testing.T) {
 	for name, sick := range map[string]*host{"silent": {silent: true}, "trickling": holder(1 << 10)} {
 		t.Run(name, func(t *testing.T) {

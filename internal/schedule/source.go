@@ -202,10 +202,17 @@ func (d *Download) add(name string, r role) *source {
 func (d *Download) open(s *source, r Range) {
 	s.transfer = &transfer{id: d.newID(), requested: r, remaining: r, openedAt: d.now, heardAt: d.now}
 	d.do(Open{
-		ID: s.transfer.id, Source: s.name, Range: r, Bounded: r.End < d.cfg.Size || s.role == forReader,
+		ID: s.transfer.id, Source: s.name, Range: r, Bounded: d.bounded(s, r),
 		Extra: s.role != primary, Background: d.cfg.Background, Ticket: d.tree.ticket,
 	})
 	d.due(d.now.Add(askAfter))
+}
+
+// bounded reports whether a request names its end. An unfinished parent would take that for a reader that cannot wait,
+// and so would every peer before it in the chain. So it is not told of an end that only comes from bytes that are already here.
+func (d *Download) bounded(s *source, r Range) bool {
+	inChain := s.role == primary && s.isPeer() && !s.response.Complete && d.cfg.Span.End == d.cfg.Size && r.Start == d.Offset()
+	return s.role == forReader || r.End < d.cfg.Size && !inChain
 }
 
 func (d *Download) cancel(s *source) {

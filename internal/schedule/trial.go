@@ -54,7 +54,7 @@ type trials struct {
 	// rate and peerRate are the last throughputs of the download and of the entire peer, in bytes a second.
 	rate, peerRate float64
 	rateSince      time.Time
-	// failedAt is the peer's throughput at the last failed trial, and keptUpAt is when it was last near that.
+	// failedAt is the peer's highest throughput at a failed trial, and keptUpAt is when it was last near that.
 	failedAt float64
 	keptUpAt time.Time
 
@@ -243,7 +243,7 @@ func (d *Download) judgeTrial() {
 	for _, s := range running.added {
 		s.retired = true
 	}
-	t.failedAt = running.baseline
+	t.failedAt = max(t.failedAt, running.baseline)
 	t.keptUpAt = d.now
 	if running.speedup != moreConnections || !d.peer.endedAt.After(running.baselineSince) {
 		t.exhausted[running.speedup] = true
