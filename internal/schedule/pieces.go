@@ -57,6 +57,9 @@ func (d *Download) assignPieces() {
 		}
 		piece := d.firstUnassigned()
 		switch {
+		case d.onTrial(s) && s.delivered && d.trials.running.speedup == addUpstream:
+		case d.onTrial(s) && piece.Len() == 0 && d.canTakeTail(s):
+			d.open(s, d.takeTail(s))
 		case s.role != primary && (s.retired || piece.Len() == 0):
 			d.drop(s)
 		case piece.Len() == 0:
@@ -69,13 +72,33 @@ func (d *Download) assignPieces() {
 	}
 }
 
+// canTakeTail reports whether a source on trial can get its piece from the end of a parent's transfer. The parent then goes
+// on undisturbed, and so do the children, who could never make up for a pause in the bytes that are next in order.
+func (d *Download) canTakeTail(s *source) bool {
+	t := d.primary.transfer
+	return d.primary.isPeer() && t != nil && t.remaining.Len() > 2*(d.pieceSize(s)+ChunkSize)
+}
+
+func (d *Download) takeTail(s *source) Range {
+	remaining := &d.primary.transfer.remaining
+	tail := Range{chunkEnd(remaining.End - d.pieceSize(s)), remaining.End}
+	remaining.End = tail.Start
+	return tail
+}
+
 // fitPrimary shortens a request to a peer, or for the rest of the blob, to one piece when other sources are added,
 // and lets a shortened request run on when they are gone.
 func (d *Download) fitPrimary() {
 	t := d.primary.transfer
+	if t == nil {
+		return
+	}
+	shared := d.count((*source).takesPieces) > 1 && t.remaining.End == d.cfg.Size
+	if d.primary.isPeer() {
+		shared = d.count(func(s *source) bool { return s.takesPieces() && !d.onTrial(s) }) > 1
+	}
 	switch {
-	case t == nil:
-	case d.count((*source).takesPieces) > 1 && (d.primary.isPeer() || t.remaining.End == d.cfg.Size) && t.firstByteAt.Before(d.now):
+	case shared && t.firstByteAt.Before(d.now):
 		limit := chunkEnd(t.remaining.Start + bytesIn(d.primary.rate, d.primary.pieceTime()) + minPiece)
 		if 2*(limit-t.remaining.Start) < t.remaining.Len() {
 			t.remaining.End = limit
@@ -108,7 +131,7 @@ func (d *Download) pieceSize(s *source) int64 {
 func (d *Download) sharedPieceSize(s *source) int64 {
 	size := bytesIn(s.rate, s.pieceTime())
 	running := d.trials.running
-	if running != nil && slices.Contains(running.added, s) && !s.delivered {
+	if d.onTrial(s) && !s.delivered {
 		size = bytesIn(s.rate, trialPieceTime)
 		if running.speedup == addUpstream {
 			size = min(bytesIn(running.baseline, measureFor), d.cfg.Size/upstreamTrialPart)

@@ -297,3 +297,32 @@ func (w *world) disturb(random *rand.Rand, size int64) {
 		w.hosts[name].silent = true
 	}
 }
+
+func TestAMeshThatGetsFasterByItselfIsNotCreditedToUpstream(t *testing.T) {
+	w := newWorld(t, map[string]*host{Upstream: {}, "a": holder(0)}, "a")
+	w.link = 4 * mib
+	w.begin(64 * mib)
+	w.runUntil(func() bool { return w.hosts[Upstream].requests > 0 })
+	w.link = 8 * mib
+	w.finish()
+	assert.Equal(t, 1, w.hosts[Upstream].requests)
+}
+
+func TestUpstreamIsLeftWhenItNoLongerAddsAnything(t *testing.T) {
+	w := newWorld(t, map[string]*host{Upstream: {}, "a": holder(4 * mib)}, "a")
+	w.link = 8 * mib
+	w.begin(128 * mib)
+	w.runFor(2 * time.Second)
+	w.link = 4 * mib
+	w.finish()
+	assert.InDelta(t, 10*mib, w.hosts[Upstream].sent, 5*mib)
+}
+
+func TestAFailedTrialDoesNotInterruptTheParent(t *testing.T) {
+	w := newWorld(t, map[string]*host{Upstream: {}, "a": holder(0), "b": holder(0)}, "a", "b")
+	w.link = 5 * mib
+	w.begin(32 * mib)
+	w.finish()
+	assert.Positive(t, w.hosts["b"].requests)
+	assert.Equal(t, 1, w.hosts["a"].requests)
+}

@@ -57,6 +57,9 @@ type trials struct {
 	// failedAt is the peer's highest throughput at a failed trial, and keptUpAt is when it was last near that.
 	failedAt float64
 	keptUpAt time.Time
+	// meshRate is the peer's throughput before upstream was added to holders, or 0. gainAt is when it was last clearly higher.
+	meshRate float64
+	gainAt   time.Time
 
 	running   *trial
 	exhausted [speedups]bool
@@ -74,6 +77,14 @@ type trial struct {
 	baselineSince time.Time
 	// flowing is set once an added source has delivered, which begins the measurement.
 	flowing bool
+	// rate is the peer's throughput with the added sources. It is 0 until that has been measured.
+	rate float64
+	// repeating is set while the baseline is measured a second time.
+	repeating bool
+}
+
+func (d *Download) onTrial(s *source) bool {
+	return d.trials.running != nil && slices.Contains(d.trials.running.added, s)
 }
 
 // noteOffers takes the further sources from a coordinator's advice. A holder that is no longer spare has a child of its own.
@@ -92,7 +103,7 @@ func (d *Download) noteOffers(advice wave.Advice) {
 
 func (d *Download) noteFirstByte(s *source) {
 	t := &d.trials
-	trialBegins := t.running != nil && !t.running.flowing && slices.Contains(t.running.added, s)
+	trialBegins := d.onTrial(s) && !t.running.flowing
 	if trialBegins {
 		t.running.flowing = true
 	}
@@ -117,6 +128,7 @@ func (d *Download) runTrials() {
 	} else if d.now.Sub(t.since) >= measureFor {
 		d.measure()
 		d.retryAfterSlowdown()
+		d.retireUselessUpstream()
 	}
 	if t.running != nil || d.cfg.InOrder || d.cfg.Background {
 		return
@@ -139,18 +151,6 @@ func (d *Download) measure() {
 	t.peerRate = float64(d.peer.received-t.peerBytes) / seconds
 	t.rateSince = t.since
 	d.beginMeasurement()
-}
-
-// retryAfterSlowdown forgets the failed trials once the sources have become much slower than they were then.
-func (d *Download) retryAfterSlowdown() {
-	t := &d.trials
-	if t.peerRate*slowdownFactor >= t.failedAt {
-		t.keptUpAt = d.now
-	} else if d.now.Sub(t.keptUpAt) >= slowdownFor {
-		t.failedAt = 0
-		t.exhausted = [speedups]bool{}
-		t.tried = nil
-	}
 }
 
 // applies reports whether a speedup may become worth a trial.
@@ -220,35 +220,6 @@ func (d *Download) beginTrial(s speedup) bool {
 		t.running.added = append(t.running.added, added)
 	}
 	return true
-}
-
-// judgeTrial keeps the added sources if the peer's throughput has risen. Otherwise they end with their present pieces.
-func (d *Download) judgeTrial() {
-	t := &d.trials
-	running := t.running
-	if !slices.ContainsFunc(running.added, func(s *source) bool { return slices.Contains(d.others, s) }) {
-		d.endTrial()
-		return
-	}
-	// Upstream's trial is one piece, which bounds its cost where the mesh is fast enough.
-	pieceArrived := running.speedup == addUpstream && running.added[0].transfer == nil
-	if !running.flowing || !pieceArrived && !d.due(t.since.Add(measureFor)) {
-		return
-	}
-	d.measure()
-	d.endTrial()
-	if t.peerRate >= minGain*running.baseline {
-		return
-	}
-	for _, s := range running.added {
-		s.retired = true
-	}
-	t.failedAt = max(t.failedAt, running.baseline)
-	t.keptUpAt = d.now
-	if running.speedup != moreConnections || !d.peer.endedAt.After(running.baselineSince) {
-		t.exhausted[running.speedup] = true
-		d.peer.recordLimit(d.limitKey(running.speedup), limit{at: d.now, rate: running.baseline})
-	}
 }
 
 func (d *Download) endTrial() {
