@@ -326,3 +326,10 @@ func TestAFailedTrialDoesNotInterruptTheParent(t *testing.T) {
 	assert.Positive(t, w.hosts["b"].requests)
 	assert.Equal(t, 1, w.hosts["a"].requests)
 }
+
+func TestUpstreamIsNotAddedToAFastMesh(t *testing.T) {
+	w := newWorld(t, map[string]*host{Upstream: {}, "a": holder(200 * mib)}, "a")
+	w.begin(2048 * mib)
+	w.finish()
+	assert.Zero(t, w.hosts[Upstream].requests)
+}

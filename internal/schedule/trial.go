@@ -17,6 +17,9 @@ const (
 	// Failed trials are repeated when the throughput has been slowdownFactor times lower for slowdownFor.
 	slowdownFactor = 3
 	slowdownFor    = time.Second
+	// fastMesh is more than a gigabit link gives. Upstream is not added to holders that send this many bytes a second:
+	// the limit is then likely this peer's CPU or disk, whose speed varies by more than minGain.
+	fastMesh = 128 << 20
 	// minParallel is the smallest blob that is read from upstream through several connections.
 	minParallel = 16 << 20
 	// upstreamTrialPart is the fraction of a blob that upstream sends to show whether it is faster than the mesh.
@@ -174,6 +177,9 @@ func (d *Download) promising(s speedup) bool {
 	// A trial that failed because other connections ended is repeated once the baseline is free of them.
 	unsettled := d.peer.endedAt.After(t.rateSince) || d.count(func(s *source) bool { return s.retired }) > 0
 	if s == moreConnections && t.failedAt > 0 && unsettled {
+		return false
+	}
+	if s == addUpstream && t.peerRate >= fastMesh {
 		return false
 	}
 	return t.rate > 0 && d.missing() > bytesIn(t.rate, worthSpeedup) &&

@@ -27,7 +27,9 @@ func (d *Download) judgeTrial() {
 	}
 }
 
-func (t *trial) gained() bool { return t.rate >= minGain*t.baseline }
+func (t *trial) gained() bool {
+	return t.rate >= minGain*t.baseline && (t.speedup != addUpstream || t.baseline < fastMesh)
+}
 
 // measureTrial reports whether the throughput with the added sources is known.
 func (d *Download) measureTrial() bool {
@@ -77,13 +79,14 @@ func (d *Download) trialFailed(failed *trial) {
 	}
 }
 
-// retireUselessUpstream stops using upstream beside holders once the throughput has fallen back to what they gave alone.
+// retireUselessUpstream stops using upstream beside holders once the throughput has fallen back to what they gave alone,
+// or the parent has become fast.
 func (d *Download) retireUselessUpstream() {
 	t := &d.trials
 	if t.meshRate == 0 {
 		return
 	}
-	if t.peerRate >= minGain*t.meshRate {
+	if t.peerRate >= minGain*t.meshRate && d.primary.rate < fastMesh {
 		t.gainAt = d.now
 	}
 	if d.now.Sub(t.gainAt) < 2*measureFor {
