@@ -15,7 +15,7 @@ import (
 	"go.yaml.in/yaml/v3"
 )
 
-var update = flag.Bool("update", false, "rewrite the golden files, and the table in docs/simulator.md")
+var update = flag.Bool("update", false, "rewrite the golden files, and the tables in docs/simulator.md")
 
 const (
 	manual    = "../docs/simulator.md"
@@ -96,7 +96,7 @@ func TestTheSimulatorAgreesWithTheBenchmark(t *testing.T) {
 	require.NotEmpty(t, labs)
 
 	const header = "| Nodes | Rollout | Measured | Simulated | Difference |\n| --- | --- | --- | --- | --- |\n"
-	table := header
+	var table string
 	for _, l := range labs {
 		for _, row := range l.Rows {
 			simulated := l.simulate(t, row.Name)
@@ -110,12 +110,18 @@ func TestTheSimulatorAgreesWithTheBenchmark(t *testing.T) {
 				row.Seconds, simulated, int(math.Round(100*off)), remark)
 		}
 	}
+	goldenTable(t, header, table)
+}
+
+// goldenTable compares the rows of the manual's table that has this header.
+func goldenTable(t *testing.T, header, rows string) {
+	t.Helper()
 	page, err := os.ReadFile(manual)
 	require.NoError(t, err)
 	before, rest, found := strings.Cut(string(page), header)
 	require.True(t, found, "%s has lost its table", manual)
 	_, after, _ := strings.Cut("\n"+rest, "\n\n")
-	golden(t, manual, before+table+"\n"+after)
+	golden(t, manual, before+header+rows+"\n"+after)
 }
 
 // golden compares a file with what it should hold. Other processors round differently, which can tip a close decision.

@@ -119,10 +119,11 @@ func (m *mesh) started(n *node, wiped bool) {
 		m.peers = append(m.peers, &peer{node: n, blobs: map[*blob]bool{}})
 	}
 	p := m.peers[n.index]
-	rate := float64(m.world.scenario.Peer.BackgroundRate)
+	flags := m.world.scenario.Peer
+	rate := float64(flags.BackgroundRate)
 	p.process = process{
 		breaker: breaker.New(), reading: map[*blob]int{}, trees: map[*blob]*hostedTree{},
-		scheduler: &schedule.Peer{PeerTimeout: m.world.scenario.Peer.Timeout, UpstreamConnections: upstreamConnections},
+		scheduler: &schedule.Peer{PeerTimeout: flags.Timeout, UpstreamConnections: upstreamConnections, MeteredUpstream: flags.MeteredUpstream},
 		paceUp:    flow.NewLink(rate), paceDown: flow.NewLink(rate),
 	}
 	for _, r := range p.replicas {

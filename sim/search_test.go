@@ -120,7 +120,11 @@ func (s *faults) broken(m *mesh, r *Result) (promises []string) {
 	if s.calm && !s.tight {
 		// A node that joins may become a tree's coordinator, and give a second lease for a second or two.
 		joins := strings.Count(s.String(), "join:")
-		check(float64(r.UpstreamBytes) <= 1.05*float64(distinct)+float64(2*joins)*float64(m.world.scenario.Upstream.Link),
+		copies := 1.05
+		if !m.world.scenario.Peer.MeteredUpstream {
+			copies++ // to speed up slow holders
+		}
+		check(float64(r.UpstreamBytes) <= copies*float64(distinct)+float64(2*joins)*float64(m.world.scenario.Upstream.Link),
 			"upstream sent %d bytes for %d", r.UpstreamBytes, distinct)
 	}
 	for _, p := range m.peers {
@@ -158,18 +162,24 @@ func TestRandomFaultSchedulesBreakNoPromise(t *testing.T) {
 	var pulls, failed, replicas, evicted, broken int
 	for seed := *firstSchedule; seed < *firstSchedule+*schedules; seed++ {
 		s := newSchedule(seed)
-		parsed, err := scenario.Parse("schedule", strings.NewReader(s.String()))
-		require.NoError(t, err, s.String())
-		m := newMesh(newWorld(parsed, seed, picks{}))
-		settled, err := m.world.run(t.Context(), "", nil)
-		require.NoError(t, err)
-		r := m.result(settled)
-		if promises := s.broken(m, r); len(promises) > 0 {
-			t.Errorf("schedule %d: %s\nRepeat it with kuik-sim run --seed %d:\n%s", seed, strings.Join(promises, "; "), seed, s.String())
-			broken++
-			require.Less(t, broken, 20)
+		texts := []string{s.String()}
+		if s.calm && !s.tight {
+			texts = append(texts, s.String()+"meteredUpstream: true\n")
 		}
-		pulls, failed, replicas, evicted = pulls+len(m.world.pulls), failed+r.Pulls.Failed, replicas+r.CopiesMade, evicted+r.CopiesEvicted
+		for _, text := range texts {
+			parsed, err := scenario.Parse("schedule", strings.NewReader(text))
+			require.NoError(t, err, text)
+			m := newMesh(newWorld(parsed, seed, picks{}))
+			settled, err := m.world.run(t.Context(), "", nil)
+			require.NoError(t, err)
+			r := m.result(settled)
+			if promises := s.broken(m, r); len(promises) > 0 {
+				t.Errorf("schedule %d: %s\nRepeat it with kuik-sim run --seed %d:\n%s", seed, strings.Join(promises, "; "), seed, text)
+				broken++
+				require.Less(t, broken, 20)
+			}
+			pulls, failed, replicas, evicted = pulls+len(m.world.pulls), failed+r.Pulls.Failed, replicas+r.CopiesMade, evicted+r.CopiesEvicted
+		}
 	}
 	t.Logf("%d schedules: %d pulls, of which %d failed; %d replicas made and %d evicted", *schedules, pulls, failed, replicas, evicted)
 }

@@ -173,6 +173,24 @@ events: [{at: 1m, pull: app-1}, {at: 2m, pull: app-2}, {at: 3m, pull: app-3}, {a
 	assert.True(t, r.Settled)
 }
 
+func TestNodesWithoutRoomRelayOneCopyUnlessTheyLagPastTheWindow(t *testing.T) {
+	for name, c := range map[string]struct {
+		link, at string
+		copies   float64
+	}{
+		"together": {"10MB/s", "0s", 1},
+		"slow":     {"2MB/s", "100ms", 1.9},
+		"late":     {"10MB/s", "3s", 2},
+	} {
+		r := run(t, fmt.Sprintf(`
+zones: [{name: a, nodes: 7, link: 10MB/s, disk: 50MB, pool: first}, {name: a, nodes: 1, link: %s, disk: 50MB, pool: last}]
+images: [{name: app, layers: [100MB]}]
+events: [{at: 0s, pull: app, pool: first}, {at: %s, pull: app, pool: last}]`, c.link, c.at), 1)
+		assert.Equal(t, []int{8, 8}, []int{r.Pulls.OK, r.LayersStreamed}, name)
+		assert.InDelta(t, c.copies, float64(r.UpstreamBytes)/100e6, 0.1, name)
+	}
+}
+
 func TestLargerNodesTakeMoreImages(t *testing.T) {
 	r := run(t, `
 zones: [{name: a, nodes: 3, disk: 100GB}, {name: a, nodes: 1, disk: 700GB, pool: large}]

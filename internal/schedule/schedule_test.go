@@ -118,6 +118,20 @@ func TestUpstreamIsTriedAgainThoughAnotherTrialHasFailedSinceTheSlowdown(t *test
 	assert.Less(t, w.finish(), 11*time.Second, "going direct takes 8 s")
 }
 
+func TestAnHeirToTheLeaseAddsConnectionsOnlyIfItsRateHasChanged(t *testing.T) {
+	for parentRate, adds := range map[float64]bool{6 * mib: false, 24 * mib: true} {
+		w := newWorld(t, map[string]*host{Upstream: {rate: 6 * mib}, "a": {rate: parentRate}}, "a")
+		w.begin(96 * mib)
+		w.runFor(time.Second)
+		w.holders = nil
+		for id := range w.flows {
+			w.end(id, errRefused)
+		}
+		w.finish()
+		assert.Equal(t, adds, w.hosts[Upstream].peak > 1)
+	}
+}
+
 func TestAGapIsAskedOfAParentWithoutItsEnd(t *testing.T) {
 	w := newWorld(t, nil)
 	w.begin(32*mib, func(cfg *Config) { cfg.Have = Set{{0, mib}, {4 * mib, 6 * mib}} })

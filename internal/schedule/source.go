@@ -243,6 +243,10 @@ func (d *Download) dropOthers(matches func(*source) bool) {
 
 // dropPrimary ends all transfers, since the other sources were chosen to go with the primary one.
 func (d *Download) dropPrimary() {
+	d.tree.chainRate = 0
+	if d.primary != nil && d.primary.isPeer() && !d.primary.response.Complete {
+		d.tree.chainRate = d.trials.peerRate
+	}
 	for _, s := range d.sources() {
 		d.drop(s)
 	}

@@ -18,6 +18,8 @@ type position struct {
 	// candidates are tried before the coordinator is asked.
 	candidates []string
 	fedByPeer  bool
+	// chainRate is the peer's throughput when it left an unfinished parent, or 0.
+	chainRate float64
 
 	// report and search are the IDs of the actions that are under way, or 0.
 	report, search ID
@@ -78,7 +80,7 @@ func (d *Download) Report(state wave.State) wave.Report {
 	return wave.Report{
 		State: state, Ticket: d.tree.ticket, Parent: d.tree.parent, Offset: d.Offset(), Size: d.cfg.Size,
 		Passing: d.cfg.PassThrough, Unable: d.tree.unable != nil, Avoid: slices.Clone(d.tree.avoid),
-		Parallel: len(d.others) > 0, Slow: d.trials.upstreamUse == requested,
+		Parallel: len(d.others) > 0, Ahead: d.have.Len() - (d.Offset() - d.cfg.Span.Start), Slow: d.trials.upstreamUse == requested,
 	}
 }
 
@@ -116,6 +118,10 @@ func (d *Download) followFirstAdvice(advice wave.Advice) {
 		d.place(advice.Ticket, false)
 		d.searchBeforeFailing(unable)
 	default:
+		// The last lease holder has tried more connections at this rate, and each trial sets the entire chain back.
+		if d.tree.chainRate > 0 {
+			d.peer.recordLimit(d.limitKey(moreConnections), limit{at: d.now, rate: d.tree.chainRate})
+		}
 		d.place(advice.Ticket, true)
 		d.setPrimary(Upstream)
 	}

@@ -19,3 +19,11 @@ func TestGoldenAdvice(t *testing.T) {
 		wave.Advice{Ticket: sequence, Parent: "node-2", Lease: true, Wait: true, Common: true, Next: 1500 * time.Millisecond})
 	golden.CBOR(t, "states", []wave.State{wave.Seeking, wave.Following, wave.Leading, wave.Complete, wave.Abandoned})
 }
+
+func TestGoldenAdviceOfFurtherSources(t *testing.T) {
+	golden.CBOR(t, "report.sources", wave.Report{
+		Peer: "node-1", State: wave.Following, Parent: "node-2", Offset: 16 << 20, Size: 5 << 30,
+		Oldest: 8 << 20, Parallel: true, Ahead: 3 << 20, Slow: true,
+	})
+	golden.CBOR(t, "advice.sources", wave.Advice{Parent: "node-2", Spare: [3]string{"node-3", "node-4"}, UseUpstream: true})
+}

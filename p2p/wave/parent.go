@@ -17,28 +17,41 @@ const busyFor = 5 * time.Second
 const (
 	treeBytes = 256 << 10
 	maxFanOut = 32
-	maxDepth  = 16
 )
+
+// Each hop of a chain delays a blob by about the time that hopBytes take to send, and a second child costs the time of one
+// more copy. So a chain ends where its hops add up to the blob's size, and the next one branches off near the root.
+// Chains of up to minChain stay whole: an image's other layers use the links while one waits for its hops.
+const (
+	hopBytes = 128 << 10
+	minChain = 40
+)
+
+func maxDepth(size int64) int64 { return max(size/hopBytes, minChain) }
 
 func fanOut(size int64) int { return int(min(max(treeBytes/max(size, 1), 1), maxFanOut)) }
 
 // findSource gives m a parent or, if there is none, the lease.
 func (w *Wave) findSource(m *member, r Report) {
+	if w.upstreamFaster && m.sequence.Zone < w.zones[m.zone] {
+		w.moveToEnd(w.now, m, false) // its zone has moved behind the user of upstream
+	}
 	m.setParent(w.bestParent(m, r.Avoid))
 	if m.parent != nil {
 		w.setState(m, Following)
+		w.followUpstreamUser(m, r)
 	} else if !r.Unable {
 		w.setState(m, Leading)
 		m.speed.restart()
 		if w.upstream.count == 0 {
-			m.speed.measure(w.now, m.offset) // a congested link delays reports, so the first one must count
+			m.speed.measure(w.now, m.received) // a congested link delays reports, so the first one must count
 		}
 	}
 }
 
 // tryAnotherLeader moves a lease holder to the end of its chain, if that may be faster. Its child then gets the lease.
 func (w *Wave) tryAnotherLeader(now time.Time, m *member, r Report) {
-	if !m.speed.measure(now, m.offset) || w.endSecondLease(now, m, r) {
+	if !m.speed.measure(now, m.received) || w.endSecondLease(now, m, r) {
 		return
 	}
 	// A successor would download again the pieces that a parallel download has beyond its offset.
@@ -79,9 +92,14 @@ func (w *Wave) improve(now time.Time, m *member, r Report) {
 		}
 		return
 	}
-	if m.speed.measure(now, m.offset) {
+	measured := m.speed.measure(now, m.received)
+	if w.followUpstreamUser(m, r) {
+		return
+	}
+	if measured {
 		slow := m.slowsNextZone(r.Size)
-		if slow || m.parent.experiments.worthAnotherChild(m, r.Size) {
+		// A successor would lack the pieces and the sources that a parallel download has.
+		if slow || !r.Parallel && m.parent.experiments.worthAnotherChild(m, r.Size) {
 			w.demote(now, m, r.Avoid, slow)
 			return
 		}
@@ -101,7 +119,7 @@ func (w *Wave) improve(now time.Time, m *member, r Report) {
 		return
 	}
 	c := w.costOf(best, m, r.Avoid)
-	better := cmp.Or(cmp.Compare(c.crossZone, current.crossZone), cmp.Compare(c.load, current.load)) < 0
+	better := c.comparePlace(current) < 0
 	if !allowed || better && w.near(best, m) && c.failures == 0 {
 		m.setParent(best)
 	} else if current.load > 0 && w.fanOut == 1 {
@@ -121,7 +139,10 @@ func (w *Wave) joinSibling(now time.Time, m *member, r Report) {
 	_, own := m.chainEnd()
 	for _, sibling := range m.parent.children {
 		end, length := sibling.chainEnd()
-		if sibling == m || sibling.zone != m.zone || length < own || end.sequence.Zone == rearZone || slices.Contains(r.Avoid, end.name) {
+		if sibling == m || sibling.zone != m.zone || length < own || end.sequence.Zone == rearZone || !end.suits(m, r.Avoid) {
+			continue
+		}
+		if end.depth+1+int64(own) > w.maxDepth {
 			continue
 		}
 		if m.speed.rate > 0 && clearGain*end.speed.rate >= m.speed.rate && w.near(end, m) && r.Size-m.offset > m.speed.bytesIn(lagging) {
@@ -161,27 +182,47 @@ func (w *Wave) moveToEnd(now time.Time, m *member, behindAll bool) {
 // demote moves m to the end, under another parent if there is one.
 func (w *Wave) demote(now time.Time, m *member, avoid []string, behindAll bool) {
 	old := m.parent
+	m.lagged = m.lags()
+	w.reclaimUpstream(m)
 	w.moveToEnd(now, m, behindAll)
 	m.setParent(nil)
-	m.setParent(cmp.Or(w.bestParent(m, append(slices.Clone(avoid), old.name)), old))
+	parent := cmp.Or(w.bestParentBut(old, m, avoid), old)
+	// A slow member stays last. It finds that it has a sibling, and moves behind that.
+	slow := parent != old && (parent.lagged || parent.lags())
+	if above := parent.parent; slow && above != nil && above.mayServe(m) && above.suits(m, avoid) {
+		parent = above
+	}
+	m.setParent(parent)
 }
 
 func (m *member) mayServe(child *member) bool {
 	return m.state == Complete || MayServe(m.sequence, m.state == Leading, child.sequence)
 }
 
+// suits reports whether m could be child's parent, if their sequence numbers allow it.
+func (m *member) suits(child *member, avoid []string) bool {
+	return m.name != child.name && m.oldest <= child.offset && !slices.Contains(avoid, m.name)
+}
+
 // cost ranks a possible parent; the fields are in order of weight.
-type cost struct{ failures, crossZone, load, busy, unfinished, depth int }
+type cost struct {
+	failures, outrun, crossZone, tooDeep, load, busy, unfinished int
+	depth                                                        int64
+}
 
 func (w *Wave) costOf(parent, child *member, avoid []string) cost {
 	c := cost{failures: min(parent.failures, 1)}
 	if parent.zone != child.zone {
 		c.crossZone = 1
+	} else if parent.depth >= w.maxDepth {
+		c.tooDeep = 1
 	}
 	if parent.state != Complete {
 		c.unfinished = 1
+	} else if w.upstreamFaster && parent.outrun && child.name != w.upstreamUser {
+		c.outrun = 1
 	}
-	if w.fanOut == 1 && w.now.Sub(parent.servedAt) < busyFor {
+	if w.fanOut == 1 && w.busy(parent) {
 		c.busy = 1
 	}
 	for _, other := range parent.children {
@@ -192,24 +233,35 @@ func (w *Wave) costOf(parent, child *member, avoid []string) cost {
 		}
 	}
 	c.load /= w.fanOut
-	if w.fanOut > 1 {
-		for above := parent.parent; above != nil && c.depth < maxDepth; above = above.parent {
-			c.depth++
-		}
+	if w.fanOut > 1 || c.load > 0 && int64(w.active) > w.maxDepth {
+		c.depth = parent.depth
 	}
 	return c
 }
 
+func (w *Wave) busy(m *member) bool { return w.now.Sub(m.servedAt) < busyFor }
+
+// comparePlace compares the costs that are worth moving a download for.
+func (c cost) comparePlace(o cost) int {
+	return cmp.Or(cmp.Compare(c.outrun, o.outrun), cmp.Compare(c.crossZone, o.crossZone),
+		cmp.Compare(c.tooDeep, o.tooDeep), cmp.Compare(c.load, o.load))
+}
+
 func (c cost) compare(o cost) int {
-	return cmp.Or(cmp.Compare(c.failures, o.failures), cmp.Compare(c.crossZone, o.crossZone), cmp.Compare(c.load, o.load),
+	return cmp.Or(cmp.Compare(c.failures, o.failures), c.comparePlace(o),
 		cmp.Compare(c.busy, o.busy), cmp.Compare(c.unfinished, o.unfinished), cmp.Compare(c.depth, o.depth))
 }
 
 func (w *Wave) bestParent(child *member, avoid []string) *member {
+	return w.bestParentBut(nil, child, avoid)
+}
+
+// bestParentBut leaves out one more member. Unlike those to avoid, it still counts as a load on its own parent.
+func (w *Wave) bestParentBut(except, child *member, avoid []string) *member {
 	var best *member
 	var least cost
 	for _, m := range w.members {
-		if m.name == child.name || !m.mayServe(child) || m.oldest > child.offset || slices.Contains(avoid, m.name) {
+		if m == except || !m.mayServe(child) || !m.suits(child, avoid) {
 			continue
 		}
 		c := w.costOf(m, child, avoid)

@@ -18,10 +18,15 @@ const (
 	clearGain = 1.5
 	// The lease moves as an experiment only in the first 1/earlyPart of a blob, because a registry without ranges sends that again.
 	earlyPart = 10
+	// A lease holder is worse than the last once it is lostTime behind that one's rate. The lease moves at most maxLeaseMoves times.
+	lostTime      = 400 * time.Millisecond
+	maxLeaseMoves = 3
 	// Such a move may waste 1/maxWaste of the blob, or 1/longWaste if the download would take longWait more.
+	// It may also waste the piece that a second connection has brought, which sets the children back, if that took under wasteTime.
 	// None of these fractions counts as less than minPart bytes.
 	maxWaste  = 100
 	longWaste = 20
+	wasteTime = 200 * time.Millisecond
 	longWait  = 30 * time.Second
 	minPart   = 1 << 20
 	// A lease holder slower than this is stalled by upstream, so another peer would do no better.
@@ -33,9 +38,15 @@ type speed struct {
 	since  time.Time
 	offset int64
 	rate   float64 // bytes a second
+	// These sum up all measurements of this source.
+	measurements int
+	elapsed      time.Duration
+	received     int64
 }
 
-func (p *speed) restart() { p.since = time.Time{} }
+func (p *speed) average() float64 { return float64(p.received) / max(p.elapsed, measureFor).Seconds() }
+
+func (p *speed) restart() { *p = speed{rate: p.rate} }
 
 func (p *speed) bytesIn(d time.Duration) int64 { return int64(p.rate * d.Seconds()) }
 
@@ -48,6 +59,9 @@ func (p *speed) measure(now time.Time, offset int64) bool {
 	}
 	if started {
 		p.rate = float64(offset-p.offset) / elapsed.Seconds()
+		p.measurements++
+		p.elapsed += elapsed
+		p.received += offset - p.offset
 	}
 	p.since = now
 	p.offset = offset
@@ -62,6 +76,8 @@ func (p *speed) measure(now time.Time, offset int64) bool {
 type experiments struct {
 	count int
 	best  float64 // the highest rate that the source has delivered
+	// last is the average rate of the lease holder that was moved last.
+	last float64
 }
 
 // holdsOthersBack reports whether a member has children in its zone, and enough left to download for a move to pay off.
@@ -70,25 +86,34 @@ func (m *member) holdsOthersBack(size int64) bool {
 	return feedsOwnZone && size-m.offset > m.speed.bytesIn(worthMoving)
 }
 
+// lags reports whether m is well behind a parent that is still downloading. Less will do if it has been clearly slower throughout.
+func (m *member) lags() bool {
+	if m.parent == nil || m.parent.state == Complete || m.speed.rate == 0 {
+		return false
+	}
+	theirs := m.parent.speed
+	behind := m.parent.offset - m.offset
+	slower := clearGain*m.speed.rate < theirs.rate && clearGain*m.speed.average() < theirs.average()
+	return behind > max(m.speed.bytesIn(lagging), theirs.bytesIn(lagging)) || slower && behind > m.speed.bytesIn(lagging/2)
+}
+
 // slowsNextZone reports whether m feeds another zone and is far slower than its parent.
 // Such a member is already the last of its zone, so it has to move behind all zones.
 func (m *member) slowsNextZone(size int64) bool {
 	feedsAnotherZone := slices.ContainsFunc(m.children, func(child *member) bool { return child.zone != m.zone })
-	return feedsAnotherZone && m.parent.state != Complete && 2*clearGain*m.speed.rate < m.parent.speed.rate &&
-		m.parent.offset-m.offset > m.speed.bytesIn(lagging) && size-m.offset > m.speed.bytesIn(worthMoving)
+	return feedsAnotherZone && m.lags() && 2*clearGain*m.speed.rate < m.parent.speed.rate && size-m.offset > m.speed.bytesIn(worthMoving)
 }
 
 // worthAnotherChild reports whether m lags enough for its parent to try another child, and if so counts the experiment.
 func (t *experiments) worthAnotherChild(m *member, size int64) bool {
-	if m.speed.rate > clearGain*t.best {
+	// A later gain does not come from the experiment, but from another download that has ended.
+	if m.speed.rate > clearGain*t.best && m.speed.measurements == 1 {
 		t.count = 0
-		t.best = m.speed.rate
 	}
-	ahead := m.parent.offset
-	if m.parent.state == Complete {
-		ahead = size
-	}
-	if t.count >= maxExperiments || ahead-m.offset <= m.speed.bytesIn(lagging) || !m.holdsOthersBack(size) {
+	t.best = max(t.best, m.speed.rate)
+	childWaits := slices.ContainsFunc(m.children, func(child *member) bool { return !child.lags() })
+	behind := m.parent.state == Complete || m.lags()
+	if t.count >= maxExperiments || !behind || !childWaits || !m.holdsOthersBack(size) {
 		return false
 	}
 	t.count++
@@ -96,24 +121,27 @@ func (t *experiments) worthAnotherChild(m *member, size int64) bool {
 }
 
 // worthAnotherLeader reports whether to move the lease away from m, and if so counts the experiment. Each move
-// costs a request to upstream, so there is one, and a second only if the first made things worse. A lease
+// costs a request to upstream, so there is one, and another only if the last made things worse. A lease
 // holder that has been too slow in sending to every child it was given is also replaced, whatever that wastes.
 func (t *experiments) worthAnotherLeader(now time.Time, m *member, size int64) bool {
 	t.best = max(t.best, m.speed.rate)
 	first := t.count == 0 && m.offset < max(size/earlyPart, minPart)
-	worse := t.count == 1 && 2*clearGain*m.speed.rate < t.best
+	// A small difference in rates shows only over time.
+	lost := t.last*(m.speed.elapsed-lostTime).Seconds() > float64(m.speed.received) && m.offset < max(2*size/earlyPart, minPart)
+	worse := t.count == 1 && 2*clearGain*m.speed.rate < t.best || lost && t.count < maxLeaseMoves
 	// Upstream would send again the bytes that m has and its successor lacks.
-	waste := size / maxWaste
+	waste := size/maxWaste + min(m.mostAhead, m.speed.bytesIn(wasteTime))
 	if size-m.offset > m.speed.bytesIn(longWait) {
 		waste = size / longWaste
 	}
 	childIsClose := slices.ContainsFunc(m.children, func(child *member) bool {
-		return child.zone == m.zone && m.offset-child.offset-m.speed.bytesIn(now.Sub(child.reportedAt)) <= max(waste, minPart)
+		return child.zone == m.zone && m.received-child.offset-m.speed.bytesIn(now.Sub(child.reportedAt)) <= max(waste, minPart)
 	})
 	starvesChildren := t.count < maxExperiments && m.experiments.count >= maxExperiments && 2*clearGain*m.experiments.best < m.speed.rate
 	if !starvesChildren && (!first && !worse || !childIsClose) || m.speed.rate < stalledRate || !m.holdsOthersBack(size) {
 		return false
 	}
+	t.last = m.speed.average()
 	t.count++
 	return true
 }

@@ -61,8 +61,10 @@ type Report struct {
 	Hints []Holder `cbor:"Hints"`
 	// Oldest is the first byte that the peer can still send. It is above 0 only if the peer relays the blob from memory.
 	Oldest int64 `cbor:"Oldest,omitempty"`
-	// Parallel marks a download with several sources, which has bytes beyond Offset.
+	// Parallel marks a download with several sources.
 	Parallel bool `cbor:"Parallel,omitempty"`
+	// Ahead counts the bytes that have arrived beyond Offset.
+	Ahead int64 `cbor:"Ahead,omitempty"`
 	// Slow asks for Advice.UseUpstream.
 	Slow bool `cbor:"Slow,omitempty"`
 }
@@ -86,19 +88,25 @@ type Advice struct {
 }
 
 type member struct {
-	name, zone  string
-	state       State
-	sequence    Ticket
-	parent      *member
-	children    []*member
-	offset      int64
-	oldest      int64
-	reportedAt  time.Time
-	servedAt    time.Time // when a child last finished
-	gaveUpLease bool      // it had the lease, and was told to give it up
-	failures    int       // how many children have reported that it failed them
-	speed       speed
-	experiments experiments // with its children
+	name, zone string
+	state      State
+	sequence   Ticket
+	parent     *member
+	children   []*member
+	// depth counts the hops within its zone from the head of its chain, as of its last report.
+	depth int64
+	// received includes the bytes beyond offset, of which there have been up to mostAhead.
+	offset, received, mostAhead int64
+	oldest                      int64
+	parallel                    bool
+	reportedAt                  time.Time
+	servedAt                    time.Time // when a child last finished
+	gaveUpLease                 bool      // it had the lease, and was told to give it up
+	lagged                      bool      // it has been moved for lagging behind its parent
+	outrun                      bool      // it was a holder when upstream was found faster
+	failures                    int       // how many children have reported that it failed them
+	speed                       speed
+	experiments                 experiments // with its children
 }
 
 // Wave is one distribution tree. It is not safe for concurrent use. The zero value is an empty tree.
@@ -110,12 +118,17 @@ type Wave struct {
 	lastZone           uint32
 	lastStart          int64
 	fanOut             int
+	maxDepth           int64
 	active             int // members that are not Complete
 	startedAt, sweptAt time.Time
 	now                time.Time // of the report being handled
 	inherited          bool      // it began under another coordinator
 	// upstreamUser is the last peer that was sent upstream since the tree was idle.
 	upstreamUser string
+	// upstreamReclaimed means that such a peer has lost that right.
+	upstreamReclaimed bool
+	// upstreamFaster means that it has been found clearly faster than the holders.
+	upstreamFaster bool
 }
 
 // hasSource reports whether anybody but the given peers has or is getting the blob.
@@ -169,13 +182,18 @@ func (w *Wave) Advise(now time.Time, r Report) Advice {
 	}
 	w.now = now
 	w.fanOut = fanOut(r.Size)
+	w.maxDepth = maxDepth(r.Size)
 	w.sweep(now)
 	if w.Idle() {
 		w.upstreamUser = ""
+		w.upstreamReclaimed = false
+		w.upstreamFaster = false
 	}
 	w.AddHolders(now, r.Hints)
 	if r.State == Seeking {
-		if failed := w.byName[r.Parent]; failed != nil && slices.Contains(r.Avoid, r.Parent) {
+		// A parent that has been moved behind its child disconnects it, which is no failure.
+		failed := w.byName[r.Parent]
+		if failed != nil && slices.Contains(r.Avoid, r.Parent) && failed.mayServe(&member{sequence: r.Ticket}) {
 			failed.failures++
 		}
 	}
@@ -250,7 +268,10 @@ func (w *Wave) update(now time.Time, r Report) *member {
 	w.setState(m, r.State)
 	m.zone = r.Zone
 	m.offset = r.Offset
+	m.received = r.Offset + r.Ahead
 	m.oldest = r.Oldest
+	m.mostAhead = max(m.mostAhead, r.Ahead)
+	m.parallel = r.Parallel
 	m.reportedAt = now
 	m.sequence = r.Ticket
 	switch {
@@ -292,7 +313,14 @@ func (w *Wave) assignSequence(now time.Time, m *member, behindAll bool) {
 }
 
 func (m *member) setParent(parent *member) {
-	if m.parent == parent || parent == m {
+	if parent == m {
+		return
+	}
+	m.depth = 0
+	if parent != nil && parent.zone == m.zone {
+		m.depth = parent.depth + 1
+	}
+	if parent == m.parent {
 		return
 	}
 	if m.parent != nil {

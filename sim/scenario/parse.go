@@ -104,6 +104,7 @@ func (p *parser) top(n *yaml.Node) {
 		value("repairDelay", &p.Peer.RepairDelay, parseDuration),
 		value("peerTimeout", &p.Peer.Timeout, between(10*time.Millisecond, time.Minute)),
 		value("backgroundRate", &p.Peer.BackgroundRate, ParseRate),
+		value("meteredUpstream", &p.Peer.MeteredUpstream, parseBool),
 		field{"model", p.model},
 		field{"layers", p.sharedLayers},
 		list("images", maxImages, p.image),

@@ -64,6 +64,7 @@ type Peer struct {
 	Replicas             int
 	RepairDelay, Timeout time.Duration
 	BackgroundRate       Rate
+	MeteredUpstream      bool
 }
 
 // Model is what the simulator assumes of networks and machines.

@@ -8,6 +8,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/kuik-mesh/kuik-mesh/internal/schedule"
 	"github.com/kuik-mesh/kuik-mesh/sim/internal/clock"
 	"github.com/kuik-mesh/kuik-mesh/sim/internal/flow"
 )
@@ -65,6 +66,25 @@ func TestAChainTakesOneDownloadAndADelayForEachHop(t *testing.T) {
 		l.run(time.Hour)
 		assert.InEpsilon(t, 10+500*delay.Seconds(), l.ends[last], 0.02, delay)
 	}
+}
+
+func TestAReaderGoesInOrderThroughRangesThatArriveOutOfOrder(t *testing.T) {
+	l, source := newLab(), &flow.Buffer{Size: 1000}
+	fill := func(r schedule.Range, rate float64) *flow.Flow {
+		f := &flow.Flow{Links: []*flow.Link{flow.NewLink(rate)}, Into: source, Range: r, Done: func() {}}
+		l.network.Open(f)
+		return f
+	}
+	front := fill(schedule.Range{End: 1000}, 100)
+	fill(schedule.Range{Start: 400, End: 1000}, 600)
+	l.network.SetEnd(front, 400)
+	reader := l.open(1000, front, 0, flow.NewLink(300))
+	l.run(3 * time.Second)
+	assert.InDelta(t, 300, l.network.Offset(source), 25)
+	assert.LessOrEqual(t, l.network.Reached(reader), l.network.Offset(source))
+	l.run(time.Hour)
+	assert.EqualValues(t, 400, l.network.Reached(front))
+	assert.InDelta(t, 4+600/300, l.ends[reader], 0.05)
 }
 
 func TestARingIsNoticed(t *testing.T) {
