@@ -1,0 +1,161 @@
+package download_test
+
+import (
+	"fmt"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/kuik-mesh/kuik-mesh/internal/disk/disktest"
+	"github.com/kuik-mesh/kuik-mesh/internal/network/memnet"
+	"github.com/kuik-mesh/kuik-mesh/internal/testregistry"
+	"github.com/kuik-mesh/kuik-mesh/node/api"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/nodetest"
+)
+
+// maxLoss is what a sick peer may cost a healthy one.
+const maxLoss = 3 * time.Second
+
+func diskFaults() map[string]func(*disktest.Disk) {
+	return map[string]func(*disktest.Disk){
+		"frozen": (*disktest.Disk).Freeze,
+		"hung":   (*disktest.Disk).Hang,
+		"slow":   func(d *disktest.Disk) { d.Delay(500 * time.Millisecond) },
+	}
+}
+
+func hosts(peers ...*nodetest.Peer) (hosts []*memnet.Host) {
+	for _, p := range peers {
+		hosts = append(hosts, p.Host)
+	}
+	return hosts
+}
+
+func TestALeaseHolderThatLosesItsRouteHoldsUpNobody(t *testing.T) {
+	run(t, []int64{4 * mib}, func(t *testing.T, s *scene) {
+		const bandwidth = mib
+		peers := s.add(4, bandwidth)
+		waits := s.startChain(peers...)
+		time.Sleep(time.Second)
+		s.Network.Partition(hosts(peers[0]), []*memnet.Host{s.UpstreamHost})
+		for _, wait := range waits[1:] {
+			assert.Less(t, wait(), s.timeFor(bandwidth)+maxLoss)
+		}
+		assert.Less(t, waits[0](), 2*s.timeFor(bandwidth)+maxLoss, "its own runtime")
+		assert.LessOrEqual(t, s.copies(), 1.15)
+	})
+}
+
+func TestALeaseHolderWhoseDiskFailsServesItsRuntimeAndItsChildren(t *testing.T) {
+	for name, fault := range diskFaults() {
+		for when, after := range map[string]time.Duration{"before the pull": 0, "during the pull": time.Second} {
+			t.Run(name+" "+when, func(t *testing.T) {
+				run(t, []int64{10 * mib}, func(t *testing.T, s *scene) {
+					const bandwidth = 4 * mib
+					peers := s.add(3, bandwidth)
+					sick := peers[0]
+					time.AfterFunc(after, func() { fault(sick.Disk) })
+					time.Sleep(time.Millisecond)
+					waitForSick := s.start("v1", sick)
+					s.Await("it has the lease", func() bool { return s.Upstream.Counts().Gets[s.layer.Digest] > 0 })
+					assert.Less(t, s.pull(peers[1:]...), s.timeFor(bandwidth)+maxLoss)
+					assert.Less(t, waitForSick(), s.timeFor(bandwidth)+maxLoss)
+					assert.LessOrEqual(t, s.copies(), 1.1)
+					s.awaitStored(peers[1:]...)
+					s.Await("it says so", func() bool { return s.problem(sick, api.CodeDiskSlow, api.CodeDiskFailing) != "" })
+				})
+			})
+		}
+	}
+}
+
+func TestAHolderWhoseDiskFailsHoldsUpNobody(t *testing.T) {
+	for name, fault := range diskFaults() {
+		t.Run(name, func(t *testing.T) {
+			run(t, []int64{4 * mib}, func(t *testing.T, s *scene) {
+				const bandwidth = 2 * mib
+				holder := s.addHolders(1, bandwidth)[0]
+				wait := s.start("v1", s.add(1, bandwidth)...)
+				time.Sleep(500 * time.Millisecond)
+				fault(holder.Disk)
+				assert.Less(t, wait(), s.timeFor(bandwidth)+maxLoss)
+			})
+		})
+	}
+}
+
+func TestCloseDoesNotWaitForAFrozenDisk(t *testing.T) {
+	for name, size := range map[string]int64{"after the last byte": 256 * kib, "during the download": 8 * mib} {
+		t.Run(name, func(t *testing.T) {
+			run(t, []int64{size}, func(t *testing.T, s *scene) {
+				p := s.add(1, mib)[0]
+				client := s.runtime(p)
+				p.Disk.Freeze()
+				time.AfterFunc(time.Minute, p.Disk.Recover)
+				go func() { _ = client.Blob(t.Context(), s.layer.Digest) }() // Close may cut it
+				time.Sleep(2 * time.Second)
+				require.Positive(t, p.Fetcher.Downloads())
+				began := time.Now()
+				p.Fetcher.Close()
+				assert.Less(t, time.Since(began), maxLoss)
+				p.Disk.Recover()
+				s.Await("the layer is no longer held", func() bool { return !p.Blobs.Reading(s.layer.Digest) })
+			})
+		})
+	}
+}
+
+func TestABlockedBlobPortDelaysOnePull(t *testing.T) {
+	for name, blocked := range map[string]func(holders []*nodetest.Peer) []*memnet.Host{
+		"of every node": func([]*nodetest.Peer) []*memnet.Host { return nil },
+		"of one node":   func(holders []*nodetest.Peer) []*memnet.Host { return hosts(holders[0]) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			run(t, []int64{256 * kib}, func(t *testing.T, s *scene) {
+				holders := s.add(3, 0)
+				tags := []string{"v1", "v2", "v3"}
+				for seed, tag := range tags[1:] {
+					s.Push(tag, testregistry.NewImage(testregistry.Spec{Seed: seed + 1}))
+				}
+				to := blocked(holders)
+				if to != nil {
+					holders = holders[:1]
+				}
+				for _, tag := range tags {
+					for _, holder := range holders {
+						s.start(tag, holder)()
+					}
+				}
+				time.Sleep(5 * time.Second) // the pulls are recorded
+				p := s.add(1, 0)[0]
+				s.Network.Block(memnet.Rule{To: to, Port: blobPort})
+
+				assert.Less(t, s.start("v1", p)(), 2*time.Second)
+				assert.Less(t, s.start("v2", p)(), 200*time.Millisecond)
+				time.Sleep(30 * time.Second)
+				assert.Less(t, s.start("v3", p)(), 200*time.Millisecond)
+				assert.Regexp(t, fmt.Sprintf(`n\d \([\d.]+:%d\)`, blobPort), s.problem(p, api.CodeBlobPortUnreachable))
+			})
+		})
+	}
+}
+
+func TestANodeThatAcceptsNoConnectionsDelaysOnePullOfEachPeer(t *testing.T) {
+	run(t, []int64{256 * kib}, func(t *testing.T, s *scene) {
+		peers := s.add(3, 0)
+		sick, healthy := peers[0], peers[1:]
+		for port := uint16(blobPort - 2); port <= blobPort; port++ {
+			s.Network.Block(memnet.Rule{To: hosts(sick), Protocol: "tcp", Port: port})
+		}
+		for seed, p := range healthy {
+			s.Push(p.Name, testregistry.NewImage(testregistry.Spec{Seed: seed + 1}))
+			s.start(p.Name, sick)()
+			assert.Less(t, s.start(p.Name, p)(), 2*time.Second)
+		}
+		time.Sleep(30 * time.Second)
+		s.pull(sick)
+		assert.Less(t, s.pull(healthy...), 200*time.Millisecond)
+	})
+}
