@@ -23,7 +23,7 @@ func TestSlowHoldersDoNotMakeARolloutSlowerThanGoingDirect(t *testing.T) {
 	}{
 		"one peer": {1, time.Second},
 		// Each begins with a holder of its own, and follows the one that uses upstream once that has proved faster.
-		"three peers": {3, 2500 * time.Millisecond},
+		"three peers": {3, 1500 * time.Millisecond},
 	} {
 		t.Run(name, func(t *testing.T) {
 			run(t, []int64{10 * mib}, func(t *testing.T, s *scene) {

@@ -142,20 +142,22 @@ func TestABlockedBlobPortDelaysOnePull(t *testing.T) {
 	}
 }
 
-func TestANodeThatAcceptsNoConnectionsDelaysOnePullOfEachPeer(t *testing.T) {
-	run(t, []int64{256 * kib}, func(t *testing.T, s *scene) {
-		peers := s.add(3, 0)
-		sick, healthy := peers[0], peers[1:]
+func TestANodeThatAcceptsNoConnectionsCostsAPeerTwoSecondsInAll(t *testing.T) {
+	run(t, nil, func(t *testing.T, s *scene) {
+		sick := s.add(2, 0)[1]
 		for port := uint16(blobPort - 2); port <= blobPort; port++ {
 			s.Network.Block(memnet.Rule{To: hosts(sick), Protocol: "tcp", Port: port})
 		}
-		for seed, p := range healthy {
-			s.Push(p.Name, testregistry.NewImage(testregistry.Spec{Seed: seed + 1}))
-			s.start(p.Name, sick)()
-			assert.Less(t, s.start(p.Name, p)(), 2*time.Second)
+		p := s.add(1, 0)[0]
+		time.Sleep(10 * time.Second) // the sick peer connects to it, for calls in both directions
+		var total time.Duration
+		for seed := range 6 {
+			s.Push("next", testregistry.NewImage(testregistry.Spec{Seed: seed + 1}))
+			s.start("next", sick)()
+			total += s.start("next", p)()
+			time.Sleep(10 * time.Second)
 		}
-		time.Sleep(30 * time.Second)
-		s.pull(sick)
-		assert.Less(t, s.pull(healthy...), 200*time.Millisecond)
+		assert.Less(t, total, 2*time.Second)
+		assert.Contains(t, s.problem(p, api.CodeBlobPortUnreachable), sick.Name)
 	})
 }
