@@ -161,3 +161,17 @@ func TestANodeThatAcceptsNoConnectionsCostsAPeerTwoSecondsInAll(t *testing.T) {
 		assert.Contains(t, s.problem(p, api.CodeBlobPortUnreachable), sick.Name)
 	})
 }
+
+func TestAPullWaitsForAHungDiskThatHasTheOnlyCopy(t *testing.T) {
+	nodetest.Run(t, func(t *testing.T, c *nodetest.Cluster) {
+		p := c.Add()
+		image := c.Push("v1", nodetest.NewImage(1))
+		p.Prefetch("v1", "")
+		c.Upstream.Fail(testregistry.Fault(503))
+		p.Disk.Hang()
+		time.AfterFunc(15*time.Second, p.Disk.Recover)
+		pulled, err := p.Pull("v1", "")
+		require.NoError(t, err)
+		assert.Equal(t, image.Digest, pulled)
+	})
+}

@@ -6,7 +6,9 @@ import (
 	"fmt"
 	"hash/maphash"
 	"io"
+	"time"
 
+	"github.com/kuik-mesh/kuik-mesh/internal/loop"
 	"github.com/kuik-mesh/kuik-mesh/internal/schedule"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/metrics"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/spool"
@@ -14,8 +16,12 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/p2p/transfer"
 )
 
-// maxAttempts bounds the copies that a reader tries without getting a byte.
-const maxAttempts = 4
+const (
+	// maxAttempts bounds the copies that a reader tries without getting a byte.
+	maxAttempts = 4
+	// lastCopyTimeout is how long a reader waits for a stalled disk when there is no other source.
+	lastCopyTimeout = 30 * time.Second
+)
 
 // reader reads one copy of an item: a stored blob or a download's spool.
 type reader interface {
@@ -39,6 +45,8 @@ type Stream struct {
 	download *download // that copy reads, if any
 	own      bool      // the download was started for this stream
 	passOnly bool
+	// skippedStored means that the item is stored, and the disk did not answer in time. waited means that it was waited for.
+	skippedStored, waited bool
 
 	// A stream of an entire item must not end well unless all that it sent is right. If it changes its copy, the
 	// bytes that it sent unverified, from unverifiedFrom on, are compared with the new copy's by this hash.
@@ -131,10 +139,12 @@ func (s *Stream) advance() error {
 			s.take(data[:min(int64(len(data)), s.span.End-s.offset)])
 			return nil
 		}
-		if !s.mayRetry(err) || attempt >= maxAttempts {
+		s.skippedStored = s.skippedStored || s.download == nil && errors.Is(err, store.ErrDisk)
+		retry := s.mayRetry(err) && attempt < maxAttempts
+		_ = s.Close()
+		if !retry && !s.returnToStored() {
 			s.failure = err
 		}
-		_ = s.Close()
 	}
 	return s.failure
 }
@@ -192,6 +202,21 @@ func (s *Stream) mayRetry(err error) bool {
 	}
 }
 
+// returnToStored waits, once, for a stalled disk that has the only copy in reach. It reports whether to try again.
+func (s *Stream) returnToStored() bool {
+	if !s.skippedStored || s.waited {
+		return false
+	}
+	s.waited = true
+	s.passOnly = false
+	ctx, cancel := context.WithTimeout(s.ctx, lastCopyTimeout)
+	defer cancel()
+	for s.engine.cfg.Store.Stalled() && ctx.Err() == nil {
+		loop.Sleep(ctx, diskTimeout/10)
+	}
+	return ctx.Err() == nil
+}
+
 // openCopy takes the stored blob, else the shared download, else a download of its own.
 func (s *Stream) openCopy() error {
 	// Only a download of the entire item can be verified, so an entire stream reads each copy from its first byte.
@@ -218,10 +243,12 @@ func (s *Stream) openCopy() error {
 
 // openShared sets no copy if there is none that this stream may use.
 func (s *Stream) openShared(options spool.Options) error {
-	if stored, err := s.engine.cfg.Store.Open(s.want.Item.Digest); err == nil {
+	stored, err := s.engine.cfg.Store.Open(s.want.Item.Digest)
+	if err == nil {
 		s.use(stored, transfer.About{Size: stored.Size(), Label: stored.Label(), Complete: true})
 		return nil
 	}
+	s.skippedStored = s.skippedStored || errors.Is(err, store.ErrDisk)
 	d, follower, own, err := s.engine.join(s.want, &options)
 	s.own = own
 	if err != nil {
