@@ -137,6 +137,10 @@ func (d *Download) sharedPieceSize(s *source) int64 {
 			size = min(bytesIn(running.baseline, measureFor), d.cfg.Size/upstreamTrialPart)
 		}
 	}
+	// Beside holders, upstream's pieces grow with the time for which it has helped, so that a wrong verdict costs little.
+	if !s.isPeer() && d.trials.meshRate > 0 {
+		size = min(size, bytesIn(s.rate, measureFor+d.trials.gainAt.Sub(d.trials.upstreamAddedAt)))
+	}
 	// Near the end, each source gets its share of what is missing, so that all finish together.
 	var total float64
 	for _, other := range d.sources() {

@@ -347,3 +347,16 @@ func TestUpstreamIsNotAddedToAFastMesh(t *testing.T) {
 	w.finish()
 	assert.Zero(t, w.hosts[Upstream].requests)
 }
+
+func TestABurstDuringUpstreamsTrialCostsLittle(t *testing.T) {
+	w := newWorld(t, map[string]*host{Upstream: {}, "a": holder(0)}, "a")
+	w.link = 2 * mib
+	w.begin(12 * mib)
+	w.runUntil(func() bool { return w.hosts[Upstream].requests > 0 })
+	w.link = 4 * mib
+	w.runFor(measureFor)
+	w.link = 2 * mib
+	w.finish()
+	assert.Greater(t, w.hosts[Upstream].requests, 1, "the burst was taken for a gain")
+	assert.LessOrEqual(t, w.hosts[Upstream].sent, int64(3*mib/2))
+}

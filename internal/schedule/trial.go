@@ -61,8 +61,8 @@ type trials struct {
 	failedAt float64
 	keptUpAt time.Time
 	// meshRate is the peer's throughput before upstream was added to holders, or 0. gainAt is when it was last clearly higher.
-	meshRate float64
-	gainAt   time.Time
+	meshRate                float64
+	upstreamAddedAt, gainAt time.Time
 
 	running   *trial
 	exhausted [speedups]bool

@@ -22,6 +22,7 @@ func (d *Download) judgeTrial() {
 		d.trialFailed(running)
 	case running.speedup == addUpstream:
 		t.meshRate = running.baseline
+		t.upstreamAddedAt = d.now
 		t.gainAt = d.now
 		t.rate = 0 // the last measurement was without upstream, and is no baseline for a further trial
 	}
@@ -37,9 +38,8 @@ func (d *Download) measureTrial() bool {
 	if running.rate > 0 {
 		return true
 	}
-	// Upstream's trial is one piece, which bounds its cost where the mesh is fast enough.
-	pieceArrived := running.speedup == addUpstream && running.added[0].transfer == nil
-	if !running.flowing || !pieceArrived && !d.due(d.trials.since.Add(measureFor)) {
+	// The measurement runs on if upstream's one piece ends sooner. A shorter one would take a burst for a gain.
+	if !running.flowing || !d.due(d.trials.since.Add(measureFor)) {
 		return false
 	}
 	d.measure()
