@@ -9,7 +9,7 @@ var (
 	eightNodes     = layout{nodes: 8, nodeRate: 40, upstreamRate: 20, size: 32 * mib}
 	thirtyTwoNodes = layout{nodes: 32, nodeRate: 12, upstreamRate: 6, size: 24 * mib}
 	// fastNodes have about the fastest links that leave the cores idle for some of the time.
-	fastNodes = layout{nodes: 8, nodeRate: 320, upstreamRate: 160, size: 192 * mib}
+	fastNodes = layout{nodes: 8, nodeRate: 240, upstreamRate: 120, size: 128 * mib}
 )
 
 // limits are one node's direct downloads, which no cache can beat.
