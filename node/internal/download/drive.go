@@ -35,6 +35,8 @@ func (d *download) receive(resumed schedule.Set) error {
 		endTurn := e.awaitTurn(d.want)
 		defer endTurn()
 	}
+	releaseSlot := e.awaitSlot(d.ctx, d.want)
+	defer releaseSlot()
 	d.beginSchedule(resumed)
 	defer d.event(func(s *schedule.Download, _ time.Time) { s.Close() })
 	v := &driver{download: d, tasks: map[schedule.ID]*task{}}

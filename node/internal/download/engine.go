@@ -104,6 +104,8 @@ type Engine struct {
 	memory      *spool.Memory
 	pacer       *pacer
 	turns       turns
+	// slots is keyed by registry, and by "" for the mesh.
+	slots *lru.Cache[string, *slots]
 	// suspects are the parents of the downloads whose digest came out wrong.
 	suspects *lru.Cache[coordinator.Key, []string]
 
@@ -125,7 +127,9 @@ type Engine struct {
 // New registers the engine's calls and starts to serve other peers.
 func New(cfg Config) *Engine {
 	suspects, _ := lru.New[coordinator.Key, []string](rememberedSuspects) // fails only for a size below 1
+	sources, _ := lru.New[string, *slots](rememberedSources)
 	e := &Engine{
+		slots:       sources,
 		cfg:         cfg,
 		coordinator: coordinator.New(cfg.Mesh, cfg.PeerTimeout),
 		progress:    mesh.Method[coordinator.Key, schedule.Progress]{Name: "blob.progress", Patience: cfg.PeerTimeout * 3 / 2},
