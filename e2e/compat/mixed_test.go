@@ -76,7 +76,8 @@ func (m mixedMesh) rollout() {
 	}
 	gate.Release()
 	require.NoError(m.t, pulls.Wait())
-	assert.Equal(m.t, 1, m.upstream.Counts().Gets[image.Layers[0]], "downloads of the layer from upstream")
+	// A layer of this size may come in several ranges, so its bytes are counted and not its requests.
+	assert.InEpsilon(m.t, size, m.upstream.Counts().BlobBytes, 0.01, "bytes from upstream")
 }
 
 func (m mixedMesh) awaitReplicas(image origin.Image) {
