@@ -24,7 +24,8 @@ func edgeSite(t *testing.T) (scene, *netlab.Network, *netlab.Host) {
 	t.Helper()
 	network, hosts := mesh.Hosts(t, 4)
 	require.NoError(t, network.Shape(hosts[0], linkMbit))
-	s := prepare(t, hosts[0], mesh.Config{Hosts: hosts[1:], Flags: []string{"--upstream-retry", "1m", "--upstream-background-rate", "100KiB"}})
+	flags := []string{"--upstream-retry", "1m", "--upstream-background-rate", "100KiB", "--metered-upstream"}
+	s := prepare(t, hosts[0], mesh.Config{Hosts: hosts[1:], Flags: flags})
 	require.NoError(t, s.Start(t.Context()))
 	return s, network, hosts[0]
 }

@@ -188,7 +188,10 @@ func TestAStalledLeaseHolderLosesItsChild(t *testing.T) {
 	w := newWorld(t, map[string]*host{Upstream: {rate: 4 * mib}, "a": parent}, "a")
 	w.begin(8 * mib)
 	assert.Less(t, w.finish(), 2*time.Second+2*time.Second)
-	assert.Contains(t, w.reports[len(w.reports)-1].Avoid, "a")
+	takeover := slices.IndexFunc(w.reports, func(r wave.Report) bool { return r.ParentStalled })
+	require.GreaterOrEqual(t, takeover, 0)
+	assert.Equal(t, []string{"a"}, w.reports[takeover].Avoid)
+	assert.Empty(t, w.reports[takeover+1].Avoid, "it may follow that peer again")
 }
 
 func TestAParentIsKeptWhenUpstreamIsStalledForEverybody(t *testing.T) {
@@ -203,7 +206,7 @@ func TestAParentIsKeptWhenUpstreamIsStalledForEverybody(t *testing.T) {
 	parent.silent = false
 	w.finish()
 	assert.Equal(t, 1, up.requests)
-	assert.LessOrEqual(t, up.sent, int64(ChunkSize))
+	assert.LessOrEqual(t, up.sent, int64(hedgeBytes))
 }
 
 func TestOnlyTheFirstChildOfAStalledChainTriesUpstreamAtOnce(t *testing.T) {
@@ -359,4 +362,12 @@ func TestABurstDuringUpstreamsTrialCostsLittle(t *testing.T) {
 	w.finish()
 	assert.Greater(t, w.hosts[Upstream].requests, 1, "the burst was taken for a gain")
 	assert.LessOrEqual(t, w.hosts[Upstream].sent, int64(3*mib/2))
+}
+
+func TestAChildWaitsLongerBeforeItTriesAMeteredUpstream(t *testing.T) {
+	up := &host{silent: true}
+	w := newWorld(t, map[string]*host{Upstream: up, "a": {silent: true, progress: Progress{Found: true, Waiting: 1}}}, "a")
+	w.peer.MeteredUpstream = true
+	w.begin(8 * mib)
+	assert.InDelta(t, 4500*time.Millisecond, w.runUntil(func() bool { return up.requests > 0 }), float64(2*tick))
 }

@@ -18,7 +18,7 @@ const (
 	extra
 	// forReader brings one range that a reader waits for.
 	forReader
-	// hedge brings one chunk from upstream, to find out whether upstream answers this peer.
+	// hedge brings a few bytes from upstream, to find out whether upstream answers this peer.
 	hedge
 )
 

@@ -15,6 +15,9 @@ type position struct {
 	// parent is the last primary source.
 	parent string
 	avoid  []string
+	// stalledParent is a parent that waits for upstream, although upstream answers this peer. It is
+	// avoided only until there is another source, as it may well be a good parent again later.
+	stalledParent string
 	// candidates are tried before the coordinator is asked.
 	candidates []string
 	fedByPeer  bool
@@ -51,6 +54,7 @@ func (d *Download) findPrimary() {
 func (d *Download) setPrimary(name string) {
 	d.add(name, primary)
 	d.tree.parent = name
+	d.tree.stalledParent = ""
 	d.tree.reportAt = d.now.Add(pacing.FirstReportAfter)
 }
 
@@ -77,11 +81,16 @@ func (d *Download) report(state wave.State) {
 
 // Report describes the download to its coordinator. The caller sends the last one, which is Complete or Abandoned.
 func (d *Download) Report(state wave.State) wave.Report {
-	return wave.Report{
+	report := wave.Report{
 		State: state, Ticket: d.tree.ticket, Parent: d.tree.parent, Offset: d.Offset(), Size: d.cfg.Size,
 		Passing: d.cfg.PassThrough, Unable: d.tree.unable != nil, Avoid: slices.Clone(d.tree.avoid),
 		Parallel: len(d.others) > 0, Ahead: d.have.Len() - (d.Offset() - d.cfg.Span.Start), Slow: d.trials.upstreamUse == requested,
 	}
+	if d.tree.stalledParent != "" {
+		report.ParentStalled = true
+		report.Avoid = append(report.Avoid, d.tree.stalledParent)
+	}
+	return report
 }
 
 // Advised is the event that a coordinator has answered a report, or that none could.

@@ -18,6 +18,8 @@ const (
 	hedgeAfter = 1500 * time.Millisecond
 	// hedgeBackoff lengthens that time for each peer before it that is already trying, as upstream is then the likely cause.
 	hedgeBackoff = 3
+	// hedgeBytes are asked of upstream. They are wasted if the parent resumes.
+	hedgeBytes = 4 << 10
 	// hedgeGrace is how long the parent still has once upstream has answered the child.
 	// An upstream that was stalled for both answers both at about the same time.
 	hedgeGrace = 300 * time.Millisecond
@@ -50,7 +52,7 @@ type watch struct {
 	unchangedSince time.Time
 	withheldSince  time.Time
 	hedged         bool
-	// hedgeAnsweredAt is when the hedge's chunk had arrived.
+	// hedgeAnsweredAt is when the hedge's bytes had arrived.
 	hedgeAnsweredAt time.Time
 	searched        bool
 }
@@ -116,13 +118,14 @@ func (d *Download) watchParent() {
 		*w = watch{silentSince: heardAt, askedAt: heardAt, question: w.question}
 	}
 	if !w.hedgeAnsweredAt.IsZero() && d.due(w.hedgeAnsweredAt.Add(hedgeGrace)) {
-		d.avoidParent()
+		d.tree.stalledParent = d.primary.name
+		d.dropPrimary()
 		return
 	}
-	if d.mayHedge() && d.due(w.unchangedSince.Add(hedgeDelay(w.answer.Waiting))) {
+	if d.mayHedge() && d.due(w.unchangedSince.Add(d.hedgeDelay())) {
 		w.hedged = true
 		next := d.primary.transfer.remaining
-		d.open(d.add(Upstream, hedge), Range{next.Start, min(chunkEnd(next.Start+1), next.End)})
+		d.open(d.add(Upstream, hedge), Range{next.Start, min(next.Start+hedgeBytes, next.End)})
 	}
 	if w.question == 0 && d.due(w.askedAt.Add(askAfter)) {
 		w.question = d.newID()
@@ -137,8 +140,13 @@ func (d *Download) mayHedge() bool {
 		d.primary.transfer.remaining.Len() > 0
 }
 
-func hedgeDelay(waiting int) time.Duration {
-	delay := float64(hedgeAfter) * math.Pow(hedgeBackoff, float64(waiting-1))
+// hedgeDelay is longer where upstream is metered. The peers there tend to share one link
+// that drops for all of them, and each change of the lease holder wastes a little.
+func (d *Download) hedgeDelay() time.Duration {
+	delay := float64(hedgeAfter) * math.Pow(hedgeBackoff, float64(d.watch.answer.Waiting-1))
+	if d.peer.MeteredUpstream {
+		delay *= hedgeBackoff
+	}
 	return time.Duration(min(delay, float64(pacing.StarvedFor)))
 }
 

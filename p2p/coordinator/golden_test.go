@@ -25,5 +25,6 @@ func TestGoldenAdviceOfFurtherSources(t *testing.T) {
 		Peer: "node-1", State: wave.Following, Parent: "node-2", Offset: 16 << 20, Size: 5 << 30,
 		Oldest: 8 << 20, Parallel: true, Ahead: 3 << 20, Slow: true,
 	})
+	golden.CBOR(t, "report.stalled", wave.Report{Peer: "node-1", Parent: "node-2", Avoid: []string{"node-2"}, ParentStalled: true})
 	golden.CBOR(t, "advice.sources", wave.Advice{Parent: "node-2", Spare: [3]string{"node-3", "node-4"}, UseUpstream: true})
 }

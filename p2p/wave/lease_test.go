@@ -66,3 +66,16 @@ func TestADemotedPeersSequenceNumberNeverMovesForward(t *testing.T) {
 	}
 	assert.Positive(t, advice.Ticket.Compare(old))
 }
+
+func TestAStalledLeaseHolderFollowsTheChildThatHasTakenOver(t *testing.T) {
+	for stalled, parent := range map[bool]string{true: "child", false: ""} {
+		var w wave.Wave
+		now := time.Unix(0, 0)
+		first := w.Advise(now, wave.Report{Peer: "first", Size: size})
+		child := w.Advise(now, wave.Report{Peer: "child", Size: size})
+		takeover := wave.Report{Peer: "child", Size: size, Ticket: child.Ticket, Parent: "first", Avoid: []string{"first"}, ParentStalled: stalled}
+		require.True(t, w.Advise(now, takeover).Lease)
+		advice := w.Advise(now, wave.Report{Peer: "first", State: wave.Leading, Size: size, Ticket: first.Ticket})
+		assert.Equal(t, parent, advice.Parent, "a child that merely cannot reach it must not hold it up")
+	}
+}

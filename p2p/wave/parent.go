@@ -42,6 +42,9 @@ func (w *Wave) findSource(m *member, r Report) {
 		w.followUpstreamUser(m, r)
 	} else if !r.Unable {
 		w.setState(m, Leading)
+		if stalled := w.byName[r.Parent]; r.ParentStalled && stalled != nil && stalled.state == Leading {
+			stalled.successor = m
+		}
 		m.speed.restart()
 		if w.upstream.count == 0 {
 			m.speed.measure(w.now, m.received) // a congested link delays reports, so the first one must count
@@ -51,7 +54,7 @@ func (w *Wave) findSource(m *member, r Report) {
 
 // tryAnotherLeader moves a lease holder to the end of its chain, if that may be faster. Its child then gets the lease.
 func (w *Wave) tryAnotherLeader(now time.Time, m *member, r Report) {
-	if !m.speed.measure(now, m.received) || w.endSecondLease(now, m, r) {
+	if w.followSuccessor(now, m, r) || !m.speed.measure(now, m.received) || w.endSecondLease(now, m, r) {
 		return
 	}
 	// A successor would download again the pieces that a parallel download has beyond its offset.
@@ -64,6 +67,22 @@ func (w *Wave) tryAnotherLeader(now time.Time, m *member, r Report) {
 		w.setState(m, Following)
 		m.gaveUpLease = true
 	}
+}
+
+// followSuccessor moves a stalled lease holder to the end of the chain of the child that has taken
+// its lease. Its own transfer might otherwise resume, and bring a second copy.
+func (w *Wave) followSuccessor(now time.Time, m *member, r Report) bool {
+	successor := m.successor
+	m.successor = nil
+	if successor == nil || successor.state != Leading || w.byName[successor.name] != successor {
+		return false
+	}
+	w.assignSequence(now, m, false)
+	m.setParent(w.bestParent(m, r.Avoid))
+	if m.parent != nil {
+		w.setState(m, Following)
+	}
+	return m.parent != nil
 }
 
 // endSecondLease makes a lease holder follow another one that is at least as far and no slower. There

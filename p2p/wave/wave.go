@@ -65,6 +65,8 @@ type Report struct {
 	Parallel bool `cbor:"Parallel,omitempty"`
 	// Ahead counts the bytes that have arrived beyond Offset.
 	Ahead int64 `cbor:"Ahead,omitempty"`
+	// ParentStalled means that Parent has stopped receiving from upstream, although upstream answers this peer.
+	ParentStalled bool `cbor:"ParentStalled,omitempty"`
 	// Slow asks for Advice.UseUpstream.
 	Slow bool `cbor:"Slow,omitempty"`
 }
@@ -101,6 +103,7 @@ type member struct {
 	parallel                    bool
 	reportedAt                  time.Time
 	servedAt                    time.Time // when a child last finished
+	successor                   *member   // has taken the lease from this stalled member, which has yet to be told
 	gaveUpLease                 bool      // it had the lease, and was told to give it up
 	lagged                      bool      // it has been moved for lagging behind its parent
 	outrun                      bool      // it was a holder when upstream was found faster
@@ -193,7 +196,7 @@ func (w *Wave) Advise(now time.Time, r Report) Advice {
 	if r.State == Seeking {
 		// A parent that has been moved behind its child disconnects it, which is no failure.
 		failed := w.byName[r.Parent]
-		if failed != nil && slices.Contains(r.Avoid, r.Parent) && failed.mayServe(&member{sequence: r.Ticket}) {
+		if failed != nil && slices.Contains(r.Avoid, r.Parent) && failed.mayServe(&member{sequence: r.Ticket}) && !r.ParentStalled {
 			failed.failures++
 		}
 	}
