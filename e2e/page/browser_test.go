@@ -64,7 +64,13 @@ func (b tab) do(steps ...chromedp.Action[chromedp.Void]) {
 	require.NoError(b, chromedp.Do(ctx, steps...))
 }
 
-func (b tab) resize(width int64) { b.do(chromedp.EmulateViewport(width, 800)) }
+// resize returns after the next frame, before which the page's scripts have not seen the new size.
+func (b tab) resize(width int64) {
+	b.Helper()
+	b.do(chromedp.EmulateViewport(width, 800))
+	eval[bool](b, `requestAnimationFrame(() => { window.drawn = true }), window.drawn = false`)
+	require.Eventually(b, func() bool { return eval[bool](b, `window.drawn`) }, 30*time.Second, 10*time.Millisecond)
+}
 
 func (b tab) prefer(scheme string) {
 	_, err := chromedp.Call(b.ctx, emulation.SetEmulatedMedia, emulation.SetEmulatedMediaParams{
