@@ -371,3 +371,12 @@ func TestAChildWaitsLongerBeforeItTriesAMeteredUpstream(t *testing.T) {
 	w.begin(8 * mib)
 	assert.InDelta(t, 4500*time.Millisecond, w.runUntil(func() bool { return up.requests > 0 }), float64(2*tick))
 }
+
+func TestADownloadIsNoLongerParallelOnceItsTrialHasFailed(t *testing.T) {
+	up := &host{rate: mib / 8}
+	w := newWorld(t, map[string]*host{Upstream: up})
+	w.begin(32 * mib)
+	w.runFor(time.Second)
+	require.Equal(t, 2, w.openTo(Upstream), "the trial's piece is still on its way")
+	assert.False(t, w.download.Report(wave.Leading).Parallel)
+}

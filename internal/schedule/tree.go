@@ -81,10 +81,12 @@ func (d *Download) report(state wave.State) {
 
 // Report describes the download to its coordinator. The caller sends the last one, which is Complete or Abandoned.
 func (d *Download) Report(state wave.State) wave.Report {
+	// A retired source does not count: on a slow link its last piece takes seconds, and would keep the lease there.
+	parallel := slices.ContainsFunc(d.others, func(s *source) bool { return !s.retired })
 	report := wave.Report{
 		State: state, Ticket: d.tree.ticket, Parent: d.tree.parent, Offset: d.Offset(), Size: d.cfg.Size,
 		Passing: d.cfg.PassThrough, Unable: d.tree.unable != nil, Avoid: slices.Clone(d.tree.avoid),
-		Parallel: len(d.others) > 0, Ahead: d.have.Len() - (d.Offset() - d.cfg.Span.Start), Slow: d.trials.upstreamUse == requested,
+		Parallel: parallel, Ahead: d.have.Len() - (d.Offset() - d.cfg.Span.Start), Slow: d.trials.upstreamUse == requested,
 	}
 	if d.tree.stalledParent != "" {
 		report.ParentStalled = true

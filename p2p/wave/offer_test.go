@@ -141,10 +141,7 @@ func TestAParallelDownloadKeepsItsPlace(t *testing.T) {
 				r.AddHolders(r.now, holders("holder"))
 			}
 			head, child := r.join("head"), r.join("child")
-			if parallel {
-				head.Parallel = true
-				head.Ahead = 768 << 10
-			}
+			head.Parallel = parallel
 			for range 2 {
 				r.advance([]int64{1 << 20, 1 << 20}, head, child)
 			}
@@ -201,15 +198,4 @@ func TestChainsBranchOnlyWhereTheirHopsCostMoreThanACopy(t *testing.T) {
 		}
 		assert.Equal(t, want, deepest, "%d bytes", blob)
 	}
-}
-
-func TestTheTrialOfASecondConnectionDoesNotKeepTheLeaseOnASlowLink(t *testing.T) {
-	r := newRollout()
-	head, child := r.join("head"), r.join("child")
-	head.Parallel = true
-	head.Ahead = 128 << 10
-	for range 2 {
-		r.advance([]int64{128 << 10, 128 << 10}, head, child)
-	}
-	assert.Equal(t, "child", head.Parent)
 }

@@ -58,8 +58,7 @@ func (w *Wave) tryAnotherLeader(now time.Time, m *member, r Report) {
 		return
 	}
 	// A successor would download again the pieces that a parallel download has beyond its offset.
-	// A slow link takes seconds for the one small piece of a trial, and the move must not wait for that.
-	if r.Parallel && r.Ahead > trialPiece || !w.upstream.worthAnotherLeader(now, m, r.Size) {
+	if r.Parallel || !w.upstream.worthAnotherLeader(now, m, r.Size) {
 		return
 	}
 	w.assignSequence(now, m, false)

@@ -29,8 +29,6 @@ const (
 	wasteTime = 200 * time.Millisecond
 	longWait  = 30 * time.Second
 	minPart   = 1 << 20
-	// trialPiece is the most that a download on a slow link has beyond its offset while it tries a second connection.
-	trialPiece = 512 << 10
 	// A lease holder slower than this is stalled by upstream, so another peer would do no better.
 	stalledRate = 32 << 10
 )
