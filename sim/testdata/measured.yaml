@@ -6,18 +6,18 @@
   size: 32
   containerd: true
   rows:
-    - {name: cold, seconds: 14.57}
-    - {name: warm, seconds: 7.56}
-    - {name: a slow node asks with the others, seconds: 15.03}
-    - {name: a slow node asks first, seconds: 15.02}
-    - {name: the parent dies, seconds: 14.08}
+    - {name: cold, seconds: 14.34}
+    - {name: warm, seconds: 7.54}
+    - {name: a slow node asks with the others, seconds: 14.84}
+    - {name: a slow node asks first, seconds: 15.77}
+    - {name: the parent dies, seconds: 14.1}
 - nodes: 32
   link: 12
   upstream: 6
   size: 24
   rows:
-    - {name: cold, seconds: 36.13}
-    - {name: warm, seconds: 19.19}
-    - {name: a slow node asks with the others, seconds: 39.21}
-    - {name: a slow node asks first, seconds: 42.08}
-    - {name: the parent dies, seconds: 35.51}
+    - {name: cold, seconds: 35.7}
+    - {name: warm, seconds: 19.4}
+    - {name: a slow node asks with the others, seconds: 37.16}
+    - {name: a slow node asks first, seconds: 42.42}
+    - {name: the parent dies, seconds: 35.62}
