@@ -60,3 +60,20 @@ func First(key string, peers []string, n int) []string {
 	}
 	return names
 }
+
+// Among reports whether a peer, which must be one of peers, is one of the First n. It stops
+// at the nth better one, so for most keys it looks at few peers however many there are.
+func Among(key, peer string, peers []string, n int) bool {
+	k := KeyOf(key)
+	own := k.Score(peer)
+	better := 0
+	for _, name := range peers {
+		if score := k.Score(name); score > own || score == own && name < peer {
+			better++
+		}
+		if better >= n {
+			return false
+		}
+	}
+	return true
+}

@@ -50,3 +50,22 @@ func BenchmarkKeepersAmong5000(b *testing.B) {
 		rank.First("docker.io/library/nginx", peers, 5)
 	}
 }
+
+func TestAmongAgreesWithFirst(t *testing.T) {
+	peers := names(20)
+	for i := range 50 {
+		key := fmt.Sprint("key", i)
+		first := rank.First(key, peers, i%8)
+		for _, peer := range peers {
+			require.Equal(t, slices.Contains(first, peer), rank.Among(key, peer, peers, i%8), "%s for %s", peer, key)
+		}
+	}
+}
+
+func BenchmarkAmong5000(b *testing.B) {
+	peers := names(5000)
+	keys := names(1000)
+	for i := 0; b.Loop(); i++ {
+		rank.Among(keys[i%len(keys)], "node7", peers, 5)
+	}
+}
