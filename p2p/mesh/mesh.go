@@ -14,6 +14,7 @@ import (
 	"net"
 	"net/netip"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/libp2p/go-libp2p/core/peer"
@@ -81,8 +82,8 @@ type Mesh struct {
 	router   contentRouter
 	blobs    net.Listener
 
-	viewMu sync.Mutex
-	view   *View
+	view     atomic.Pointer[View]
+	updating sync.Mutex // held while the next view is made
 
 	ctx     context.Context // ends at Close
 	stop    context.CancelFunc
@@ -97,7 +98,8 @@ func New(cfg Config) (*Mesh, error) {
 	members := membership.New(membership.Config{
 		Name: cfg.Name, Capabilities: cfg.Capabilities, Known: cfg.Known, RememberDead: cfg.RememberDead,
 	})
-	m := &Mesh{cfg: cfg, members: members, view: newView(members.Snapshot())}
+	m := &Mesh{cfg: cfg, members: members}
+	m.view.Store(new(View).next(members.TakeChanges()))
 	m.ctx, m.stop = context.WithCancel(context.Background())
 	if err := m.open(); err != nil {
 		m.Close(false)

@@ -75,7 +75,7 @@ func TestFormerAddressesDoNotCrowdOutSeeds(t *testing.T) {
 func TestAPeerWithUnreadableGossipIsIncompatibleAndIsNotJoinedAgain(t *testing.T) {
 	n := newNode(t, memnet.New().AddHost("self", memnet.Link{}), "127.0.0.1:1")
 	delegate{n}.NotifyJoin(&memberlist.Node{Name: "odd", Addr: net.IPv4(127, 0, 0, 1), Port: 1, Meta: []byte("?")})
-	odd := n.cfg.Members.Snapshot().Members[0]
+	odd := n.cfg.Members.Member("odd")
 	assert.Equal(t, membership.Incompatible, odd.State)
 	assert.Equal(t, "unknown", odd.Meta.Versions().String())
 	assert.Empty(t, n.missingAddresses(t.Context()))

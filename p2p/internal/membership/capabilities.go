@@ -41,14 +41,23 @@ func (s exchangedState) encode() []byte {
 	return data
 }
 
+// countCapabilities adds a member to liveWith, or with -1 takes it out. The caller holds mu.
+func (l *List) countCapabilities(m Member, change int) {
+	if !m.State.Live() {
+		return
+	}
+	l.liveWith[m.Meta.Capabilities] += change
+	if l.liveWith[m.Meta.Capabilities] == 0 {
+		delete(l.liveWith, m.Meta.Capabilities)
+	}
+}
+
 // negotiate runs after a change of the live members or of their capabilities. It starts
 // the delay for the capabilities that have just become common. The caller holds mu.
 func (l *List) negotiate() {
 	common := l.own
-	for _, m := range l.members {
-		if m.State.Live() {
-			common &= m.Meta.Capabilities
-		}
+	for capabilities := range l.liveWith {
+		common &= capabilities
 	}
 	for bit := range (common &^ l.common).each() {
 		l.notBefore[bit] = time.Now().Add(sharingDelay)
@@ -75,7 +84,8 @@ func (l *List) share() {
 	if shared != l.shared {
 		l.shared = shared
 		l.epoch++
-		l.changed()
+		l.placementEpoch++
+		l.publishSoon()
 	}
 	if l.delayTimer != nil {
 		l.delayTimer.Stop()
@@ -98,6 +108,9 @@ func (l *List) Introduced() {
 	if !l.complete && !awaitsOthers {
 		l.complete = true
 		l.share()
+		if l.publisher.timer != nil {
+			l.publish() // whoever waited for the introduction expects to see the members
+		}
 	}
 }
 
@@ -138,11 +151,12 @@ func (l *List) MergeState(data []byte, joining bool) error {
 	return nil
 }
 
-// Close stops the list's timer.
+// Close stops the list's timers.
 func (l *List) Close() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.closed = true
+	l.publisher.stopTimer()
 	if l.delayTimer != nil {
 		l.delayTimer.Stop()
 	}

@@ -33,12 +33,12 @@ func appear(l *List, name string, has Capabilities) {
 // sharesAfter checks that what is shared changes to want after just that long, in a new view with a new epoch.
 func sharesAfter(t *testing.T, l *List, wait time.Duration, want Capabilities) {
 	t.Helper()
-	before, start := l.Snapshot(), time.Now()
+	before, start := l.TakeChanges(), time.Now()
 	require.NotEqual(t, want, before.Shared)
 	<-before.Outdated
 	assert.Equal(t, wait, time.Since(start))
-	assert.Equal(t, want, l.Snapshot().Shared)
-	assert.Greater(t, l.Snapshot().Epoch, before.Epoch)
+	assert.Equal(t, want, l.TakeChanges().Shared)
+	assert.Greater(t, l.TakeChanges().Epoch, before.Epoch)
 }
 
 func TestHasWantsEveryBit(t *testing.T) {
@@ -52,23 +52,23 @@ func TestACapabilityIsWithdrawnAtOnceAndReturnsAfterTheDelay(t *testing.T) {
 		l := listWith(t, both)
 		l.Introduced()
 		appear(l, "new", math.MaxUint64)
-		require.Equal(t, both, l.Snapshot().Shared)
+		require.Equal(t, both, l.TakeChanges().Shared)
 
 		appear(l, "old", first)
 		l.SetSuspect("old", true)
 		time.Sleep(time.Hour)
-		require.Equal(t, first, l.Snapshot().Shared, "a suspect peer is still live")
+		require.Equal(t, first, l.TakeChanges().Shared, "a suspect peer is still live")
 
 		l.SetGone("old")
 		time.Sleep(sharingDelay - time.Second)
 		appear(l, "old", first)
 		time.Sleep(time.Minute)
-		require.Equal(t, first, l.Snapshot().Shared)
+		require.Equal(t, first, l.TakeChanges().Shared)
 		appear(l, "old", both)
 		sharesAfter(t, l, sharingDelay, both)
 
 		appear(l, "old", 0)
-		assert.Zero(t, l.Snapshot().Shared)
+		assert.Zero(t, l.TakeChanges().Shared)
 	})
 }
 
@@ -91,16 +91,16 @@ func TestARestartedPeerSharesNothingUntilItHasMetTheOthers(t *testing.T) {
 		meeting, alone := listWith(t, both, "127.0.0.1:1"), listWith(t, both, "127.0.0.1:1")
 		meeting.Introduced()
 		appear(meeting, "other", both)
-		assert.Zero(t, meeting.Snapshot().Shared, "the rest of the member list may be on its way")
+		assert.Zero(t, meeting.TakeChanges().Shared, "the rest of the member list may be on its way")
 		meeting.Introduced()
-		assert.Equal(t, both, meeting.Snapshot().Shared)
+		assert.Equal(t, both, meeting.TakeChanges().Shared)
 
 		time.Sleep(sharingDelay - time.Second)
 		alone.Introduced()
-		assert.Zero(t, alone.Snapshot().Shared)
+		assert.Zero(t, alone.TakeChanges().Shared)
 		time.Sleep(time.Second)
 		alone.Introduced()
-		assert.Equal(t, both, alone.Snapshot().Shared)
+		assert.Equal(t, both, alone.TakeChanges().Shared)
 	})
 }
 
@@ -115,13 +115,13 @@ func TestAJoiningPeerEndsItsDelayWithTheOthers(t *testing.T) {
 		joiner := listWith(t, both)
 		require.NoError(t, joiner.MergeState(earlier.LocalState(), true))
 		joiner.Introduced()
-		require.Equal(t, first, joiner.Snapshot().Shared)
+		require.Equal(t, first, joiner.TakeChanges().Shared)
 		sharesAfter(t, joiner, sharingDelay-time.Minute, both)
 		synctest.Wait()
-		assert.Equal(t, both, earlier.Snapshot().Shared)
+		assert.Equal(t, both, earlier.TakeChanges().Shared)
 
 		require.NoError(t, joiner.MergeState(exchangedState{delays{last: time.Second}}.encode(), false))
-		assert.Equal(t, both, joiner.Snapshot().Shared, "a routine exchange withdrew it")
+		assert.Equal(t, both, joiner.TakeChanges().Shared, "a routine exchange withdrew it")
 		require.NoError(t, joiner.MergeState(exchangedState{delays{last: math.MaxInt64}}.encode(), true))
 		sharesAfter(t, joiner, sharingDelay, both)
 	})

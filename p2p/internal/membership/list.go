@@ -5,8 +5,6 @@
 package membership
 
 import (
-	"cmp"
-	"maps"
 	"net/netip"
 	"slices"
 	"sync"
@@ -53,14 +51,6 @@ type Member struct {
 	Since time.Time
 }
 
-// Snapshot is a copy of the list. mesh.View describes the fields.
-type Snapshot struct {
-	Members  []Member
-	Shared   Capabilities
-	Epoch    uint64
-	Outdated <-chan struct{}
-}
-
 // Config describes the peer that owns a List.
 type Config struct {
 	Name         string
@@ -77,12 +67,14 @@ type List struct {
 	rememberDead time.Duration
 	started      time.Time
 
-	mu       sync.Mutex
-	members  map[string]Member
-	known    []string // gossip addresses, with the newest last
-	epoch    uint64
-	outdated chan struct{} // closed and replaced at each change
+	mu      sync.Mutex
+	members map[string]Member
+	known   []string // gossip addresses, with the newest last
 
+	epoch, placementEpoch uint64
+	publisher             publisher
+
+	liveWith   map[Capabilities]int       // how many live members have each set of capabilities
 	own        Capabilities               // this peer's
 	common     Capabilities               // those of own that every live member has now
 	shared     Capabilities               // those of common whose delay has ended
@@ -96,8 +88,9 @@ type List struct {
 func New(cfg Config) *List {
 	l := &List{
 		self: cfg.Name, rememberDead: cfg.RememberDead, started: time.Now(),
-		members: map[string]Member{}, outdated: make(chan struct{}),
-		own: cfg.Capabilities, common: cfg.Capabilities, notBefore: map[Capabilities]time.Time{},
+		members: map[string]Member{}, liveWith: map[Capabilities]int{},
+		publisher: publisher{names: map[string]struct{}{}, outdated: make(chan struct{})},
+		own:       cfg.Capabilities, common: cfg.Capabilities, notBefore: map[Capabilities]time.Time{},
 	}
 	for _, address := range cfg.Known {
 		l.remember(address)
@@ -105,25 +98,18 @@ func New(cfg Config) *List {
 	return l
 }
 
-// Snapshot copies and sorts the list, so keep the result until it is outdated.
-func (l *List) Snapshot() Snapshot {
+// Member looks a member up. An unknown one is the zero Member.
+func (l *List) Member(name string) Member {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	members := slices.SortedFunc(maps.Values(l.members), func(a, b Member) int { return cmp.Compare(a.Name, b.Name) })
-	return Snapshot{Members: members, Shared: l.shared, Epoch: l.epoch, Outdated: l.outdated}
+	return l.members[name]
 }
 
-// Epoch returns the epoch that a Snapshot would have now.
+// Epoch returns the epoch that TakeChanges would return now.
 func (l *List) Epoch() uint64 {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	return l.epoch
-}
-
-// changed outdates all snapshots. The caller holds mu.
-func (l *List) changed() {
-	close(l.outdated)
-	l.outdated = make(chan struct{})
 }
 
 // put stores a member with a new state. The caller holds mu.
@@ -137,17 +123,28 @@ func (l *List) put(m Member, state State) {
 	l.members[m.Name] = m
 	livenessChanged := state.Live() != old.State.Live()
 	if livenessChanged || affectsPlacement(old.Meta, m.Meta) {
+		l.placementEpoch++
+		l.epoch++
+	} else if m.Meta.Boot != old.Meta.Boot {
 		l.epoch++
 	}
 	if livenessChanged || m.Meta.Capabilities != old.Meta.Capabilities {
+		l.countCapabilities(old, -1)
+		l.countCapabilities(m, 1)
 		l.negotiate()
 	}
-	l.changed()
+	l.publisher.names[m.Name] = struct{}{}
+	// A caller that has changed this peer, or has just had no response from another, acts on its next view.
+	if m.Name == l.self || state == Suspect && old.State != Suspect {
+		l.publish()
+	} else {
+		l.publishSoon()
+	}
 }
 
 // affectsPlacement reports whether a change of a member's Meta can change where replicas belong.
 func affectsPlacement(a, b Meta) bool {
-	return a.Boot != b.Boot || a.Draining != b.Draining || a.Durable != b.Durable || a.Capacity != b.Capacity || a.Zone != b.Zone
+	return a.Draining != b.Draining || a.Durable != b.Durable || a.Capacity != b.Capacity || a.Zone != b.Zone || a.Platform != b.Platform
 }
 
 // declaredState is the state that a running member gives itself.
@@ -234,7 +231,8 @@ func (l *List) ForgetDead(now time.Time) {
 		if !m.State.gossiping() && now.Sub(m.Since) > l.rememberDead {
 			delete(l.members, name)
 			l.epoch++
-			l.changed()
+			l.publisher.names[name] = struct{}{}
+			l.publishSoon()
 		}
 	}
 }

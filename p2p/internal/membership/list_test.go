@@ -15,8 +15,7 @@ import (
 
 var otherAddress = netip.MustParseAddrPort("127.0.0.2:7440")
 
-// other returns the first member by name, which in these tests is the one called "other".
-func other(l *List) Member { return l.Snapshot().Members[0] }
+func other(l *List) Member { return l.Member("other") }
 
 func TestOnlyAResponseOrARestartEndsSuspicion(t *testing.T) {
 	l := listWith(t, 0)
@@ -34,7 +33,7 @@ func TestOnlyAResponseOrARestartEndsSuspicion(t *testing.T) {
 func TestTheEpochIgnoresSuspicionAndRoom(t *testing.T) {
 	l := listWith(t, 0)
 	l.SetAlive("other", otherAddress, Meta{})
-	before := l.Snapshot()
+	before := l.TakeChanges()
 	l.SetSuspect("other", true)
 	l.SetAlive("other", otherAddress, Meta{Room: 1})
 	<-before.Outdated
@@ -64,7 +63,7 @@ func TestTheDeadAreForgottenButNotTheIncompatible(t *testing.T) {
 	l.ForgetDead(time.Now())
 	assert.Equal(t, Dead, other(l).State)
 	l.ForgetDead(tomorrow)
-	assert.Len(t, l.Snapshot().Members, 1)
+	assert.Zero(t, other(l))
 }
 
 func TestTheLongestZoneLeavesRoomForEverythingElse(t *testing.T) {
