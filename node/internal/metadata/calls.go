@@ -40,10 +40,14 @@ func newCalls(peerTimeout time.Duration) calls {
 
 // schemaWith returns the newest schema that both this peer and the partner know. They compare records by its hashes.
 func schemaWith(partner mesh.Member) record.Schema {
-	if partner.Capabilities.Has(capability.AbsenceRecords) {
+	switch {
+	case partner.Capabilities.Has(capability.AbsenceRecords | capability.SampledRecords):
+		return record.SchemaSamples
+	case partner.Capabilities.Has(capability.AbsenceRecords):
 		return record.SchemaAbsences
+	default:
+		return record.SchemaFirst
 	}
-	return record.SchemaFirst
 }
 
 // callEach calls other peers concurrently, and returns those for which the call succeeded. This peer always counts as one.

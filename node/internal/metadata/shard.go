@@ -11,8 +11,8 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/p2p/rank"
 )
 
-// ownerCount is the number of shard owners. All peers must use the same.
-const ownerCount = 5
+// OwnerCount is the number of shard owners. All peers must use the same.
+const OwnerCount = 5
 
 type entryID struct {
 	kind record.Kind
@@ -39,7 +39,7 @@ type shard struct {
 }
 
 func ownersOf(repo string, view *mesh.View) []string {
-	return rank.First(repo, view.Live, ownerCount)
+	return rank.First(repo, view.Live, OwnerCount)
 }
 
 func (sh *shard) ownersIn(view *mesh.View) []string {

@@ -66,8 +66,19 @@ func TestGoldenAbsences(t *testing.T) {
 	entry := goldenEntries()["image-bare"]
 	entry.Image.Absences = []Absence{{Digest: digest.FromString("manifest"), CheckedAt: 1_700_000_000_000}}
 	golden.CBOR(t, "image-absences", entry)
-	golden.Equal(t, "image-absences-hashes", fmt.Sprintf("%016x", entry.Hashes()))
+	hashes := entry.Hashes()
+	golden.Equal(t, "image-absences-hashes", fmt.Sprintf("%016x", hashes[:SchemaSamples]))
 	golden.Equal(t, "extras-mark", ExtrasMark([]Item{{Digest: digest.FromString("manifest")}, {Digest: digest.FromString("layer")}}))
+}
+
+func TestGoldenSamples(t *testing.T) {
+	bare := goldenEntries()["image-bare"]
+	entry := goldenEntries()["image-bare"]
+	entry.Image.Trim = &Trim{Before: 1_700_000_000_000, Except: []string{"node-1"}}
+	entry.Image.SoughtAt = 1_700_000_000_001
+	golden.CBOR(t, "image-trim", entry)
+	golden.Equal(t, "image-trim-hashes", fmt.Sprintf("%016x", entry.Hashes()))
+	assert.Equal(t, bare.Hash(), entry.Hash(), "a released peer would never agree")
 }
 
 func TestGoldenMerges(t *testing.T) {

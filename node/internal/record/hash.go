@@ -17,9 +17,11 @@ const (
 	SchemaFirst Schema = iota
 	// SchemaAbsences adds Image.Absences.
 	SchemaAbsences
+	// SchemaSamples adds Image.Trim and Image.SoughtAt.
+	SchemaSamples
 
 	// SchemaCurrent has all the fields that this release knows.
-	SchemaCurrent = SchemaAbsences
+	SchemaCurrent = SchemaSamples
 )
 
 // Hashes has an entry's hash under each schema.
@@ -28,11 +30,20 @@ type Hashes [SchemaCurrent + 1]uint64
 // Hashes returns the entry's hashes. They are equal for entries that agree on a schema's fields.
 func (e Entry) Hashes() Hashes {
 	current := e.knownHash()
-	hashes := Hashes{SchemaFirst: current, SchemaAbsences: current}
-	if e.Image != nil && len(e.Image.Absences) > 0 {
-		first := *e.Image
-		first.Absences = nil
-		hashes[SchemaFirst] = Entry{Repo: e.Repo, Image: &first}.knownHash()
+	hashes := Hashes{SchemaFirst: current, SchemaAbsences: current, SchemaSamples: current}
+	if e.Image == nil {
+		return hashes
+	}
+	older := *e.Image
+	if older.Trim != nil || older.SoughtAt != 0 {
+		older.Trim = nil
+		older.SoughtAt = 0
+		hashes[SchemaAbsences] = Entry{Repo: e.Repo, Image: &older}.knownHash()
+		hashes[SchemaFirst] = hashes[SchemaAbsences]
+	}
+	if len(older.Absences) > 0 {
+		older.Absences = nil
+		hashes[SchemaFirst] = Entry{Repo: e.Repo, Image: &older}.knownHash()
 	}
 	return hashes
 }

@@ -41,7 +41,8 @@ type Image struct {
 	// Listings has one entry for each manifest that has been read, including the root, sorted by digest.
 	Listings   []Listing  `cbor:"2,keyasint,omitempty"`
 	Visibility Visibility `cbor:"3,keyasint,omitempty"`
-	// Replicas has a status from each peer that has or had the image, sorted by peer.
+	// Replicas has the statuses of the listed peers, sorted by peer. In a small mesh those are all that have or had the image.
+	// In a large one they are the wanted holders and a sample of the others.
 	Replicas []ReplicaStatus `cbor:"4,keyasint,omitempty"`
 	// ReplicaCutoff drops the statuses that are older, so that those of removed peers do not pile up.
 	ReplicaCutoff Timestamp `cbor:"5,keyasint,omitempty"`
@@ -53,6 +54,13 @@ type Image struct {
 	FoundAt    Timestamp `cbor:"9,keyasint,omitempty"`
 	// Absences are the listed items that the image's source lacks, sorted by digest. They are part of SchemaAbsences.
 	Absences []Absence `cbor:"10,keyasint,omitempty"`
+	// Trim drops statuses from Replicas. It is part of SchemaSamples.
+	Trim *Trim `cbor:"11,keyasint,omitempty"`
+	// SoughtAt is when a shard owner last asked the unlisted replicas to list themselves. It is part of SchemaSamples.
+	SoughtAt Timestamp `cbor:"12,keyasint,omitempty"`
+
+	// Unlisted is this peer's own status while Replicas has none for it. It is never sent or hashed.
+	Unlisted *ReplicaStatus `cbor:"-"`
 
 	unknown unknownFields
 }
@@ -101,12 +109,29 @@ func (r ReplicaStatus) merge(other ReplicaStatus) ReplicaStatus {
 	return greater(r, other, ReplicaStatus.compare)
 }
 
-// Replica returns a peer's status, which is not Present if the peer has written none.
+// Replica returns a peer's status, listed or not. It is not Present if none is known.
 func (i *Image) Replica(peer string) ReplicaStatus {
 	if status, found := find(i.Replicas, peer, ReplicaStatus.id); found {
 		return status
 	}
+	if i.Unlisted != nil && i.Unlisted.Peer == peer {
+		return *i.Unlisted
+	}
 	return ReplicaStatus{Peer: peer}
+}
+
+// Lists reports whether Replicas has a status for the peer.
+func (i *Image) Lists(peer string) bool {
+	_, found := find(i.Replicas, peer, ReplicaStatus.id)
+	return found
+}
+
+// Statuses returns the listed statuses, followed by the unlisted one if there is one.
+func (i *Image) Statuses() []ReplicaStatus {
+	if i.Unlisted == nil {
+		return i.Replicas
+	}
+	return append(slices.Clip(i.Replicas), *i.Unlisted)
 }
 
 // Tombstoned reports whether the image was evicted and has not been used since.
@@ -136,6 +161,9 @@ func (i *Image) Merge(update *Image) *Image {
 		NotFoundAt:    max(i.NotFoundAt, update.NotFoundAt),
 		FoundAt:       max(i.FoundAt, update.FoundAt),
 		Absences:      union(i.Absences, update.Absences, Absence.id, Absence.merge),
+		Trim:          greater(i.Trim, update.Trim, (*Trim).compare),
+		SoughtAt:      max(i.SoughtAt, update.SoughtAt),
+		Unlisted:      cmp.Or(i.Unlisted, update.Unlisted),
 		unknown:       i.unknown.merge(update.unknown),
 	}
 	merged.Replicas = slices.DeleteFunc(merged.Replicas, func(r ReplicaStatus) bool { return r.Updated < merged.ReplicaCutoff })
