@@ -82,12 +82,12 @@ type Config struct {
 
 	Version string
 	Log     *slog.Logger
+	// Network replaces the operating system's for reaching peers and registries, in this module's tests. Leave it nil otherwise.
+	Network network.Network
 
 	// endpoint is Listen if Serve listens there on a fixed port, and otherwise empty.
 	endpoint string
 	runtime  *runtimes.Node
-	// network, if a test sets it, replaces the operating system's for reaching peers and registries.
-	network network.Network
 }
 
 // DefaultConfig has everything but Name and DataDir.

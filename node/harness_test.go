@@ -193,7 +193,7 @@ func (c *cluster) add(adjust ...func(*node.Config)) *peer {
 	}
 	if c.lan != nil {
 		p.host = c.lan.AddHost(cfg.Name, peerLink)
-		cfg.SetNetwork(p.host)
+		cfg.Network = p.host
 	} else {
 		cfg.MeshListen = "127.0.0.1:0"
 		cfg.Upstream.Insecure = append(cfg.Upstream.Insecure, c.up.StorageAddress())

@@ -102,7 +102,7 @@ func (p *Peer) start(ctx context.Context) (err error) {
 	p.mesh, err = mesh.New(mesh.Config{
 		Name: cfg.Name, Zone: cfg.Zone, Platform: platform(), Key: key, Ring: ring, Capabilities: capability.All,
 		Listen: cfg.MeshListen, Advertise: cfg.AdvertiseAddress, Seeds: p.seeds, Known: p.dir.Peers(),
-		RememberDead: cfg.RepairDelay + rememberDead, Held: p.announcedKeys, Log: cfg.Log, Network: cfg.network,
+		RememberDead: cfg.RepairDelay + rememberDead, Held: p.announcedKeys, Log: cfg.Log, Network: cfg.Network,
 	})
 	if err != nil {
 		return err
@@ -135,7 +135,7 @@ func (p *Peer) openUpstream() (*login.Keychain, error) {
 	p.cfg.Upstream.UserAgent = "kuik-mesh/" + p.cfg.Version
 	p.cfg.Upstream.MirrorLogin = registries.MirrorCredential(keychain)
 	p.cfg.Upstream.Hosts = p.cfg.runtime.HostsOf
-	p.cfg.Upstream.Network = p.cfg.network
+	p.cfg.Upstream.Network = p.cfg.Network
 	p.upstream, err = upstream.New(p.cfg.Upstream)
 	return keychain, err
 }

@@ -40,7 +40,7 @@ var (
 		"sim":        rulePackages,
 		"cmd":        append([]string{"internal/loop"}, everything...),
 		"charts":     nil,
-		"e2e":        append([]string{"internal/testregistry"}, everything...),
+		"e2e":        append([]string{"internal/testregistry", "internal/network/memnet"}, everything...),
 		"internal":   nil,
 	}
 
