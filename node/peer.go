@@ -176,6 +176,9 @@ func (p *Peer) Status() http.Handler { return p.components.statusPort }
 // Peers is the member list, this peer included.
 func (p *Peer) Peers() []api.Peer { return p.components.reporter.Peers() }
 
+// CallsServed counts the calls that this peer has served since it started, by method.
+func (p *Peer) CallsServed() map[string]int { return p.mesh.CallsServed() }
+
 // MeshAddress is where others can join this peer.
 func (p *Peer) MeshAddress() string { return p.mesh.Address() }
 

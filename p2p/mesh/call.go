@@ -33,6 +33,7 @@ func Handle[Request, Reply any](
 	m *Mesh, method Method[Request, Reply], handler func(ctx context.Context, from Member, request Request) (Reply, error),
 ) {
 	m.calls.Handle(method.Name, func(ctx context.Context, from peer.ID, body []byte) ([]byte, error) {
+		m.served.add(method.Name)
 		var request Request
 		if err := cbor.Unmarshal(body, &request); err != nil {
 			return nil, fmt.Errorf("unreadable request: %w", err)

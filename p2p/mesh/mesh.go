@@ -81,6 +81,7 @@ type Mesh struct {
 	calls    *rpc.Endpoint
 	router   contentRouter
 	blobs    net.Listener
+	served   callCounter
 
 	view     atomic.Pointer[View]
 	updating sync.Mutex // held while the next view is made
@@ -137,7 +138,9 @@ func (m *Mesh) open() error {
 		return err
 	}
 	responsive := func(id peer.ID) bool { return m.View().memberByID(id).Responsive() }
-	router, err := dht.New(dht.Config{Host: m.calls.Host(), Responsive: responsive, Epoch: m.members.Epoch, Held: cfg.Held})
+	router, err := dht.New(dht.Config{
+		Host: m.calls.Host(), Responsive: responsive, Epoch: m.members.Epoch, Held: cfg.Held, OnRequest: m.served.add,
+	})
 	if err != nil {
 		return err
 	}

@@ -10,8 +10,10 @@ import (
 
 	"github.com/ipfs/go-cid"
 	kad "github.com/libp2p/go-libp2p-kad-dht"
+	pb "github.com/libp2p/go-libp2p-kad-dht/pb"
 	"github.com/libp2p/go-libp2p-kad-dht/records"
 	"github.com/libp2p/go-libp2p/core/host"
+	p2pnet "github.com/libp2p/go-libp2p/core/network"
 	"github.com/libp2p/go-libp2p/core/peer"
 	"github.com/multiformats/go-multihash"
 	"golang.org/x/sync/errgroup"
@@ -44,6 +46,8 @@ type Config struct {
 	Epoch func() uint64
 	// Held, which may be nil, lists all the keys that this peer has, newest first.
 	Held func() []string
+	// OnRequest, which may be nil, is called with the name of each request that this peer serves.
+	OnRequest func(name string)
 }
 
 // DHT is one peer's part of the table. It is safe for concurrent use.
@@ -63,6 +67,11 @@ func New(cfg Config) (*DHT, error) {
 		kad.ProviderDatastore(newProviderStore()), kad.ProviderManagerOpts(records.ProvideValidity(announcementLifetime)),
 		// A lookup would otherwise wait for peers that are known to be gone or hung.
 		kad.QueryFilter(func(_ any, candidate peer.AddrInfo) bool { return cfg.Responsive(candidate.ID) }),
+		kad.OnRequestHook(func(_ context.Context, _ p2pnet.Stream, request *pb.Message) {
+			if name, known := pb.Message_MessageType_name[int32(request.GetType())]; known && cfg.OnRequest != nil {
+				cfg.OnRequest("dht." + name)
+			}
+		}),
 	)
 	if err != nil {
 		return nil, err
