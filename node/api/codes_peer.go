@@ -13,6 +13,7 @@ const (
 	CodeAlone                Code = "Alone"
 	CodePeerUnreachable      Code = "PeerUnreachable"
 	CodeBlobPortUnreachable  Code = "BlobPortUnreachable"
+	CodeLinkSlow             Code = "LinkSlow"
 	CodePeersUnreachable     Code = "PeersUnreachable"
 	CodePeersUnknown         Code = "PeersUnknown"
 	CodePeerRefused          Code = "PeerRefused"
@@ -50,6 +51,9 @@ func PeerKinds() []Kind {
 		{CodePeerUnreachable, HealthDegraded, openPorts},
 		{CodeBlobPortUnreachable, HealthDegraded, "Allow TCP to that port between all nodes, in both directions. " +
 			"Until then pulls use other peers or the registry, and may fail while it is down."},
+		// This is only a notice, because nodes may differ on purpose.
+		{CodeLinkSlow, HealthOK, "Check this node's network link, its other traffic, and whether the peer is short of CPU. " +
+			"Other peers' pulls go around it."},
 		{CodePeersUnreachable, HealthDegraded, openPorts + " If they are open, check that every peer has the same mesh secret."},
 		{CodePeersUnknown, HealthDegraded, "Check that the node reaches the API server. " +
 			"If it cannot use the Service address, set the chart's peer.apiServer."},

@@ -44,6 +44,7 @@ type download struct {
 
 	origins  origins
 	children children
+	samples  samples
 }
 
 func (e *Engine) newDownload(ctx context.Context, want Request, span schedule.Range, pieces *spool.Spool) *download {

@@ -26,6 +26,8 @@ type task struct {
 	cancel context.CancelFunc
 	// paused is set while a transfer waits for memory or for the pacer, and not for its source.
 	paused atomic.Bool
+	// waitingSince is when a transfer began to wait for its source, or zero. Only its own goroutine uses it.
+	waitingSince time.Time
 }
 
 // receive returns once all bytes are in the spool.

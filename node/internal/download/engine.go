@@ -19,6 +19,7 @@ import (
 
 	"github.com/kuik-mesh/kuik-mesh/internal/schedule"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/gc"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/linkspeed"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/metrics"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/reachability"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
@@ -64,6 +65,7 @@ type Holders interface {
 type Registries interface {
 	Confirm(context.Context, registries.Request, record.Item) (int64, registries.Result)
 	OpenRange(context.Context, registries.Request, record.Item, upstream.Range) (*upstream.Body, registries.Result)
+	RecordStall(registry string)
 }
 
 // Peers reads blobs from other peers, and knows which of them cannot be reached.
@@ -104,6 +106,7 @@ type Engine struct {
 	memory      *spool.Memory
 	pacer       *pacer
 	turns       turns
+	link        linkspeed.Meter
 	// slots is keyed by registry, and by "" for the mesh.
 	slots *lru.Cache[string, *slots]
 	// suspects are the parents of the downloads whose digest came out wrong.
@@ -143,6 +146,7 @@ func New(cfg Config) *Engine {
 	}
 	e.ctx, e.stop = context.WithCancelCause(context.Background())
 	mesh.Handle(cfg.Mesh, e.progress, e.answerProgress)
+	mesh.Handle(cfg.Mesh, compareCall, e.answerSlowTransfer)
 	e.server = transfer.Serve(cfg.Mesh, uploads{e}, cfg.Log)
 	return e
 }

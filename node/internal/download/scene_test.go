@@ -176,6 +176,16 @@ func (s *scene) problem(p *nodetest.Peer, codes ...api.Code) string {
 	return ""
 }
 
+// reporting names the peers that have a problem with this code.
+func (s *scene) reporting(code api.Code, peers []*nodetest.Peer) (names []string) {
+	for _, p := range peers {
+		if s.problem(p, code) != "" {
+			names = append(names, p.Name)
+		}
+	}
+	return names
+}
+
 // readTogether has each runtime read the layer, and returns how long the slowest took.
 func (s *scene) readTogether(clients ...*testregistry.Client) time.Duration {
 	began := time.Now()

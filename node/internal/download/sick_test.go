@@ -45,6 +45,50 @@ func TestALeaseHolderThatLosesItsRouteHoldsUpNobody(t *testing.T) {
 		}
 		assert.Less(t, waits[0](), 2*s.timeFor(bandwidth)+maxLoss, "its own runtime")
 		assert.LessOrEqual(t, s.copies(), 1.15)
+		assert.Equal(t, []string{peers[0].Name}, s.reporting(api.CodeUpstreamFailing, peers))
+	})
+}
+
+func TestAPeerOnASlowLinkSaysSo(t *testing.T) {
+	const fast, slow = 8 * mib, mib / 2
+	t.Run("in a rollout", func(t *testing.T) {
+		run(t, []int64{4 * mib}, func(t *testing.T, s *scene) {
+			peers := s.add(3, fast)
+			limit(peers[2].Host, slow)
+			for _, wait := range s.startChain(peers...) {
+				wait()
+			}
+			assert.Equal(t, []string{peers[2].Name}, s.reporting(api.CodeLinkSlow, peers))
+			assert.Contains(t, s.problem(peers[2], api.CodeLinkSlow), "KiB/s")
+
+			limit(peers[2].Host, fast)
+			s.Push("v2", testregistry.NewImage(testregistry.Spec{Seed: 2, Layers: []int64{4 * mib}}))
+			s.start("v2", peers[2])()
+			assert.Empty(t, s.reporting(api.CodeLinkSlow, peers), "once the link is mended")
+		})
+	})
+	t.Run("as a holder", func(t *testing.T) {
+		run(t, []int64{12 * mib}, func(t *testing.T, s *scene) {
+			holder := s.addHolders(1, slow/2)[0]
+			time.Sleep(10 * time.Second) // it has not been fast lately
+			p := s.add(1, fast)[0]
+			s.pull(p)
+			time.Sleep(2 * time.Second)
+			assert.Equal(t, []string{holder.Name}, s.reporting(api.CodeLinkSlow, []*nodetest.Peer{holder, p}))
+		})
+	})
+	t.Run("but not behind a slow registry", func(t *testing.T) {
+		run(t, []int64{2 * mib}, func(t *testing.T, s *scene) {
+			peers := s.add(3, fast)
+			s.Push("other", testregistry.NewImage(testregistry.Spec{Seed: 2, Layers: []int64{2 * mib}}))
+			s.start("other", peers[1])()
+			limit(s.UpstreamHost, slow)
+			for _, wait := range s.startChain(peers...) {
+				wait()
+			}
+			assert.Empty(t, s.reporting(api.CodeLinkSlow, peers))
+			assert.Empty(t, s.reporting(api.CodeUpstreamFailing, peers))
+		})
 	})
 }
 

@@ -10,7 +10,9 @@ import (
 
 	"github.com/kuik-mesh/kuik-mesh/internal/schedule"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/capability"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/linkspeed"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/metrics"
+	"github.com/kuik-mesh/kuik-mesh/node/rules/pacing"
 	"github.com/kuik-mesh/kuik-mesh/oci"
 	"github.com/kuik-mesh/kuik-mesh/oci/store"
 	"github.com/kuik-mesh/kuik-mesh/oci/upstream"
@@ -36,6 +38,9 @@ func (d *download) transfer(t *task, open schedule.Open) error {
 	if open.Source == schedule.Upstream {
 		openSource = d.openUpstream
 	}
+	e.link.Opened(linkspeed.Receiving)
+	defer func() { e.link.Closed(time.Now(), linkspeed.Receiving) }()
+	t.waitingSince = time.Now()
 	r, err := openSource(t.ctx, open)
 	if err == nil {
 		d.event(func(s *schedule.Download, now time.Time) { s.Opened(now, open.ID, r.about) })
@@ -48,17 +53,31 @@ func (d *download) transfer(t *task, open schedule.Open) error {
 	if err != nil && t.ctx.Err() == nil {
 		e.cfg.Log.Debug("lost a source", "digest", d.want.Item.Digest, "peer", open.Source, "extra", open.Extra, "cause", err)
 	}
+	if err != nil && d.leftSilentUpstream(t, open) {
+		e.cfg.Registries.RecordStall(d.want.Repo.Registry)
+	}
 	if open.Extra && oci.StatusOf(err) == http.StatusTooManyRequests {
 		return errors.Join(schedule.ErrRateLimited, err)
 	}
 	return err
 }
 
+// leftSilentUpstream reports whether the schedule has cancelled a transfer for which upstream had stopped sending.
+// That happens long before the request would time out, so the registry's client sees no failure.
+func (d *download) leftSilentUpstream(t *task, open schedule.Open) bool {
+	cancelled := t.ctx.Err() != nil && d.ctx.Err() == nil
+	silent := !t.waitingSince.IsZero() && time.Since(t.waitingSince) >= pacing.SearchAfter
+	return open.Source == schedule.Upstream && !open.Extra && cancelled && silent
+}
+
 func (d *download) copy(t *task, open schedule.Open, r response) error {
 	buffer := make([]byte, min(readSize, d.want.Item.Size))
 	offset, end := open.Range.Start, open.Range.End
+	// Any other transfer is paced, or waits for a range that the peer has yet to fetch.
+	measured := r.upstream == nil && !open.Background && (!open.Extra || r.about.Complete)
 	for offset < end {
 		restOfChunk := store.ChunkSize - offset%store.ChunkSize
+		t.waitingSince = time.Now()
 		n, err := r.body.Read(buffer[:min(int64(len(buffer)), restOfChunk, end-offset)])
 		if n == 0 && err != nil {
 			return d.interrupted(open, offset, err)
@@ -66,6 +85,12 @@ func (d *download) copy(t *task, open schedule.Open, r response) error {
 		if n == 0 {
 			continue
 		}
+		now := time.Now()
+		d.engine.link.Received(now, n)
+		if measured {
+			d.noteRead(now, open.Source, n, now.Sub(t.waitingSince))
+		}
+		t.waitingSince = time.Time{}
 		first := offset == open.Range.Start
 		if err := d.deliver(t, open, r, offset, buffer[:n]); err != nil {
 			return err

@@ -3,10 +3,12 @@ package download
 import (
 	"cmp"
 	"context"
+	"time"
 
 	"github.com/opencontainers/go-digest"
 
 	"github.com/kuik-mesh/kuik-mesh/internal/schedule"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/linkspeed"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/spool"
 	"github.com/kuik-mesh/kuik-mesh/p2p/coordinator"
 	"github.com/kuik-mesh/kuik-mesh/p2p/transfer"
@@ -16,6 +18,14 @@ import (
 type uploads struct{ engine *Engine }
 
 func (u uploads) Source(ctx context.Context, request transfer.Request) (transfer.Source, error) {
+	source, err := u.open(ctx, request)
+	if err == nil {
+		u.engine.link.Opened(linkspeed.Sending)
+	}
+	return source, err
+}
+
+func (u uploads) open(ctx context.Context, request transfer.Request) (transfer.Source, error) {
 	// In this order, a download that finishes meanwhile is found in the store.
 	d := u.engine.running(coordinator.Key{Scope: request.Scope, Digest: request.Digest})
 	source, err := u.openStored(ctx, request)
@@ -100,4 +110,5 @@ func (u *upload) Next(_ context.Context, offset int64) ([]byte, error) {
 func (u *upload) Close() {
 	u.reader.Close()
 	u.end()
+	u.engine.link.Closed(time.Now(), linkspeed.Sending)
 }

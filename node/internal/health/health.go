@@ -16,6 +16,7 @@ import (
 
 	"github.com/kuik-mesh/kuik-mesh/node/api"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/download"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/linkspeed"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/metrics"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/page"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/reachability"
@@ -69,6 +70,7 @@ type Downloads interface {
 	Downloads() int
 	Transfers() []download.Transfer
 	Received(ref.Repository, record.Item) int64
+	SlowLink() (linkspeed.Finding, bool)
 }
 
 var (

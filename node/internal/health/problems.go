@@ -7,6 +7,8 @@ import (
 	"strings"
 	"time"
 
+	"github.com/dustin/go-humanize"
+
 	"github.com/kuik-mesh/kuik-mesh/node/api"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/reachability"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
@@ -44,6 +46,7 @@ func (r *Reporter) status() api.Status {
 	r.addImageProblems(&found)
 	r.addPeerProblems(&found)
 	r.addBlobPortProblem(&found)
+	r.addLinkProblem(&found)
 	r.addDiskProblems(&found)
 	r.addUpstreamProblems(&found)
 	found = append(found, r.OtherProblems(status.Peers)...)
@@ -152,6 +155,13 @@ func (r *Reporter) addBlobPortProblem(found *problems) {
 	}
 	if len(directions) > 0 {
 		found.add(api.CodeBlobPortUnreachable, strings.Join(directions, "; "))
+	}
+}
+
+func (r *Reporter) addLinkProblem(found *problems) {
+	if link, slow := r.Downloads.SlowLink(); slow {
+		found.add(api.CodeLinkSlow, fmt.Sprintf("a transfer between this peer and %s ran at %s/s, although %[1]s had just received %[3]s/s",
+			link.Peer, humanize.IBytes(uint64(link.Rate)), humanize.IBytes(uint64(link.PeerRate))))
 	}
 }
 
