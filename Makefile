@@ -12,7 +12,7 @@ export CGO_ENABLED ?= 0
 RACE ?= $(if $(shell command -v $(firstword $(shell go env CC))),1,0)
 E2E_TEST = E2E_TOOLS='$(TOOLS)' go test -tags e2e -vet=off -p 1 -count 1 -timeout 40m -v
 
-.PHONY: help build demo test lint e2e compat cover bench
+.PHONY: help build demo test lint e2e compat scale cover bench
 
 help: ## List the targets.
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  make %-8s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -38,6 +38,11 @@ e2e: ## Test with real runtimes and a real cluster (root, Debian). RUN=pattern p
 compat: ## Run the part of e2e that compares this checkout with the releases (root, Debian, full git history).
 	e2e/install-packages
 	$(E2E_TEST) -run '^TestCompat' ./e2e/compat ./e2e/fleet ./e2e/internal/version
+
+# RUN is matched against what follows TestScale in a test's name.
+scale: ## Test the largest meshes (root, Debian, 16 GB of memory). RUN=pattern picks tests.
+	e2e/install-packages
+	KUIK_SCALE=full $(E2E_TEST) -timeout 2h -run '^TestScale.*($(value RUN))' ./e2e/...
 
 # Coverage is measured in a copy of the checkout, which has no history to build a release from.
 cover: ## Measure the programs' statement coverage (root, Debian).

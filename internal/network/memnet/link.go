@@ -33,6 +33,8 @@ type Stats struct {
 	BytesSent, BytesReceived int64
 	// Dialed and Accepted count established connections, and Open those of them that this host has not closed.
 	Dialed, Accepted, Open int
+	// PeakOpen is the highest Open since ResetPeaks. For several ports it is the sum of each one's highest.
+	PeakOpen int
 }
 
 // Stats returns the totals for the given ports, or for all ports if none is given.
@@ -48,19 +50,32 @@ func (h *Host) Stats(ports ...uint16) Stats {
 			total.Dialed += stats.Dialed
 			total.Accepted += stats.Accepted
 			total.Open += stats.Open
+			total.PeakOpen += stats.PeakOpen
 		}
 	}
 	return total
+}
+
+// ResetPeaks sets PeakOpen to the number of connections that are open now.
+func (h *Host) ResetPeaks() {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	for _, stats := range h.stats {
+		stats.PeakOpen = stats.Open
+	}
 }
 
 // count calls change with the host's lock held.
 func (h *Host) count(port uint16, change func(*Stats)) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if h.stats[port] == nil {
-		h.stats[port] = &Stats{}
+	stats := h.stats[port]
+	if stats == nil {
+		stats = &Stats{}
+		h.stats[port] = stats
 	}
-	change(h.stats[port])
+	change(stats)
+	stats.PeakOpen = max(stats.PeakOpen, stats.Open)
 }
 
 // queue is one direction of a link.

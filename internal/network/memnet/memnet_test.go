@@ -255,9 +255,11 @@ func TestStatsCountBytesAndConnectionsByPort(t *testing.T) {
 		require.NoError(t, err)
 		synctest.Wait()
 
-		assert.Equal(t, memnet.Stats{BytesReceived: mib, Dialed: 1, Open: 1}, a.Stats(80))
+		assert.Equal(t, memnet.Stats{BytesReceived: mib, Dialed: 1, Open: 1, PeakOpen: 1}, a.Stats(80))
 		assert.Equal(t, memnet.Stats{BytesSent: 7}, a.Stats(53))
-		assert.Equal(t, memnet.Stats{BytesSent: mib, BytesReceived: 7, Accepted: 1}, b.Stats())
+		assert.Equal(t, memnet.Stats{BytesSent: mib, BytesReceived: 7, Accepted: 1, PeakOpen: 1}, b.Stats())
+		b.ResetPeaks()
+		assert.Zero(t, b.Stats().PeakOpen)
 	})
 }
 

@@ -1,0 +1,101 @@
+//go:build e2e
+
+package virtual
+
+import (
+	"cmp"
+	"log/slog"
+	"os"
+	"regexp"
+	"runtime/debug"
+	"slices"
+	"strconv"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/kuik-mesh/kuik-mesh/internal/network/memnet"
+)
+
+// maxUpstreamCopies is how many times upstream may send an image.
+const maxUpstreamCopies = 1.05
+
+func TestScaleInVirtualTime(t *testing.T) {
+	var results []result
+	for _, size := range chosenSizes(t) {
+		t.Run(strconv.Itoa(size), func(t *testing.T) { results = append(results, runEvents(t, size)...) })
+		debug.FreeOSMemory()
+	}
+	var byEvent []result
+	for _, e := range append([]event{setUp()}, events()...) {
+		ofEvent := slices.DeleteFunc(slices.Clone(results), func(r result) bool { return r.event != e.name })
+		byEvent = append(byEvent, ofEvent...)
+	}
+	t.Logf("the busiest peer's costs, and in brackets the mean:\n%s", table(byEvent))
+}
+
+// runEvents takes a new cluster through the chosen events. It returns what it has measured even if the test fails.
+func runEvents(t *testing.T, size int) (results []result) {
+	chosen, err := regexp.Compile(os.Getenv("KUIK_SCALE_EVENTS"))
+	require.NoError(t, err)
+	log := chosenLog(t)
+	memnet.Bubble(t, func(t *testing.T) {
+		c := newCluster(t, size, log)
+		for _, e := range append([]event{setUp()}, events()...) {
+			if len(results) > 0 && !chosen.MatchString(e.name) {
+				continue
+			}
+			before := cpuTime()
+			r := c.measure(e)
+			results = append(results, r)
+			t.Logf("%s took %s of CPU\n%s\ncalls: %s", e.name, (cpuTime() - before).Round(time.Second), table([]result{r}), r.frequentCalls())
+			checkPromises(t, e, r)
+		}
+	})
+	return results
+}
+
+func checkPromises(t *testing.T, e event, r result) {
+	t.Helper()
+	failures := r.pulls.failures
+	assert.Empty(t, failures[:min(len(failures), 3)], "%s: %d of %d pulls failed", e.name, len(failures), r.pulls.count)
+	assert.GreaterOrEqual(t, r.replicas, e.replicas, "%s: an image has too few replicas", e.name)
+	assert.LessOrEqual(t, float64(r.upstreamBytes), maxUpstreamCopies*float64(r.pushedBytes), "%s: upstream sent too many bytes", e.name)
+}
+
+func chosenSizes(t *testing.T) []int {
+	usual := "100"
+	if os.Getenv("KUIK_SCALE") == "full" {
+		usual = "250,500,1000"
+	}
+	var sizes []int
+	for text := range strings.SplitSeq(cmp.Or(os.Getenv("KUIK_SCALE_PEERS"), usual), ",") {
+		size, err := strconv.Atoi(text)
+		require.NoError(t, err, "KUIK_SCALE_PEERS must be numbers with commas between them")
+		require.GreaterOrEqual(t, size, 15, "KUIK_SCALE_PEERS: a fifth of each zone must be at least one peer")
+		sizes = append(sizes, size)
+	}
+	slices.Sort(sizes)
+	return slices.Compact(sizes)
+}
+
+func chosenLog(t *testing.T) *slog.Logger {
+	name := os.Getenv("KUIK_SCALE_LOG")
+	if name == "" {
+		return slog.New(slog.DiscardHandler)
+	}
+	var level slog.Level
+	require.NoError(t, level.UnmarshalText([]byte(name)), "KUIK_SCALE_LOG")
+	return slog.New(slog.NewTextHandler(os.Stdout, &slog.HandlerOptions{Level: level}))
+}
+
+// cpuTime is what the process has used so far. The clock of a bubble cannot tell how long a run takes.
+func cpuTime() time.Duration {
+	var usage syscall.Rusage
+	_ = syscall.Getrusage(syscall.RUSAGE_SELF, &usage) // it fails only for wrong arguments
+	return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
+}
