@@ -31,6 +31,8 @@ import (
 // Config describes one peer.
 type Config struct {
 	Name, Zone, Platform string
+	// ClusterID keeps this peer apart from those that have another, even with the same secret. A peer with none joins any.
+	ClusterID string
 	// Listen is HOST:PORT for gossip. Calls and blobs use the next two ports,
 	// or any free ones when PORT is 0.
 	Listen string
@@ -128,7 +130,7 @@ func (m *Mesh) open() error {
 	}
 	m.gossip.Update(func(self *membership.Meta) {
 		*self = membership.Meta{
-			Key: m.identity.Public, Boot: time.Now().UnixNano(), Capabilities: cfg.Capabilities,
+			Key: m.identity.Public, Boot: time.Now().UnixNano(), Capabilities: cfg.Capabilities, Cluster: membership.ClusterIDOf(cfg.ClusterID),
 			Platform: cfg.Platform, CallPort: m.calls.Port(), BlobPort: network.PortOf(m.blobs),
 		}
 		self.SetVersions(Versions{Min: membership.OldestProtocol, Max: membership.NewestProtocol})
@@ -239,7 +241,7 @@ func (m *Mesh) SetOffer(offer Offer) {
 // Introduced is closed once this peer has joined another, or has finished its first round of attempts.
 func (m *Mesh) Introduced() <-chan struct{} { return m.gossip.Introduced() }
 
-// Trouble returns a recent reason why this peer and another refused each other: different secrets, or the same name.
+// Trouble returns a recent reason why this peer and another refused each other: different secrets or clusters, or the same name.
 func (m *Mesh) Trouble() error { return m.gossip.Conflict() }
 
 // Suspect records that a peer did not respond. It is not Responsive until it responds to a call again.

@@ -31,6 +31,10 @@ func (m *Mesh) Retire(ctx context.Context, gone Member) error {
 	return telling.Wait()
 }
 
+// GossipRetirement is Retire at the cost of a few packets from each peer, instead of a call to each. It returns
+// at once, and may miss a peer. Use it only if every peer has it: the first release ignores it.
+func (m *Mesh) GossipRetirement(gone Member) { m.gossip.Retire(gone.Name, gone.Boot) }
+
 func (m *Mesh) handleRetirements() {
 	Handle(m, retire, func(_ context.Context, _ Member, gone retirement) (struct{}, error) {
 		m.members.Retire(gone.Name, gone.Boot)

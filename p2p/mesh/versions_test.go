@@ -67,8 +67,7 @@ func TestAnIncompatiblePeerIsNeitherDeadNorDialled(t *testing.T) {
 	assert.Equal(t, since, view.Member("future").Since)
 	assert.Equal(t, []string{"a"}, view.Live)
 	assert.Equal(t, first, view.Shared)
-	gossiping, _ := a.members.Addresses()
-	assert.Contains(t, gossiping, view.Member("future").Address, "it would be joined again")
+	assert.True(t, a.members.IsCurrent(view.Member("future").Address), "it would be joined again")
 	assert.Empty(t, a.calls.Host().Network().Conns())
 
 	future.Close(false)

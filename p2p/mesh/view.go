@@ -83,8 +83,8 @@ type View struct {
 	Members []Member
 	// Live names the members for which Member.Live is true.
 	Live []string
-	// Responsive names the members for which Member.Responsive is true. Both lists are sorted, and views may share them.
-	Responsive []string
+	// Responsive and Suspects divide Live by Member.Responsive. The three lists are sorted, and views may share them.
+	Responsive, Suspects []string
 	// Shared are the capabilities that every live member has, and that no member has been seen
 	// live without in the last two minutes. Callers may rely on this:
 	//
@@ -185,7 +185,7 @@ func (v *View) isOutdated() bool {
 // next returns the view that follows v. It sorts only the changes, and shares with v the lists that they leave alone.
 func (v *View) next(changes membership.Changes) *View {
 	next := &View{
-		Live: v.Live, Responsive: v.Responsive, nameByID: v.nameByID,
+		Live: v.Live, Responsive: v.Responsive, Suspects: v.Suspects, nameByID: v.nameByID,
 		Shared: changes.Shared, Epoch: changes.Epoch, PlacementEpoch: changes.PlacementEpoch, Outdated: changes.Outdated,
 	}
 	slices.SortFunc(changes.Members, func(a, b membership.Member) int { return cmp.Compare(a.Name, b.Name) })
@@ -221,17 +221,26 @@ func (v *View) next(changes membership.Changes) *View {
 	if responsiveChanged {
 		next.Responsive = next.names(membership.State.Responsive)
 	}
+	if liveChanged || responsiveChanged {
+		next.Suspects = next.names(func(state membership.State) bool { return state == membership.Suspect })
+	}
 	return next
 }
 
 func (v *View) names(wanted func(membership.State) bool) []string {
-	names := make([]string, 0, len(v.Members))
+	count := 0
+	for i := range v.Members {
+		if wanted(membership.State(v.Members[i].State)) {
+			count++
+		}
+	}
+	names := make([]string, 0, count) // with no room to spare, so that a caller's append copies
 	for i := range v.Members {
 		if wanted(membership.State(v.Members[i].State)) {
 			names = append(names, v.Members[i].Name)
 		}
 	}
-	return slices.Clip(names) // so that a caller's append copies
+	return names
 }
 
 func memberOf(m membership.Member) Member {

@@ -82,6 +82,7 @@ func TestViewsAndTheirChangesFollowTheList(t *testing.T) {
 		slices.Sort(responsive)
 		require.Equal(t, live, view.Live)
 		require.Equal(t, responsive, view.Responsive)
+		require.ElementsMatch(t, live, slices.Concat(view.Responsive, view.Suspects))
 		require.Len(t, view.nameByID, len(live))
 	}
 }

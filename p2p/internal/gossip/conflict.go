@@ -20,7 +20,7 @@ type conflict struct {
 
 func (n *Node) recordConflict(reason error) { n.lastConflict.Store(&conflict{reason, time.Now()}) }
 
-// Conflict returns a recent reason why this peer and another refused each other: different secrets, or the same name.
+// Conflict returns a recent reason why this peer and another refused each other: different secrets or clusters, or the same name.
 func (n *Node) Conflict() error {
 	last := n.lastConflict.Load()
 	if last == nil || time.Since(last.at) > conflictLifetime {

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"net/netip"
 	"strings"
+	"time"
 
 	"github.com/hashicorp/memberlist"
 
@@ -13,12 +14,11 @@ import (
 // delegate passes memberlist's events to the member list. memberlist calls it with locks held, so it must never wait.
 type delegate struct{ node *Node }
 
-func (d delegate) NodeMeta(int) []byte           { return d.node.meta().Encode() }
-func (delegate) NotifyMsg([]byte)                {}
-func (delegate) GetBroadcasts(int, int) [][]byte { return nil }
-func (d delegate) LocalState(bool) []byte        { return d.node.cfg.Members.LocalState() }
+func (d delegate) NodeMeta(int) []byte    { return d.node.meta().Encode() }
+func (d delegate) LocalState(bool) []byte { return d.node.cfg.Members.LocalState() }
 
 func (d delegate) MergeRemoteState(data []byte, joining bool) {
+	d.node.dropJoinBacklog()
 	if err := d.node.cfg.Members.MergeState(data, joining); err != nil {
 		d.node.cfg.Log.Debug("cannot read a peer's gossip state", "error", err)
 	}
@@ -26,7 +26,7 @@ func (d delegate) MergeRemoteState(data []byte, joining bool) {
 
 func (d delegate) NotifyJoin(other *memberlist.Node) {
 	if other.Name != d.node.cfg.Name {
-		d.node.cfg.Log.Info("peer joined", "peer", other.Name, "address", other.Address())
+		d.node.logChange("peer joined", other)
 	}
 	d.NotifyUpdate(other)
 }
@@ -36,8 +36,8 @@ func (d delegate) NotifyUpdate(other *memberlist.Node) {
 	if other.Name == cfg.Name {
 		return
 	}
-	ip, _ := netip.AddrFromSlice(other.Addr)
-	address := netip.AddrPortFrom(ip.Unmap(), other.Port)
+	d.node.deaths.refute(other.Name)
+	address := addressOf(other)
 	meta, err := membership.DecodeMeta(other.Meta, d.node.meta().Versions())
 	if err == nil {
 		cfg.Members.SetAlive(other.Name, address, meta)
@@ -51,9 +51,23 @@ func (d delegate) NotifyUpdate(other *memberlist.Node) {
 
 func (d delegate) NotifyLeave(other *memberlist.Node) {
 	if other.Name != d.node.cfg.Name {
-		d.node.cfg.Log.Info("peer gone", "peer", other.Name)
-		d.node.cfg.Members.SetGone(other.Name)
+		d.node.logChange("peer gone", other)
+		d.node.deaths.declare(other.Name, time.Now())
 	}
+}
+
+func addressOf(node *memberlist.Node) netip.AddrPort {
+	ip, _ := netip.AddrFromSlice(node.Addr)
+	return netip.AddrPortFrom(ip.Unmap(), node.Port)
+}
+
+// logChange logs a flood of changes only for debugging, or each start of a peer would write a line for every member.
+func (n *Node) logChange(what string, other *memberlist.Node) {
+	write := n.cfg.Log.Debug
+	if n.changeLines.Allow() {
+		write = n.cfg.Log.Info
+	}
+	write(what, "peer", other.Name, "address", other.Address())
 }
 
 func (d delegate) NotifyConflict(existing, other *memberlist.Node) {

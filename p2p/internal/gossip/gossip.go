@@ -29,6 +29,13 @@ const (
 	broadcastTimeout = 700 * time.Millisecond
 	// pingTries allows for a datagram being lost on a link that works.
 	pingTries = 3
+	// smallMesh is the most members with which an exchange of member lists costs next to nothing. It is memberlist's threshold too.
+	smallMesh = 32
+	// gossipNodes is how many packets a peer may send in each of memberlist's rounds. A message is sent a fixed number of
+	// times, which grows with the logarithm of the mesh, so a higher limit costs nothing until there is a backlog.
+	gossipNodes = 10
+	// After a burst of changeLineBurst, one line a second says who has come or gone.
+	changeLineBurst = 200
 )
 
 // Config describes one peer's gossip.
@@ -51,8 +58,17 @@ type Node struct {
 	transport  *transport
 	memberlist *memberlist.Memberlist // nil until Start
 
+	// backlog is nil until Start has created memberlist, which may call the delegate before that.
+	backlog      atomic.Pointer[memberlist.TransmitLimitedQueue]
+	learningMesh atomic.Bool // most of a list that is being merged is new to this peer
+	messages     *memberlist.TransmitLimitedQueue
+	deaths       *deaths
+	agreement    agreement
+	exchanges    *rate.Limiter // of member lists, started by this peer
+	changeLines  *rate.Limiter
+
 	lastConflict atomic.Pointer[conflict]
-	warnings     *rate.Limiter // of a different secret
+	warnings     *rate.Limiter // of a different secret or cluster
 
 	introduced      <-chan struct{}
 	closeIntroduced context.CancelFunc
@@ -83,6 +99,9 @@ func Listen(ctx context.Context, cfg Config) (*Node, error) {
 	return &Node{
 		cfg: cfg, keyring: keyring, transport: transport, introduced: introduced.Done(), closeIntroduced: closeIntroduced,
 		broadcasting: make(chan struct{}, 1), selfChanged: loop.NewSignal(), warnings: rate.NewLimiter(rate.Every(warnInterval), 1),
+		messages: &memberlist.TransmitLimitedQueue{NumNodes: cfg.Members.Size, RetransmitMult: memberlist.DefaultLANConfig().RetransmitMult},
+		deaths:   newDeaths(cfg.Members), exchanges: rate.NewLimiter(rate.Every(minExchangeInterval), exchangeBurst),
+		changeLines: rate.NewLimiter(1, changeLineBurst),
 	}, nil
 }
 
@@ -96,8 +115,12 @@ func (n *Node) Start(ctx context.Context) (err error) {
 	cfg.Delegate = delegate{n}
 	cfg.Events = delegate{n}
 	cfg.Conflict = delegate{n}
-	cfg.TCPTimeout = 3 * time.Second
-	cfg.PushPullInterval = 10 * time.Second
+	cfg.Merge = delegate{n}
+	cfg.Alive = delegate{n}
+	cfg.Ping = delegate{n}
+	cfg.TCPTimeout = streamTimeout
+	cfg.PushPullInterval = basePushPullInterval
+	cfg.GossipNodes = gossipNodes
 	cfg.SuspicionMaxTimeoutMult = 3
 	cfg.EnableCompression = false         // its buffers cost more than it saves on small packets
 	cfg.DeadNodeReclaimTime = time.Second // a replaced node keeps its name at a new address
@@ -105,6 +128,13 @@ func (n *Node) Start(ctx context.Context) (err error) {
 	if err != nil {
 		return err
 	}
+	backlog, err := backlogOf(n.memberlist)
+	if err != nil {
+		return err
+	}
+	n.backlog.Store(backlog)
+	n.dropJoinBacklog()
+	n.workers.Go(func() { n.tickLoop(ctx) })
 	n.workers.Go(func() { n.joinLoop(ctx) })
 	n.workers.Go(func() { n.broadcastLoop(ctx) })
 	return nil
@@ -126,6 +156,7 @@ func (n *Node) Address() netip.AddrPort { return n.transport.advertised }
 
 // SetRing changes the keys with which gossip is encrypted and decrypted.
 func (n *Node) SetRing(ring secret.Ring) error {
+	defer n.cfg.Members.ClearRefusals() // they may have been for the old secret
 	keys := ring.Keys(keyUse)
 	for _, key := range keys {
 		if err := n.keyring.AddKey(key); err != nil {

@@ -67,9 +67,8 @@ func TestFormerAddressesDoNotCrowdOutSeeds(t *testing.T) {
 		n.cfg.Members.SetAlive(name, netip.AddrPortFrom(netip.AddrFrom4([4]byte{10, 1, 0, i}), 7440), membership.Meta{})
 		n.cfg.Members.SetGone(name)
 	}
-	missing := n.missingAddresses(t.Context())
-	assert.Len(t, missing, 1+joinsAtOnce)
-	assert.Contains(t, missing, netip.AddrPortFrom(seed.Addr(), 7440))
+	assert.Equal(t, []netip.AddrPort{netip.AddrPortFrom(seed.Addr(), 7440)}, n.missingSeeds(t.Context()))
+	assert.Len(t, n.missingMembers(nil), joinsAtOnce)
 }
 
 func TestAPeerWithUnreadableGossipIsIncompatibleAndIsNotJoinedAgain(t *testing.T) {
@@ -78,7 +77,8 @@ func TestAPeerWithUnreadableGossipIsIncompatibleAndIsNotJoinedAgain(t *testing.T
 	odd := n.cfg.Members.Member("odd")
 	assert.Equal(t, membership.Incompatible, odd.State)
 	assert.Equal(t, "unknown", odd.Meta.Versions().String())
-	assert.Empty(t, n.missingAddresses(t.Context()))
+	assert.Empty(t, n.missingSeeds(t.Context()))
+	assert.Empty(t, n.missingMembers(nil))
 }
 
 func TestEmptyPacketsDoNotReachMemberlist(t *testing.T) {

@@ -48,7 +48,15 @@ func listen(ctx context.Context, cfg Config) (*transport, error) {
 	}
 	open, stop := context.WithCancel(context.Background())
 	t.stop = stop
-	t.readers.Go(func() { forward(open, cfg.Log, t.tcp.Accept, t.streams, func(conn net.Conn) { _ = conn.Close() }) })
+	admission := newAdmission(cfg.Name)
+	accept := func() (net.Conn, error) {
+		conn, err := t.tcp.Accept()
+		if err != nil {
+			return nil, err
+		}
+		return admission.wrap(open, &stream{Conn: conn}), nil
+	}
+	t.readers.Go(func() { forward(open, cfg.Log, accept, t.streams, func(conn net.Conn) { _ = conn.Close() }) })
 	t.readers.Go(func() { forward(open, cfg.Log, t.packetReader(), t.packets, func(*memberlist.Packet) {}) })
 	return t, nil
 }
@@ -122,7 +130,7 @@ func (t *transport) DialTimeout(address string, timeout time.Duration) (net.Conn
 	if err != nil {
 		return nil, err
 	}
-	return interruptibleConn{conn, context.AfterFunc(t.ctx, func() { _ = conn.Close() })}, nil
+	return interruptibleConn{&stream{Conn: conn}, context.AfterFunc(t.ctx, func() { _ = conn.Close() })}, nil
 }
 
 func (t *transport) Shutdown() error {

@@ -104,7 +104,7 @@ func (l *List) share() {
 func (l *List) Introduced() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	awaitsOthers := len(l.members) == 1 && len(l.known) > 0 && time.Since(l.started) < sharingDelay
+	awaitsOthers := len(l.members) == 1 && len(l.addresses.known) > 0 && time.Since(l.started) < sharingDelay
 	if !l.complete && !awaitsOthers {
 		l.complete = true
 		l.share()

@@ -3,6 +3,7 @@ package membership
 import (
 	"bytes"
 	"crypto/ed25519"
+	"fmt"
 	"testing"
 	"time"
 
@@ -44,4 +45,20 @@ func TestNegotiationOnlyAddsKeysToTheReleasedGossip(t *testing.T) {
 
 	state := exchangedState{Delays: delays{last: time.Minute}}
 	assert.Equal(t, golden.CBOR(t, "exchanged-state", state), state.encode())
+}
+
+func TestGoldenClusterID(t *testing.T) {
+	meta := goldenMeta()
+	meta.Cluster = ClusterIDOf("paris")
+	assert.Equal(t, meta.Cluster, DecodeCluster(golden.CBOR(t, "meta-cluster", meta)))
+	assert.Zero(t, DecodeCluster(golden.CBOR(t, "meta", goldenMeta())))
+}
+
+func TestGoldenChecksum(t *testing.T) {
+	l := New(Config{Name: "self"})
+	meta := goldenMeta()
+	meta.Leaving = false
+	l.SetAlive("node-1", otherAddress, meta)
+	l.SetAlive("node-2", otherAddress, Meta{Boot: 1})
+	golden.Equal(t, "checksum", fmt.Sprintf("%x\n", l.Checksum()))
 }

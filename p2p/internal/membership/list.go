@@ -6,7 +6,6 @@ package membership
 
 import (
 	"net/netip"
-	"slices"
 	"sync"
 	"time"
 
@@ -14,8 +13,6 @@ import (
 
 	"github.com/kuik-mesh/kuik-mesh/p2p/internal/identity"
 )
-
-const maxKnownAddresses = 64
 
 // State is what this peer believes of a member. mesh.State describes the values.
 type State string
@@ -49,6 +46,9 @@ type Member struct {
 	State   State
 	// Since is when State last changed.
 	Since time.Time
+
+	checksum uint64 // of what it has gossiped
+	retired  bool
 }
 
 // Config describes the peer that owns a List.
@@ -67,9 +67,11 @@ type List struct {
 	rememberDead time.Duration
 	started      time.Time
 
-	mu      sync.Mutex
-	members map[string]Member
-	known   []string // gossip addresses, with the newest last
+	mu        sync.Mutex
+	members   map[string]Member
+	gone      map[string]time.Time // since when, for the members that do not gossip
+	addresses addressBook
+	checksum  uint64 // of the members that gossip
 
 	epoch, placementEpoch uint64
 	publisher             publisher
@@ -86,16 +88,12 @@ type List struct {
 
 // New returns an empty list. Its owner adds itself with SetAlive.
 func New(cfg Config) *List {
-	l := &List{
+	return &List{
 		self: cfg.Name, rememberDead: cfg.RememberDead, started: time.Now(),
-		members: map[string]Member{}, liveWith: map[Capabilities]int{},
+		members: map[string]Member{}, gone: map[string]time.Time{}, addresses: newAddressBook(cfg.Known), liveWith: map[Capabilities]int{},
 		publisher: publisher{names: map[string]struct{}{}, outdated: make(chan struct{})},
 		own:       cfg.Capabilities, common: cfg.Capabilities, notBefore: map[Capabilities]time.Time{},
 	}
-	for _, address := range cfg.Known {
-		l.remember(address)
-	}
-	return l
 }
 
 // Member looks a member up. An unknown one is the zero Member.
@@ -103,6 +101,13 @@ func (l *List) Member(name string) Member {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	return l.members[name]
+}
+
+// Size is how many members gossip, including this peer.
+func (l *List) Size() int {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return len(l.members) - len(l.gone)
 }
 
 // Epoch returns the epoch that TakeChanges would return now.
@@ -121,6 +126,16 @@ func (l *List) put(m Member, state State) {
 		m.Since = time.Now()
 	}
 	l.members[m.Name] = m
+	l.addresses.replace(old, m)
+	if old.State.gossiping() {
+		l.checksum ^= old.checksum
+	}
+	if state.gossiping() {
+		l.checksum ^= m.checksum
+		delete(l.gone, m.Name)
+	} else {
+		l.gone[m.Name] = m.Since
+	}
 	livenessChanged := state.Live() != old.State.Live()
 	if livenessChanged || affectsPlacement(old.Meta, m.Meta) {
 		l.placementEpoch++
@@ -164,7 +179,7 @@ func (l *List) SetAlive(name string, address netip.AddrPort, meta Meta) {
 	if name == l.self {
 		meta.Leaving = false // a peer is live in its own list until it has stopped
 	}
-	m := Member{Name: name, ID: identity.PeerID(meta.Key), Address: address, Meta: meta}
+	m := Member{Name: name, ID: identity.PeerID(meta.Key), Address: address, Meta: meta, checksum: checksumOf(name, meta)}
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	state := declaredState(meta)
@@ -173,13 +188,13 @@ func (l *List) SetAlive(name string, address netip.AddrPort, meta Meta) {
 	}
 	l.put(m, state)
 	if name != l.self {
-		l.remember(address.String())
+		l.addresses.remember(address)
 	}
 }
 
 // SetIncompatible records a running peer that this one cannot work with, and reports whether that is new.
 func (l *List) SetIncompatible(name string, address netip.AddrPort, meta Meta) bool {
-	m := Member{Name: name, Address: address, Meta: meta}
+	m := Member{Name: name, Address: address, Meta: meta, checksum: checksumOf(name, meta)}
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if meta.Leaving {
@@ -212,57 +227,33 @@ func (l *List) SetSuspect(name string, suspect bool) {
 	}
 }
 
-// Retire marks one run of a member as draining. It may be called before gossip has reported
-// the member's death. If the member gossips again, what it says of itself replaces the mark.
-func (l *List) Retire(name string, boot int64) {
+// Retire marks one run of a member as draining and not worth joining again, and reports whether that is new. It may be called
+// before gossip has reported the member's death. If the member gossips again, what it says of itself replaces the mark.
+func (l *List) Retire(name string, boot int64) bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if m, known := l.members[name]; known && m.Meta.Boot == boot && !m.Meta.Draining && name != l.self {
-		m.Meta.Draining = true
-		l.put(m, m.State)
+	m, known := l.members[name]
+	if !known || m.Meta.Boot != boot || m.retired || name == l.self {
+		return false
 	}
+	m.Meta.Draining = true
+	m.retired = true
+	l.put(m, m.State)
+	return true
 }
 
 // ForgetDead removes the members that died or left more than Config.RememberDead before now.
 func (l *List) ForgetDead(now time.Time) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	for name, m := range l.members {
-		if !m.State.gossiping() && now.Sub(m.Since) > l.rememberDead {
+	for name, since := range l.gone {
+		if now.Sub(since) > l.rememberDead {
 			delete(l.members, name)
+			delete(l.gone, name)
 			l.epoch++
 			l.publisher.names[name] = struct{}{}
 			l.publishSoon()
 		}
 	}
-}
-
-func (l *List) remember(address string) {
-	if !slices.Contains(l.known, address) {
-		l.known = append(l.known, address)
-		l.known = l.known[max(0, len(l.known)-maxKnownAddresses):]
-	}
-}
-
-// KnownAddresses returns where to look for the mesh after a restart.
-func (l *List) KnownAddresses() []string {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return slices.Clone(l.known)
-}
-
-// Addresses returns where members gossip now, and where members have gossiped before. The two may overlap.
-func (l *List) Addresses() (current map[netip.AddrPort]bool, former []string) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	current = map[netip.AddrPort]bool{}
-	former = slices.Clone(l.known)
-	for _, m := range l.members {
-		if m.State.gossiping() {
-			current[m.Address] = true
-		} else {
-			former = append(former, m.Address.String())
-		}
-	}
-	return current, former
+	l.addresses.forget(now.Add(-l.rememberDead))
 }

@@ -70,6 +70,7 @@ func TestTheLongestZoneLeavesRoomForEverythingElse(t *testing.T) {
 	meta := Meta{Protocol: OldestProtocol, Key: make([]byte, ed25519.PublicKeySize), Zone: strings.Repeat("z", 256)}
 	longest := meta.Zone + strings.Repeat("z", maxMetaSize-len(meta.Encode()))
 	meta.Capabilities = math.MaxUint64
+	meta.Cluster = math.MaxUint64
 	meta.SetVersions(Versions{Min: OldestProtocol, Max: math.MaxInt})
 	require.NoError(t, meta.SetZone(longest))
 	require.ErrorContains(t, meta.SetZone(longest+"z"), "too long")
@@ -97,4 +98,32 @@ func FuzzMeta(f *testing.F) {
 		l.SetAlive("other", otherAddress, meta)
 		require.Equal(t, !meta.Leaving, other(l).State.Live())
 	})
+}
+
+func TestTheChecksumCoversOnlyWhatRunningMembersHaveGossiped(t *testing.T) {
+	plain := listWith(t, 0)
+	plain.SetAlive("other", otherAddress, Meta{Boot: 2})
+	eventful := listWith(t, 0)
+	eventful.SetAlive("dead", otherAddress, Meta{})
+	eventful.SetGone("dead")
+	eventful.SetAlive("other", otherAddress, Meta{Boot: 1})
+	assert.NotEqual(t, plain.Checksum(), eventful.Checksum())
+	eventful.SetAlive("other", otherAddress, Meta{Boot: 2})
+	eventful.SetSuspect("other", true)
+	eventful.Retire("other", 2)
+	assert.Equal(t, plain.Checksum(), eventful.Checksum())
+}
+
+func TestAKnownAddressOutlastsItsMemberUnlessThatLeft(t *testing.T) {
+	l := listWith(t, 0)
+	l.SetAlive("other", otherAddress, Meta{})
+	l.SetGone("other")
+	l.ForgetDead(time.Now().Add(24 * time.Hour))
+	require.Len(t, l.FormerAddresses(), 1)
+	assert.False(t, l.FormerAddresses()[0].Listed)
+
+	l.SetAlive("other", otherAddress, Meta{Leaving: true})
+	l.ForgetDead(time.Now().Add(24 * time.Hour))
+	assert.Empty(t, l.FormerAddresses())
+	assert.Equal(t, []string{otherAddress.String()}, l.KnownAddresses())
 }

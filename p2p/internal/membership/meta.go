@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/cespare/xxhash/v2"
 	"github.com/fxamacker/cbor/v2"
 	"github.com/hashicorp/memberlist"
 )
@@ -33,6 +34,29 @@ type Meta struct {
 	// NewestProtocol is left out when it is the same as Protocol.
 	NewestProtocol int          `cbor:"13,keyasint,omitempty"`
 	Capabilities   Capabilities `cbor:"14,keyasint,omitempty"`
+	Cluster        ClusterID    `cbor:"15,keyasint,omitempty"`
+}
+
+// ClusterID tells apart meshes that may have the same secret. A peer with none, which is 0, belongs with any.
+type ClusterID uint64
+
+// ClusterIDOf hashes the operator's name for a cluster, so that one of any length fits in the gossip. It is part of the peer protocol.
+func ClusterIDOf(name string) ClusterID {
+	if name == "" {
+		return 0
+	}
+	return ClusterID(max(1, xxhash.Sum64String(name)))
+}
+
+// DecodeCluster returns the Cluster of an encoded Meta, or 0 if that is unreadable.
+func DecodeCluster(data []byte) ClusterID {
+	var m struct {
+		Cluster ClusterID `cbor:"15,keyasint"`
+	}
+	if cbor.Unmarshal(data, &m) != nil {
+		return 0
+	}
+	return m.Cluster
 }
 
 // Versions returns the versions of the peer protocol that the peer speaks.
@@ -53,9 +77,10 @@ func (m *Meta) SetVersions(versions Versions) {
 func (m *Meta) SetZone(zone string) error {
 	changed := *m
 	changed.Zone = zone
-	// The versions and capabilities go in the spare room, so that every zone that the first release accepted still fits.
+	// The versions, capabilities and cluster go in the spare room, so that every zone that the first release accepted still fits.
 	changed.NewestProtocol = 0
 	changed.Capabilities = 0
+	changed.Cluster = 0
 	if len(changed.Encode()) > maxMetaSize {
 		return errors.New("the zone's name is too long to gossip; use at most 253 characters")
 	}

@@ -1,0 +1,44 @@
+package gossip
+
+import (
+	"net/netip"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+
+	"github.com/kuik-mesh/kuik-mesh/p2p/internal/membership"
+)
+
+func TestAPeerThatHasStalledHoldsBackDeaths(t *testing.T) {
+	members := membership.New(membership.Config{Name: "self"})
+	for _, name := range []string{"early", "refuting", "silent", "late"} {
+		members.SetAlive(name, netip.MustParseAddrPort("127.0.0.1:1"), metaOf(""))
+	}
+	d := newDeaths(members)
+	now := time.Now()
+	tickFor := func(span time.Duration) {
+		for range span / tickInterval {
+			now = now.Add(tickInterval + time.Millisecond)
+			d.tick(now)
+		}
+	}
+	tickFor(time.Minute)
+	d.declare("early", now)
+	assert.Equal(t, membership.Dead, members.Member("early").State)
+
+	now = now.Add(tickInterval + 2*time.Second) // memberlist's timers run before the next tick
+	d.declare("refuting", now)
+	d.declare("silent", now)
+	d.tick(now)
+	tickFor(15 * time.Second)
+	assert.Equal(t, membership.Suspect, members.Member("silent").State)
+	d.refute("refuting")
+	tickFor(10 * time.Second)
+	assert.Equal(t, membership.Dead, members.Member("silent").State)
+	assert.True(t, members.Member("refuting").State.Live())
+
+	tickFor(2 * time.Minute)
+	d.declare("late", now)
+	assert.Equal(t, membership.Dead, members.Member("late").State, "the stall is long past")
+}
