@@ -21,9 +21,9 @@ func TestGoldenCalls(t *testing.T) {
 func TestGoldenProtocols(t *testing.T) {
 	m := start(t, "a", "x", via())
 	spoken := []string{rpc.SecurityProtocol}
-	for _, id := range m.calls.Host().Mux().Protocols() {
-		if strings.HasPrefix(string(id), "/kuik-mesh/") {
-			spoken = append(spoken, string(id))
+	for _, id := range m.calls.Protocols() {
+		if strings.HasPrefix(id, "/kuik-mesh/") {
+			spoken = append(spoken, id)
 		}
 	}
 	slices.Sort(spoken)

@@ -158,3 +158,48 @@ func TestAProbeNamesTheBlockedPortAndItsDirection(t *testing.T) {
 		assert.Zero(t, probing.Skew)
 	})
 }
+
+func TestABusyPeerIsCalledAgainAndIsNotSuspect(t *testing.T) {
+	meshtest.Run(t, func(t *testing.T, c *meshtest.Cluster) {
+		method := mesh.Method[time.Time, struct{}]{Name: "busy.until", Patience: 400 * time.Millisecond}
+		caller := c.Add("caller")
+		c.Add("busy", func(m *mesh.Mesh) {
+			mesh.Handle(m, method, func(_ context.Context, _ mesh.Member, until time.Time) (struct{}, error) {
+				if time.Now().Before(until) {
+					return struct{}{}, mesh.ErrBusy
+				}
+				return struct{}{}, nil
+			})
+		})
+		c.AwaitMesh(time.Minute, c.Peers...)
+		before := caller.View().Member("busy")
+		start := time.Now()
+		until := start.Add(5 * time.Second)
+		_, err := mesh.Call(t.Context(), caller.Mesh, "busy", method, until)
+		require.ErrorIs(t, err, mesh.ErrBusy)
+		assert.Less(t, time.Since(start), method.Patience+10*time.Millisecond)
+
+		method.BusyPatience = 10 * time.Second
+		_, err = mesh.Call(t.Context(), caller.Mesh, "busy", method, until)
+		require.NoError(t, err)
+		assert.Less(t, c.Peers[1].CallsServed()[method.Name], 25, "the delays grow")
+		assert.Equal(t, before, caller.View().Member("busy"))
+	})
+}
+
+func TestInALargerMeshOnlyNeighboursStayConnected(t *testing.T) {
+	meshtest.Run(t, func(t *testing.T, c *meshtest.Cluster) {
+		const fullMesh = 33
+		peers := formed(c, fullMesh+1)
+		for _, p := range peers {
+			require.NoError(t, call(t, p, peers[0]))
+		}
+		time.Sleep(30 * time.Second)
+		dialed := peers[0].Host.Stats(meshtest.CallPort).Dialed
+		time.Sleep(20 * time.Second)
+		for _, p := range peers {
+			assert.Equal(t, len(p.Neighbours()), p.Host.Stats(meshtest.CallPort).Open, p.Name())
+		}
+		assert.Equal(t, dialed, peers[0].Host.Stats(meshtest.CallPort).Dialed)
+	})
+}

@@ -65,15 +65,6 @@ type Offer struct {
 	Durable bool
 }
 
-// contentRouter is all that the mesh uses of the DHT. dht.DHT describes the methods.
-type contentRouter interface {
-	Announce(key string)
-	Find(ctx context.Context, key string, found func(peer.ID) (more bool))
-	SyncMembers()
-	Run(ctx context.Context)
-	Close() error
-}
-
 // Mesh is this peer's part of the network. Register methods with Handle, then call Start.
 type Mesh struct {
 	cfg      Config
@@ -81,9 +72,10 @@ type Mesh struct {
 	members  *membership.List
 	gossip   *gossip.Node
 	calls    *rpc.Endpoint
-	router   contentRouter
+	router   *dht.DHT
 	blobs    net.Listener
 	served   callCounter
+	linked   atomic.Pointer[neighbourList]
 
 	view     atomic.Pointer[View]
 	updating sync.Mutex // held while the next view is made
@@ -139,14 +131,7 @@ func (m *Mesh) open() error {
 	if err := m.SetZone(cfg.Zone); err != nil {
 		return err
 	}
-	responsive := func(id peer.ID) bool { return m.View().memberByID(id).Responsive() }
-	router, err := dht.New(dht.Config{
-		Host: m.calls.Host(), Responsive: responsive, Epoch: m.members.Epoch, Held: cfg.Held, OnRequest: m.served.add,
-	})
-	if err != nil {
-		return err
-	}
-	m.router = router
+	m.router = m.newRouter()
 	return nil
 }
 
@@ -162,6 +147,7 @@ func (m *Mesh) listen(bind netip.AddrPort, advertise netip.Addr) (err error) {
 	m.calls, err = rpc.Listen(rpc.Config{
 		Network: cfg.Network, Bind: nextPort(bind, 1), Advertise: advertise,
 		Identity: m.identity, OnOtherSecret: m.gossip.ReportOtherSecret,
+		OnHandshakeFailed: func(id peer.ID) { m.Suspect(m.View().memberByID(id).Name) },
 	})
 	if err != nil {
 		return err
@@ -179,7 +165,7 @@ func nextPort(address netip.AddrPort, step uint16) netip.AddrPort {
 
 // Start serves calls and begins to look for the other peers. It does not wait for them.
 func (m *Mesh) Start() error {
-	m.calls.Start(m.ctx)
+	m.calls.Start()
 	if err := m.gossip.Start(m.ctx); err != nil {
 		return err
 	}
@@ -198,9 +184,6 @@ func (m *Mesh) Close(leave bool) {
 	m.stop()
 	m.members.Close()
 	// Parts are nil if New failed. Nothing can be done about an error at this point.
-	if m.router != nil {
-		_ = m.router.Close()
-	}
 	if m.calls != nil {
 		m.calls.Close()
 	}
@@ -249,18 +232,6 @@ func (m *Mesh) Suspect(name string) { m.members.SetSuspect(name, true) }
 
 // KnownAddresses returns where to look for the mesh after a restart.
 func (m *Mesh) KnownAddresses() []string { return m.members.KnownAddresses() }
-
-// Announce tells the DHT, in the background, that this peer has key.
-func (m *Mesh) Announce(key string) { m.router.Announce(key) }
-
-// Find calls found for each live peer that has announced key, until found returns false, the lookup ends or
-// ctx ends. The results may be stale. A lookup that meets a hung peer takes seconds, so give it a deadline.
-func (m *Mesh) Find(ctx context.Context, key string, found func(Member) (more bool)) {
-	m.router.Find(ctx, key, func(id peer.ID) bool {
-		member := m.View().memberByID(id)
-		return !member.Live() || found(member)
-	})
-}
 
 // Ring returns the current secret.
 func (m *Mesh) Ring() secret.Ring { return m.identity.Ring() }

@@ -11,6 +11,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/kuik-mesh/kuik-mesh/p2p/internal/identity"
 	"github.com/kuik-mesh/kuik-mesh/p2p/internal/membership"
 )
 
@@ -68,7 +69,7 @@ func TestAnIncompatiblePeerIsNeitherDeadNorDialled(t *testing.T) {
 	assert.Equal(t, []string{"a"}, view.Live)
 	assert.Equal(t, first, view.Shared)
 	assert.True(t, a.members.IsCurrent(view.Member("future").Address), "it would be joined again")
-	assert.Empty(t, a.calls.Host().Network().Conns())
+	assert.False(t, a.calls.Connected(identity.PeerID(future.identity.Public)))
 
 	future.Close(false)
 	awaitState(t, a, "future", Dead)

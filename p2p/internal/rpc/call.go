@@ -4,12 +4,14 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net"
 	"net/netip"
 	"time"
 
 	p2pnet "github.com/libp2p/go-libp2p/core/network"
 	"github.com/libp2p/go-libp2p/core/peer"
-	"github.com/libp2p/go-libp2p/core/peerstore"
+	"github.com/multiformats/go-multiaddr"
+	manet "github.com/multiformats/go-multiaddr/net"
 )
 
 // callAttempts allows for a first attempt on a connection that has just died. Every method is safe to repeat.
@@ -18,6 +20,9 @@ const callAttempts = 2
 var (
 	// ErrNoResponse means that the peer could not be reached, or did not respond before the timeout.
 	ErrNoResponse = errors.New("no response")
+	// ErrBusy means that the peer is running, but that it or this one has no room or time for the call now.
+	// Its text is part of the peer protocol.
+	ErrBusy = errors.New("busy; try again shortly")
 	// ErrUnknownCall means that the peer responded, but has no handler for the method.
 	// Its text is part of the peer protocol, because the first release sends nothing else to recognise it by.
 	ErrUnknownCall = errors.New("this release does not know the call")
@@ -31,7 +36,14 @@ type Target struct {
 	Self bool
 }
 
-// Call sends a request and returns the response. The timeout is extended while other calls are slow.
+// Multiaddr is the target's address in libp2p's form.
+func (t Target) Multiaddr() multiaddr.Multiaddr {
+	converted, _ := manet.FromNetAddr(net.TCPAddrFromAddrPort(t.Address)) // every TCP address converts
+	return converted
+}
+
+// Call sends a request and returns the response. The timeout applies once to the making
+// of a connection, if there is none, and once to the response. It is extended while other calls are slow.
 func (e *Endpoint) Call(ctx context.Context, to Target, method string, timeout time.Duration, body []byte) ([]byte, error) {
 	request := envelope{Method: method, Body: body}
 	frame, err := encodeFrame(request)
@@ -39,20 +51,22 @@ func (e *Endpoint) Call(ctx context.Context, to Target, method string, timeout t
 		return nil, err
 	}
 	start := time.Now()
-	ctx, cancel := context.WithTimeout(ctx, e.latency.extend(start, timeout))
-	defer cancel()
+	extended := e.latency.extend(start, timeout)
 	if to.Self {
+		ctx, cancel := context.WithTimeout(ctx, extended)
+		defer cancel()
 		return e.dispatch(ctx, to.ID, request)
 	}
 	var response envelope
-	for range callAttempts {
-		response, err = e.roundTrip(ctx, to, frame)
-		if err == nil || ctx.Err() != nil {
-			break
+	err = e.Exchange(ctx, to, CallProtocol, extended, func(stream Stream) (err error) {
+		if _, err := stream.Write(frame); err != nil {
+			return err
 		}
-	}
+		response, err = readFrame(stream)
+		return err
+	})
 	if err != nil {
-		return nil, fmt.Errorf("%w: %w", ErrNoResponse, err)
+		return nil, err
 	}
 	e.latency.record(time.Now(), time.Since(start), timeout)
 	if response.Error != "" {
@@ -61,60 +75,62 @@ func (e *Endpoint) Call(ctx context.Context, to Target, method string, timeout t
 	return response.Body, nil
 }
 
-// remoteError compares the whole text, so that a handler's own failure to call a third peer is not mistaken for ErrUnknownCall.
+// remoteError compares the whole text, so that a handler's own failure to call a third peer is not mistaken for this peer's.
 func remoteError(method, text string) error {
-	if unknown := unknownCall(method); text == unknown.Error() {
-		return unknown
+	for _, known := range []error{unknownCall(method), ErrBusy} {
+		if text == known.Error() {
+			return known
+		}
 	}
 	return errors.New(text)
 }
 
-func (e *Endpoint) roundTrip(ctx context.Context, to Target, frame []byte) (response envelope, err error) {
-	stream, err := e.openStream(ctx, to)
+// Exchange calls use with a stream of a protocol to another peer, and again if the first stream fails.
+// The timeout applies as in Call. Any error is ErrBusy or ErrNoResponse.
+func (e *Endpoint) Exchange(ctx context.Context, to Target, protocol string, timeout time.Duration, use func(Stream) error) (err error) {
+	for range callAttempts {
+		err = e.exchangeOnce(ctx, to, protocol, timeout, use)
+		if err == nil || errors.Is(err, ErrBusy) {
+			return err
+		}
+		if errors.Is(err, errTimedOut) || ctx.Err() != nil {
+			break
+		}
+	}
+	noRoomForConnection := errors.Is(err, &p2pnet.ConnError{Remote: true, ErrorCode: p2pnet.ConnResourceLimitExceeded})
+	noRoomForStream := errors.Is(err, &p2pnet.StreamError{Remote: true, ErrorCode: p2pnet.StreamResourceLimitExceeded})
+	if noRoomForConnection || noRoomForStream {
+		return ErrBusy
+	}
+	return fmt.Errorf("%w: %w", ErrNoResponse, err)
+}
+
+func (e *Endpoint) exchangeOnce(ctx context.Context, to Target, protocol string, timeout time.Duration, use func(Stream) error) error {
+	c, err := e.connect(ctx, to, timeout)
 	if err != nil {
-		return response, err
+		return err
 	}
-	stopReset := context.AfterFunc(ctx, func() { _ = stream.Reset() })
-	_, err = stream.Write(frame)
+	defer e.connections.release(c)
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	var s *stream
+	if protocol == CallProtocol {
+		s = c.streams.take()
+	}
+	if s == nil {
+		s, err = openStream(ctx, c, protocol)
+	}
 	if err == nil {
-		response, err = readFrame(stream)
-	}
-	wasReset := !stopReset()
-	switch {
-	case err == nil && !wasReset:
-		e.streams.put(to.ID, stream)
-	case err != nil && wasReset:
-		err = errors.New("timed out")
-	case err != nil:
-		_ = stream.Reset()
-		e.streams.drop(func(id peer.ID, _ time.Time) bool { return id == to.ID }) // they share the failed connection
-	}
-	return response, err
-}
-
-// openStream returns an idle stream to a peer or a new one, and dials the peer if it must.
-func (e *Endpoint) openStream(ctx context.Context, to Target) (p2pnet.Stream, error) {
-	if idle := e.streams.take(to.ID); idle != nil {
-		return idle, nil
-	}
-	if !e.Connected(to.ID) {
-		e.host.Peerstore().AddAddr(to.ID, multiaddrOf(to.Address), peerstore.AddressTTL)
-		e.swarm.Backoff().Clear(to.ID) // the member list decides which peers are worth dialling
-		if _, err := e.swarm.DialPeer(ctx, to.ID); err != nil {
-			return nil, err
+		stopReset := context.AfterFunc(ctx, s.reset)
+		err = use(s)
+		if stopReset() && err == nil && protocol == CallProtocol {
+			c.streams.put(s)
+		} else {
+			s.reset()
 		}
 	}
-	return e.host.NewStream(p2pnet.WithNoDial(ctx, "just connected"), to.ID, CallProtocol)
-}
-
-// Connected reports whether there is an open connection to a peer.
-func (e *Endpoint) Connected(id peer.ID) bool { return e.swarm.Connectedness(id) == p2pnet.Connected }
-
-// Disconnect closes the connections to a peer that have been open for at least minAge.
-func (e *Endpoint) Disconnect(id peer.ID, minAge time.Duration) {
-	for _, conn := range e.swarm.ConnsToPeer(id) {
-		if time.Since(conn.Stat().Opened) >= minAge {
-			_ = conn.Close()
-		}
+	if err != nil && ctx.Err() != nil {
+		return errTimedOut
 	}
+	return err
 }

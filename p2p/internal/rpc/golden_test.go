@@ -27,12 +27,14 @@ func TestGoldenFrames(t *testing.T) {
 	}
 	golden.CBOR(t, "envelope", envelope{Method: "echo", Error: "as asked", Body: []byte("\x62hi")})
 
-	e := &Endpoint{handlers: map[string]Handler{}, serving: make(chan struct{}, 1)}
+	e := &Endpoint{handlers: map[string]Handler{}, calls: make(semaphore, 1)}
 	e.Handle("echo", func(context.Context, peer.ID, []byte) ([]byte, error) { return []byte("\x64a hi"), nil })
 	e.Handle("fail", func(context.Context, peer.ID, []byte) ([]byte, error) { return nil, errors.New("as asked") })
 	golden.Equal(t, "frame-reply", e.serve(t.Context(), "", envelope{Method: "echo"}))
 	golden.Equal(t, "frame-error", e.serve(t.Context(), "", envelope{Method: "fail"}))
 	golden.Equal(t, "frame-unknown-call", e.serve(t.Context(), "", envelope{Method: "future"}))
+	require.True(t, e.calls.tryAcquire())
+	golden.Equal(t, "frame-busy", e.serve(t.Context(), "", envelope{Method: "echo"}))
 }
 
 func TestTheFirstReleasesResponseToAnUnknownCallIsRecognised(t *testing.T) {

@@ -1,20 +1,20 @@
-// Package rpc makes and serves calls between peers, over libp2p.
+// Package rpc makes and serves calls between peers, over libp2p's protocols.
 //
 // A call is one request and one response on a yamux stream. The connection beneath it is
 // encrypted with TLS, and is used only after both sides have shown a proof of the mesh secret.
+//
+// The package keeps its connections itself. libp2p's host neither bounds handshakes nor
+// tells a slow peer from a dead one, and it abandons a dial together with the call that began it.
 package rpc
 
 import (
 	"context"
-	"fmt"
+	"net"
 	"net/netip"
-	"strings"
-	"time"
+	"sync"
 
-	"github.com/libp2p/go-libp2p/core/host"
-	p2pnet "github.com/libp2p/go-libp2p/core/network"
 	"github.com/libp2p/go-libp2p/core/peer"
-	"github.com/libp2p/go-libp2p/p2p/net/swarm"
+	"github.com/multiformats/go-multistream"
 
 	"github.com/kuik-mesh/kuik-mesh/internal/network"
 	"github.com/kuik-mesh/kuik-mesh/p2p/internal/identity"
@@ -26,10 +26,23 @@ const (
 	CallProtocol     = "/kuik-mesh/call/1"
 )
 
-const (
-	maxConcurrentCalls = 1024
-	serveTimeout       = 30 * time.Second
-)
+// limits bound what an Endpoint holds at a time. Beyond them, callers get ErrBusy.
+type limits struct {
+	connections int
+	// handshakes bounds the inbound TLS handshakes that run. With more, calls would wait for the CPU behind them.
+	handshakes int
+	// accepted bounds the inbound connections that are in their handshake or wait for it.
+	accepted int
+	// sockets also counts those that are being refused. Further ones wait in the kernel's backlog.
+	sockets int
+	dials   int
+	// streams bounds the inbound streams, and calls those of them whose handler is running.
+	streams, calls int
+}
+
+func defaultLimits() limits {
+	return limits{connections: 512, handshakes: 32, accepted: 512, sockets: 2048, dials: 512, streams: 4096, calls: 1024}
+}
 
 // Config describes one peer's Endpoint.
 type Config struct {
@@ -39,102 +52,104 @@ type Config struct {
 	Identity  *identity.Identity
 	// OnOtherSecret is called with the address of a peer whose proof was refused.
 	OnOtherSecret func(address string)
+	// OnHandshakeFailed is called for a peer that began a handshake and did not finish it.
+	// The calls that waited for it may have ended with ErrBusy by then.
+	OnHandshakeFailed func(peer.ID)
 }
 
-// Handler serves one method. The request and the response are CBOR.
-type Handler func(ctx context.Context, from peer.ID, request []byte) ([]byte, error)
-
-// Endpoint is one peer's side of all calls. Register handlers with Handle, then call Start.
+// Endpoint is one peer's side of all calls. Register handlers, then call Start.
 type Endpoint struct {
-	host     host.Host
-	swarm    *swarm.Swarm
-	port     uint16
-	security *security
-	handlers map[string]Handler
-	serving  chan struct{} // holds a token for each call that is being served
-	streams  streamPool
-	latency  latency
+	cfg         Config
+	id          peer.ID
+	listener    net.Listener
+	security    *security
+	connections *connections
+	latency     latency
+
+	handlers       map[string]Handler
+	streamHandlers map[string]StreamHandler
+	protocols      *multistream.MultistreamMuxer[string]
+
+	handshakes, accepted, sockets, streams, calls semaphore
+
+	dialsMu  sync.Mutex
+	dials    map[peer.ID]*dial
+	maxDials int
+
+	ctx     context.Context // ends at Close
+	stop    context.CancelFunc
+	workers sync.WaitGroup
 }
 
 // Listen binds the port for calls.
-func Listen(cfg Config) (*Endpoint, error) {
-	e := &Endpoint{
-		handlers: map[string]Handler{},
-		serving:  make(chan struct{}, maxConcurrentCalls),
-		streams:  streamPool{idle: map[peer.ID][]idleStream{}},
-	}
-	if err := e.startHost(cfg); err != nil {
+func Listen(cfg Config) (*Endpoint, error) { return listen(cfg, defaultLimits()) }
+
+func listen(cfg Config, limit limits) (*Endpoint, error) {
+	security, err := newSecurity(cfg.Identity, cfg.OnOtherSecret)
+	if err != nil {
 		return nil, err
 	}
+	family := "tcp6"
+	if cfg.Bind.Addr().Unmap().Is4() {
+		family = "tcp4"
+	}
+	listener, err := cfg.Network.Listen(context.Background(), family, cfg.Bind.String())
+	if err != nil {
+		return nil, err
+	}
+	e := &Endpoint{
+		cfg: cfg, id: identity.PeerID(cfg.Identity.Public), listener: listener, security: security,
+		connections: newConnections(limit.connections), dials: map[peer.ID]*dial{}, maxDials: limit.dials,
+		handlers: map[string]Handler{}, streamHandlers: map[string]StreamHandler{}, protocols: multistream.NewMultistreamMuxer[string](),
+		handshakes: make(semaphore, limit.handshakes), accepted: make(semaphore, limit.accepted), sockets: make(semaphore, limit.sockets),
+		streams: make(semaphore, limit.streams), calls: make(semaphore, limit.calls),
+	}
+	e.ctx, e.stop = context.WithCancel(context.Background())
+	e.protocols.AddHandler(CallProtocol, nil)
+	e.HandleStream(identifyProtocol, e.identify)
 	return e, nil
 }
 
 // Port is the port that Listen bound.
-func (e *Endpoint) Port() uint16 { return e.port }
+func (e *Endpoint) Port() uint16 { return network.PortOf(e.listener) }
 
-// Host is the libp2p host, whose connections other protocols may share.
-func (e *Endpoint) Host() host.Host { return e.host }
-
-// Handle registers the handler of a method. Call it only before Start.
-func (e *Endpoint) Handle(method string, handler Handler) { e.handlers[method] = handler }
-
-// Start begins to serve calls. The handlers' contexts end with ctx.
-func (e *Endpoint) Start(ctx context.Context) {
-	e.host.SetStreamHandler(CallProtocol, func(stream p2pnet.Stream) { e.serveStream(ctx, stream) })
+// Self describes this peer to others.
+func (e *Endpoint) Self() Target {
+	return Target{ID: e.id, Address: netip.AddrPortFrom(e.cfg.Advertise, e.Port()), Self: true}
 }
 
-// Close frees the port, closes all connections and waits for the handlers. The context of Start must have ended.
+// Start begins to accept connections.
+func (e *Endpoint) Start() { e.workers.Go(e.accept) }
+
+// Close frees the port, closes all connections, ends the handlers' contexts and waits for the handlers.
 func (e *Endpoint) Close() {
-	_ = e.host.Close() // nothing can be done about an error at this point
-	for range cap(e.serving) {
-		e.serving <- struct{}{}
-	}
+	e.dialsMu.Lock()
+	e.stop() // under the lock, so that no dial starts during the wait below
+	e.dialsMu.Unlock()
+	_ = e.listener.Close() // nothing can be done about an error at this point
+	e.workers.Wait()
 }
 
-// serveStream serves one call after another, until the stream fails or stays idle.
-func (e *Endpoint) serveStream(ctx context.Context, stream p2pnet.Stream) {
-	defer func() { _ = stream.Reset() }()
-	for stream.SetDeadline(time.Now().Add(closeAfter)) == nil {
-		request, err := readFrame(stream)
-		if err != nil {
-			return
-		}
-		frame := e.serve(ctx, stream.Conn().RemotePeer(), request)
-		if frame == nil || stream.SetDeadline(time.Now().Add(serveTimeout)) != nil {
-			return
-		}
-		if _, err := stream.Write(frame); err != nil {
-			return
-		}
-	}
-}
+// semaphore holds a token for each of a bounded number of things.
+type semaphore chan struct{}
 
-// serve returns the frame of the response, or nil if too many calls are being served.
-func (e *Endpoint) serve(ctx context.Context, from peer.ID, request envelope) (frame []byte) {
+func (s semaphore) tryAcquire() bool {
 	select {
-	case e.serving <- struct{}{}:
-		defer func() { <-e.serving }()
+	case s <- struct{}{}:
+		return true
 	default:
-		return nil
+		return false
 	}
-	ctx, cancel := context.WithTimeout(ctx, serveTimeout)
-	defer cancel()
-	body, err := e.dispatch(ctx, from, request)
-	if err == nil {
-		frame, err = encodeFrame(envelope{Body: body})
-	}
-	if err != nil {
-		frame, _ = encodeFrame(envelope{Error: strings.ToValidUTF8(err.Error(), "?")})
-	}
-	return frame
 }
 
-func (e *Endpoint) dispatch(ctx context.Context, from peer.ID, request envelope) ([]byte, error) {
-	handler, known := e.handlers[request.Method]
-	if !known {
-		return nil, unknownCall(request.Method)
+// acquire waits for a token, and fails if ctx ends first.
+func (s semaphore) acquire(ctx context.Context) bool {
+	select {
+	case s <- struct{}{}:
+		return true
+	case <-ctx.Done():
+		return false
 	}
-	return handler(ctx, from, request.Body)
 }
 
-func unknownCall(method string) error { return fmt.Errorf("%w %.64q", ErrUnknownCall, method) }
+func (s semaphore) release() { <-s }

@@ -18,9 +18,10 @@ func TestRealSocketsKeepAliveAndDoNotLinger(t *testing.T) {
 	dialed, err := network.System{}.Dial(t.Context(), listener.Addr().String(), nil)
 	require.NoError(t, err)
 	defer dialed.Close()
-	accepted, err := optionsListener{listener}.Accept()
+	accepted, err := listener.Accept()
 	require.NoError(t, err)
 	defer accepted.Close()
+	setSocketOptions(accepted)
 
 	raw, err := accepted.(*net.TCPConn).SyscallConn()
 	require.NoError(t, err)
