@@ -197,6 +197,7 @@ func (p *Peer) shutDown(leave bool) {
 		p.stop()
 		if p.components != nil {
 			p.components.resolver.Close()
+			p.components.coalescer.Close()
 			p.components.fetcher.Close()
 			p.components.reachability.Close()
 		}

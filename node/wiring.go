@@ -8,6 +8,7 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/node/internal/archive"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/authz"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/availability"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/coalesce"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/containerd"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/doctor"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/download"
@@ -34,6 +35,7 @@ type components struct {
 	availability *availability.Advertiser
 	fetcher      *download.Engine
 	reachability *reachability.Client
+	coalescer    *coalesce.Coalescer
 	resolver     *resolve.Resolver
 	reporter     *health.Reporter
 	// loops run until the peer stops.
@@ -79,9 +81,10 @@ func (p *Peer) wire(keychain *login.Keychain, diskSize int64, tokenKey []byte) *
 
 	// The pull endpoint.
 	authorizer := authz.New(records, client)
+	coalescer := coalesce.New(p.mesh, cfg.Patience)
 	resolver := resolve.New(resolve.Config{
 		Self: cfg.Name, Records: records, Registries: client, Authorizer: authorizer, Assessor: assessor, Replicas: replicas,
-		Fetcher: fetcher, Completer: replicator, TagTTL: cfg.TagTTL,
+		Fetcher: fetcher, Completer: replicator, Coalescer: coalescer, TagTTL: cfg.TagTTL,
 	})
 	backend := pull.New(pull.Config{
 		Resolver: resolver, Authorizer: authorizer, Fetcher: fetcher, Ingester: ingester, Records: records, Replicas: replicas,
@@ -121,6 +124,7 @@ func (p *Peer) wire(keychain *login.Keychain, diskSize int64, tokenKey []byte) *
 
 	return &components{
 		records: records, availability: advertiser, fetcher: fetcher, resolver: resolver, reporter: reporter, reachability: blobClient,
+		coalescer:    coalescer,
 		loops:        []func(context.Context){replicator.Run, collector.Run, backend.Run},
 		pullEndpoint: backend.Observe(pullEndpoint), statusPort: router.Mux,
 	}

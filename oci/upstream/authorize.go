@@ -20,7 +20,7 @@ func (rc repoClient) do(ctx context.Context, req apiRequest) (apiResponse, error
 	var previousErr error
 	var justIssued bool
 	previous := rc.state.challenge.Load()
-	if cached, ok := rc.cachedToken(); ok {
+	if cached, ok := rc.cachedToken(); ok && !rc.newToken {
 		authorization = cached.authorization
 	} else if previous != nil {
 		authorization, previousErr = rc.authorizationFor(ctx, *previous)
@@ -115,6 +115,8 @@ func (rc repoClient) authorizationFor(ctx context.Context, c challenge) (string,
 	switch {
 	case rc.credential.RegistryToken != "":
 		return rc.bearer(rc.credential.RegistryToken, http.StatusUnauthorized)
+	case c.bearer && rc.newToken:
+		return rc.replaceToken(ctx, c)
 	case c.bearer:
 		return rc.sharedToken(ctx, c)
 	case rc.credential.Username == "" && rc.credential.Password == "":

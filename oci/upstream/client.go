@@ -183,6 +183,7 @@ type repoClient struct {
 	credential oci.Credential
 	mirror     *mirror // nil for the registry, and for the server that the node uses in its place
 	source     *source // nil unless the request continues a download
+	newToken   bool    // set if the cached token is to be replaced first
 }
 
 func hostOf(registry string) string {

@@ -41,7 +41,13 @@ type Body struct {
 // Resolve resolves a tag or a digest. It uses HEAD, which Docker Hub does not count towards its rate limit, and GET only
 // if the response to HEAD is not sufficient.
 func (c *Client) Resolve(ctx context.Context, repo ref.Repository, credential oci.Credential, reference string) (Resolved, error) {
-	return c.resolve(ctx, repo, credential, reference, -1)
+	return c.resolve(ctx, repo, credential, reference, resolveOptions{size: -1})
+}
+
+// ResolveWithNewToken is Resolve without the cached token, so that the registry checks the credential itself. That token is
+// used only if the token service is down.
+func (c *Client) ResolveWithNewToken(ctx context.Context, repo ref.Repository, credential oci.Credential, reference string) (Resolved, error) {
+	return c.resolve(ctx, repo, credential, reference, resolveOptions{size: -1, newToken: true})
 }
 
 // ConfirmManifest confirms that the repository has a known manifest for this credential. A response to HEAD is accepted
@@ -52,19 +58,25 @@ func (c *Client) ConfirmManifest(
 	if err := checkDigest(repo, d); err != nil {
 		return Resolved{}, err
 	}
-	return c.resolve(ctx, repo, credential, d.String(), size)
+	return c.resolve(ctx, repo, credential, d.String(), resolveOptions{size: size})
+}
+
+type resolveOptions struct {
+	size     int64 // that a response to HEAD must have; -1 for any
+	newToken bool
 }
 
 func (c *Client) resolve(
-	ctx context.Context, repo ref.Repository, credential oci.Credential, reference string, size int64,
+	ctx context.Context, repo ref.Repository, credential oci.Credential, reference string, options resolveOptions,
 ) (Resolved, error) {
 	op, pinned, err := manifestOperation(repo, credential, reference)
 	if err != nil {
 		return Resolved{}, err
 	}
 	return tryHostsWithRetry(ctx, c, op, func(ctx context.Context, rc repoClient) (Resolved, error) {
+		rc.newToken = options.newToken
 		found, usable, err := rc.headManifest(ctx, reference, pinned)
-		if err != nil || usable && (size < 0 || found.Size == size) {
+		if err != nil || usable && (options.size < 0 || found.Size == options.size) {
 			return found, err
 		}
 		return rc.getManifest(ctx, reference, pinned)

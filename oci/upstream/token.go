@@ -27,6 +27,8 @@ const (
 	maxTokenSize    = 32 << 10
 	// maxTokenDocument leaves room for a token under both its names, and a refresh token.
 	maxTokenDocument = 4 * maxTokenSize
+	// replaceTimeout is how long the token service has to replace a token that is still valid.
+	replaceTimeout = time.Second
 )
 
 // tokenKey is a hash, so that the cache holds no password.
@@ -74,6 +76,28 @@ func (rc repoClient) sharedToken(ctx context.Context, c challenge) (string, erro
 	case <-ctx.Done():
 		return "", rc.unreachable(context.Cause(ctx))
 	}
+}
+
+// replaceToken returns the token of an exchange that begins now, or the cached one if the token service is down.
+func (rc repoClient) replaceToken(ctx context.Context, c challenge) (string, error) {
+	cached, isCached := rc.cachedToken()
+	if isCached {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeoutCause(ctx, replaceTimeout, errTimeout)
+		defer cancel()
+	}
+	issued, err := rc.exchange(ctx, c)
+	status := oci.StatusOf(err)
+	refused := status >= 400 && status < 500 && status != http.StatusTooManyRequests
+	switch {
+	case err == nil:
+		rc.client.tokens.Add(rc.tokenKey(), issued)
+	case refused:
+		rc.dropToken(cached.authorization)
+	case isCached:
+		return cached.authorization, nil
+	}
+	return issued.authorization, err
 }
 
 func (rc repoClient) exchange(ctx context.Context, c challenge) (token, error) {

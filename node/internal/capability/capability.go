@@ -29,6 +29,9 @@ const (
 	// Two peers that have it compare their records by that schema. The rest applies only while the whole mesh shares it.
 	SampledRecords mesh.Capabilities = 1 << 10
 
+	// Coalescing means that the peer, as a shard owner, lets callers share a request to upstream.
+	Coalescing mesh.Capabilities = 1 << 15
+
 	// All are the capabilities of this release.
-	All = AbsenceRecords | ExactReplicas | PinWriter | PinSetExpiry | Ranges | SampledRecords
+	All = AbsenceRecords | ExactReplicas | PinWriter | PinSetExpiry | Ranges | SampledRecords | Coalescing
 )

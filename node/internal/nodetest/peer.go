@@ -22,6 +22,7 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/node/internal/authz"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/availability"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/capability"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/coalesce"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/containerd"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/download"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/fleet"
@@ -85,6 +86,7 @@ type Peer struct {
 	Fetcher      *download.Engine
 	Replicator   *replication.Replicator
 	Authorizer   *authz.Authorizer
+	Coalescer    *coalesce.Coalescer
 	Resolver     *resolve.Resolver
 	Backend      *pull.Backend
 	Containerd   *containerd.Importer
@@ -208,9 +210,10 @@ func (p *Peer) wire(o Options, changes *replica.Changes, m *metrics.Metrics) {
 		Quota: p.Collector, Blobs: p.Blobs, Fetcher: p.Fetcher, Registries: p.Registries, Expiry: o.Policy.Expiry, Metrics: m, Log: log,
 	})
 	p.Authorizer = authz.New(p.Records, p.Registries)
+	p.Coalescer = coalesce.New(p.Mesh, peerTimeout)
 	p.Resolver = resolve.New(resolve.Config{
 		Self: p.Name, Records: p.Records, Registries: p.Registries, Authorizer: p.Authorizer, Assessor: p.Assessor, Replicas: p.Replicas,
-		Fetcher: p.Fetcher, Completer: p.Replicator, TagTTL: o.TagTTL,
+		Fetcher: p.Fetcher, Completer: p.Replicator, Coalescer: p.Coalescer, TagTTL: o.TagTTL,
 	})
 	p.Backend = pull.New(pull.Config{
 		Resolver: p.Resolver, Authorizer: p.Authorizer, Fetcher: p.Fetcher, Ingester: p.Ingester, Records: p.Records, Replicas: p.Replicas,
@@ -261,6 +264,7 @@ func (p *Peer) run() {
 		p.Disk.Recover()
 		_ = server.Close()
 		p.Resolver.Close()
+		p.Coalescer.Close()
 		p.Fetcher.Close()
 		p.Reachability.Close()
 		workers.Wait()

@@ -86,6 +86,16 @@ func (c *Client) Credentials(repo ref.Repository, caller oci.Credential) []Crede
 	return credentials
 }
 
+// callerCredential returns the Credential that a caller who sent these values would have.
+func (c *Client) callerCredential(values oci.Credential) Credential {
+	if values.Anonymous() {
+		return Credential{}
+	}
+	credential := Credential{caller: values}
+	credential.key = c.fingerprint(credential.identifier())
+	return credential
+}
+
 func (c *Client) fingerprint(text string) string {
 	mac := hmac.New(sha256.New, c.hmacKey)
 	mac.Write([]byte(text))
@@ -110,6 +120,11 @@ func (c *Client) GrantHash(repo ref.Repository, credential Credential) string {
 		hash = earlier
 	}
 	return hash()
+}
+
+// isHashed reports whether GrantHash has no work left to begin for a credential.
+func (c *Client) isHashed(repo ref.Repository, credential Credential) bool {
+	return credential.Anonymous() || c.grantHashes.Contains(credential.key+repo.String())
 }
 
 // MirrorCredential finds this peer's own credential for a registry's mirror. A caller's credential was meant for another host.

@@ -50,6 +50,8 @@ type Result struct {
 	// Err is nil if Accepted worked.
 	Err      error
 	Accepted Credential
+	// Shared is set if upstream accepted it in another caller's request.
+	Shared   bool
 	Failures []Failure
 	// MirrorRefusal is a refusal by one of the registry's mirrors, if there was one. While Err is
 	// an outage, it only gives the caller a better explanation, and changes no record.

@@ -15,6 +15,7 @@ import (
 	"github.com/opencontainers/go-digest"
 
 	"github.com/kuik-mesh/kuik-mesh/node/internal/authz"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/coalesce"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/download"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/manifestpool"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/metadata"
@@ -71,6 +72,7 @@ type Config struct {
 	Self       string
 	Records    Records
 	Registries *registries.Client
+	Coalescer  *coalesce.Coalescer
 	Authorizer *authz.Authorizer
 	Assessor   Assessor
 	Replicas   Replicas

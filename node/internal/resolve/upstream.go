@@ -6,6 +6,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/kuik-mesh/kuik-mesh/node/internal/coalesce"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/ingest"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/manifestpool"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/metadata"
@@ -28,7 +29,11 @@ type lookupFunc func(ctx context.Context, request registries.Request, reference 
 // resolveUpstream asks upstream what a name stands for, reads that manifest and records both. It asks with HEAD, so that
 // a manifest which the mesh has costs no GET, and once more with GET if the manifest that HEAD described cannot be read.
 func (r *Resolver) resolveUpstream(ctx context.Context, name ref.Image, c *call[Content]) {
-	content, result, headMayBeWrong := r.resolveWith(ctx, name, c, r.headManifest)
+	head := r.resolveShared
+	if c.mirrorTimeout > 0 && c.mirrorTimeout < 2*coalesce.HedgeDelay { // waiting for another peer could use up that time
+		head = r.cfg.Registries.Resolve
+	}
+	content, result, headMayBeWrong := r.resolveWith(ctx, name, c, r.checkingSize(head))
 	if headMayBeWrong {
 		named := content
 		content, result, _ = r.resolveWith(ctx, name, c, r.cfg.Registries.GetManifest)
@@ -46,22 +51,29 @@ func (r *Resolver) resolveUpstream(ctx context.Context, name ref.Image, c *call[
 		content.Done()
 	}
 	r.cfg.Authorizer.RecordAcceptance(ctx, name, content.Image, result.Accepted)
-	if content.Image.Visibility == record.Unknown {
+	// For a shared answer, the peer that asked upstream finds out.
+	if content.Image.Visibility == record.Unknown && !result.Shared {
 		r.cfg.Authorizer.ProbeVisibility(ctx, name.Repository, content.Image)
 	}
 }
 
-// headManifest does not believe a HEAD whose size contradicts a manifest that has been read.
-func (r *Resolver) headManifest(ctx context.Context, request registries.Request, reference string) (upstream.Resolved, registries.Result) {
-	resolved, result := r.cfg.Registries.Resolve(ctx, request, reference)
-	if result.Err != nil || resolved.Body != nil {
+func (r *Resolver) resolveShared(ctx context.Context, request registries.Request, reference string) (upstream.Resolved, registries.Result) {
+	return r.cfg.Registries.ResolveShared(ctx, r.cfg.Coalescer, request, reference)
+}
+
+// checkingSize does not believe a HEAD whose size contradicts a manifest that has been read.
+func (r *Resolver) checkingSize(head lookupFunc) lookupFunc {
+	return func(ctx context.Context, request registries.Request, reference string) (upstream.Resolved, registries.Result) {
+		resolved, result := head(ctx, request, reference)
+		if result.Err != nil || resolved.Body != nil {
+			return resolved, result
+		}
+		image := r.cfg.Records.Image(record.ImageID{Repo: request.Repo.String(), Digest: resolved.Digest})
+		if image != nil && image.Root.Size != resolved.Size {
+			return r.cfg.Registries.GetManifest(ctx, request, reference)
+		}
 		return resolved, result
 	}
-	image := r.cfg.Records.Image(record.ImageID{Repo: request.Repo.String(), Digest: resolved.Digest})
-	if image != nil && image.Root.Size != resolved.Size {
-		return r.cfg.Registries.GetManifest(ctx, request, reference)
-	}
-	return resolved, result
 }
 
 // resolveWith resolves and records a name. If it fails, the content has only the Item that upstream named, if any.
