@@ -222,8 +222,9 @@ peer:
     - operator: Exists
   # The other pods of a node need its peer in order to start.
   priorityClassName: system-node-critical
-  # How many nodes are upgraded at a time: a number or a percentage.
-  maxSurge: 10%
+  # How many nodes are upgraded at a time: a number, a percentage, or auto.
+  # auto is 10% and at most 50. It is 1% where the chart cannot read the cluster, as under Argo CD.
+  maxSurge: auto
   # How long a new peer must run before the old one, which would take over again, is removed.
   minReadySeconds: 10
   # Added to the pods.

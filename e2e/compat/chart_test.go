@@ -18,6 +18,12 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/e2e/internal/version"
 )
 
+// retunedDefaults were changed on purpose, to suit measurements. The old value still works where it is given.
+// docs/upgrade.md lists each of them.
+var retunedDefaults = map[string]struct{ from, to string }{
+	"peer.maxSurge": {`"10%"`, `"auto"`},
+}
+
 func chartFile(t *testing.T, v version.Version, name string) map[string]any {
 	text, err := os.ReadFile(filepath.Join(v.Chart(), name))
 	require.NoError(t, err)
@@ -44,6 +50,11 @@ func TestCompatSurfaceChart(t *testing.T) {
 			released, current := surface.Surface{}, surface.Surface{}
 			released.AddDefaults("chart value ", chartFile(t, release, "values.yaml"))
 			current.AddDefaults("chart value ", chartFile(t, checkout, "values.yaml"))
+			for value, change := range retunedDefaults {
+				if name := "chart value " + value; released[name] == change.from {
+					released[name] = change.to
+				}
+			}
 			surface.Check(t, released, current)
 		})
 		t.Run("Schema", func(t *testing.T) {

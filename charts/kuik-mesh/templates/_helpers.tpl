@@ -64,14 +64,6 @@ runAsUser: 65532
 runAsGroup: 65532
 {{- end -}}
 
-{{- /* Makes Go collect garbage harder near the limit, and not be killed. Takes resources. */ -}}
-{{- define "kuik.memoryLimit" -}}
-{{- if (.limits).memory -}}
-- name: GOMEMLIMIT
-  valueFrom: {resourceFieldRef: {resource: limits.memory, divisor: "1"}}
-{{- end -}}
-{{- end -}}
-
 {{- /* Refuses what the schema cannot see. */ -}}
 {{- define "kuik.validate" -}}
 {{- $mesh := int .Values.ports.mesh -}}

@@ -16,7 +16,7 @@ spec:
   # it declares no ports, which the scheduler would find taken.
   updateStrategy:
     type: RollingUpdate
-    rollingUpdate: {maxUnavailable: 0, maxSurge: {{ toJson $peer.maxSurge }}}
+    rollingUpdate: {maxUnavailable: 0, maxSurge: {{ include "kuik.maxSurge" . }}}
   template:
     metadata:
       labels: {{- toYaml (merge (include "kuik.selector" (list $ "peer") | fromYaml) $peer.podLabels) | nindent 8 }}
