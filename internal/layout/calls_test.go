@@ -34,6 +34,9 @@ func methodName(method *ast.CompositeLit) string {
 func TestEveryCallBetweenPeersHasGoldenBytes(t *testing.T) {
 	var declared, checked []string
 	for _, file := range sources(t) {
+		if within(file.path, testSupport...) {
+			continue // played peers repeat calls that other packages declare
+		}
 		describe := func(name, arguments string) string { return fmt.Sprintf("%s: %s [%s]", file.folder(), name, arguments) }
 		ast.Inspect(file.syntax, func(node ast.Node) bool {
 			switch node := node.(type) {

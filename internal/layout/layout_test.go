@@ -26,7 +26,10 @@ var (
 	}
 
 	// testSupport may be imported only by tests and by each other.
-	testSupport = []string{"internal/disk/disktest", "internal/network/memnet", "p2p/internal/meshtest", "node/internal/nodetest"}
+	testSupport = []string{
+		"internal/disk/disktest", "internal/network/memnet", "p2p/internal/meshtest", "node/internal/nodetest",
+		"p2p/membertest", "node/peertest",
+	}
 
 	everything = []string{"oci", "p2p", "node", "webhook", "controller", "sim", "charts"}
 

@@ -84,7 +84,7 @@ func (p *Peer) Fetched(ctx context.Context) (Bytes, error) {
 }
 
 func (p *Peer) count(ctx context.Context, metric string) (Bytes, error) {
-	metrics, err := p.get(ctx, "/metrics")
+	metrics, err := p.Get(ctx, "/metrics")
 	if err != nil {
 		return Bytes{}, err
 	}
@@ -104,12 +104,13 @@ func (p *Peer) count(ctx context.Context, metric string) (Bytes, error) {
 	return served, nil
 }
 
-func (p *Peer) get(ctx context.Context, path string) (string, error) {
+// Get reads a route of the status port that needs no secret.
+func (p *Peer) Get(ctx context.Context, path string) (string, error) {
 	request, err := http.NewRequestWithContext(ctx, http.MethodGet, "http://"+p.exposed+path, nil)
 	if err != nil {
 		return "", err
 	}
-	client := http.Client{Transport: &http.Transport{DisableKeepAlives: true}, Timeout: 10 * time.Second}
+	client := http.Client{Transport: &http.Transport{DisableKeepAlives: true}, Timeout: time.Minute}
 	response, err := client.Do(request)
 	if err != nil {
 		return "", err

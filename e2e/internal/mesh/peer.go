@@ -30,6 +30,8 @@ type Peer struct {
 	// Binary and Flags are those of the next start.
 	Binary string
 	Flags  []string
+	// Cgroup, unless it is nil, is where the next process runs.
+	Cgroup *proc.Cgroup
 	// API calls the status port with the mesh's first secret, also across a partition.
 	API *api.Client
 
@@ -93,7 +95,11 @@ func (p *Peer) WriteSecret(text []byte) error {
 
 // Start starts the peer and waits until it says that it is ready.
 func (p *Peer) Start(ctx context.Context) error {
-	serve := exec.Command(p.Binary, append([]string{"serve"}, p.Flags...)...)
+	command := exec.Command
+	if p.Cgroup != nil {
+		command = p.Cgroup.Command
+	}
+	serve := command(p.Binary, append([]string{"serve"}, p.Flags...)...)
 	serve.Env = append(os.Environ(), p.env...)
 	process, err := proc.Start(p.Host, p.LogFile, serve)
 	if err != nil {
@@ -101,7 +107,7 @@ func (p *Peer) Start(ctx context.Context) error {
 	}
 	p.process.Store(process)
 	err = process.AwaitReady(ctx, func(ctx context.Context) error {
-		_, err := p.get(ctx, "/readyz")
+		_, err := p.Get(ctx, "/readyz")
 		return err
 	})
 	if err != nil {

@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"net/netip"
 	"os"
 )
 
@@ -83,6 +84,21 @@ func (n *Network) AddMany(count, mbit int) (hosts []*Host, err error) {
 		}
 	}
 	return hosts, nil
+}
+
+// Route makes every address of a subnet belong to one host. The others reach them all
+// through that host's own address, so their neighbour tables do not grow.
+func (n *Network) Route(subnet netip.Prefix, owner *Host) error {
+	for _, h := range n.hosts {
+		route := fmt.Sprintf("%s via %s", subnet, owner.Address)
+		if h == owner {
+			route = fmt.Sprintf("local %s dev lo", subnet)
+		}
+		if _, err := h.run("ip route add %s", route); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // Shape limits a host's link to mbit Mbit/s each way.

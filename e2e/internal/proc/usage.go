@@ -15,8 +15,11 @@ type Usage struct {
 }
 
 // Usage reads the process's cost from Linux's /proc.
-func (p *Process) Usage() (Usage, error) {
-	directory := fmt.Sprintf("/proc/%d", p.cmd.Process.Pid)
+func (p *Process) Usage() (Usage, error) { return UsageOf(p.cmd.Process.Pid) }
+
+// UsageOf is Usage for any process.
+func UsageOf(pid int) (Usage, error) {
+	directory := fmt.Sprintf("/proc/%d", pid)
 	status, err := os.ReadFile(directory + "/status")
 	if err != nil {
 		return Usage{}, err
@@ -46,4 +49,10 @@ func (p *Process) Usage() (Usage, error) {
 		usage.CPU += ran
 	}
 	return usage, nil
+}
+
+// ResetPeak makes Usage.PeakResident start again from what is resident now.
+func (p *Process) ResetPeak() error {
+	const resetPeak = "5" // see proc_pid_clear_refs(5)
+	return os.WriteFile(fmt.Sprintf("/proc/%d/clear_refs", p.cmd.Process.Pid), []byte(resetPeak), 0)
 }
