@@ -22,7 +22,7 @@ var (
 	// rulePackages decide from their arguments alone, so that a simulator can run them.
 	rulePackages = []string{
 		"p2p/rank", "p2p/wave", "node/rules/breaker", "node/rules/eviction", "node/rules/pacing", "node/rules/placement",
-		"node/rules/tags", "node/internal/record", "internal/schedule",
+		"node/rules/tags", "node/internal/record", "internal/schedule", "internal/planner",
 	}
 
 	// testSupport may be imported only by tests and by each other.
@@ -37,7 +37,7 @@ var (
 	mayImport = map[string][]string{
 		"oci":        {"internal/disk", "internal/network"},
 		"p2p":        {"internal/network", "internal/loop"},
-		"node":       {"oci", "p2p", "internal/schedule", "internal/disk", "internal/network", "internal/loop"},
+		"node":       {"oci", "p2p", "internal/schedule", "internal/planner", "internal/disk", "internal/network", "internal/loop"},
 		"webhook":    {"oci"},
 		"controller": {"webhook", "node/api", "oci", "p2p", "internal/loop"},
 		"sim":        rulePackages,
@@ -118,7 +118,7 @@ func TestImportsFollowTheDesign(t *testing.T) {
 			continue
 		}
 		allowed := append([]string{room}, others...)
-		if within(file.path, "internal/schedule") {
+		if within(file.path, "internal/schedule", "internal/planner") {
 			allowed = rulePackages
 		}
 		if file.isTest() || within(file.path, testSupport...) {

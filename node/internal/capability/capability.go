@@ -29,9 +29,13 @@ const (
 	// Two peers that have it compare their records by that schema. The rest applies only while the whole mesh shares it.
 	SampledRecords mesh.Capabilities = 1 << 10
 
+	// RepositoryGroups means that the peer places the images of a large repository in groups, each with its own places.
+	// Peers that placed them differently would move them back and forth, so it applies only while the whole mesh shares it.
+	RepositoryGroups mesh.Capabilities = 1 << 13
+
 	// Coalescing means that the peer, as a shard owner, lets callers share a request to upstream.
 	Coalescing mesh.Capabilities = 1 << 15
 
 	// All are the capabilities of this release.
-	All = AbsenceRecords | ExactReplicas | PinWriter | PinSetExpiry | Ranges | SampledRecords | Coalescing
+	All = AbsenceRecords | ExactReplicas | PinWriter | PinSetExpiry | Ranges | SampledRecords | RepositoryGroups | Coalescing
 )

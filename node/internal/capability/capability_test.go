@@ -13,6 +13,7 @@ func TestBitsKeepTheirPositions(t *testing.T) {
 	assert.EqualValues(t, 0b1000, PinSetExpiry)
 	assert.EqualValues(t, 0b1_0000, Ranges)
 	assert.EqualValues(t, 1<<10, SampledRecords)
+	assert.EqualValues(t, 1<<13, RepositoryGroups)
 	assert.EqualValues(t, 1<<15, Coalescing)
-	assert.EqualValues(t, 0b1_1111|1<<10|1<<15, All)
+	assert.EqualValues(t, 0b1_1111|1<<10|1<<13|1<<15, All)
 }

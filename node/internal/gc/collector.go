@@ -170,8 +170,10 @@ func (c *Collector) classOf(id record.ImageID) eviction.Class {
 }
 
 func worthOf(state replica.State) eviction.Worth {
+	// An unlisted replica is about to list itself if too few others are left.
+	needed := state.OwnCounts && state.Image.Unlisted != nil && state.Plan.Copies < state.Plan.Goal
 	return eviction.Worth{
 		Unwanted: state.Unwanted, Pinned: state.Demand.Pinned(), LastUsed: state.Image.LastUsed.Time(),
-		Copies: state.Plan.Copies, Goal: state.Plan.Goal, Complete: state.Own.CoversAny(), Kept: state.OwnWanted,
+		Copies: state.Plan.Copies, Goal: state.Plan.Goal, Complete: state.Own.CoversAny(), Kept: state.OwnWanted || needed,
 	}
 }

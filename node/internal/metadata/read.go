@@ -25,6 +25,16 @@ func (s *Store) image(repo string, d digest.Digest) *record.Image {
 	return s.get(record.ImageID{Repo: repo, Digest: d}.Key()).Image
 }
 
+// ImageCount returns how many of a repository's images have a record.
+func (s *Store) ImageCount(repo string) int {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if shard := s.shards[repo]; shard != nil {
+		return shard.images
+	}
+	return 0
+}
+
 // Tag returns a tag's record, or nil.
 func (s *Store) Tag(repo, name string) *record.Tag {
 	return s.Get(record.Key{Repo: repo, Kind: record.KindTag, ID: name}).Tag

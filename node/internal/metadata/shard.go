@@ -29,6 +29,7 @@ type hashedEntry struct {
 type shard struct {
 	repo     string
 	entries  map[entryID]*hashedEntry
+	images   int // how many of the entries are images
 	modified time.Time
 
 	// The rest is derived when needed, and nil when outdated.
@@ -80,7 +81,7 @@ func (sh *shard) followedBy(peer string, view *mesh.View) bool {
 
 // OwnsShard reports whether this peer is one of the repository's shard owners.
 func (s *Store) OwnsShard(repo string) bool {
-	return slices.Contains(ownersOf(repo, s.mesh.View()), s.mesh.Name())
+	return rank.Among(repo, s.mesh.Name(), s.mesh.View().Live, OwnerCount)
 }
 
 // PinOwners returns the shard owners of the pin sets, in the same order on every peer.

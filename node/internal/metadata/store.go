@@ -152,6 +152,9 @@ func (s *Store) put(e record.Entry) bool {
 	if old := shard.entries[id]; old != nil && old.hashes == hashes && old.entry.SameUnknownFields(e) {
 		return false
 	}
+	if key.Kind == record.KindImage && shard.entries[id] == nil {
+		shard.images++
+	}
 	shard.entries[id] = &hashedEntry{entry: e, hashes: hashes, bucket: uint8(xxhash.Sum64String(key.String()))}
 	shard.modified = time.Now()
 	s.dropCaches(shard)
@@ -163,7 +166,11 @@ func (s *Store) remove(key record.Key) {
 	if shard == nil {
 		return
 	}
-	delete(shard.entries, entryID{key.Kind, key.ID})
+	id := entryID{key.Kind, key.ID}
+	if key.Kind == record.KindImage && shard.entries[id] != nil {
+		shard.images--
+	}
+	delete(shard.entries, id)
 	if len(shard.entries) == 0 {
 		delete(s.shards, key.Repo)
 	}

@@ -29,47 +29,41 @@ type Membership interface {
 	View() *mesh.View
 }
 
-// Pins adds up the pins on an image.
-type Pins interface {
+// Catalog is what an Assessor needs of the metadata store.
+type Catalog interface {
 	Demand(repo string, image *record.Image) record.Demand
+	ImageCount(repo string) int
 }
 
 // Assessor is safe for concurrent use.
 type Assessor struct {
 	policy  Policy
 	members Membership
-	pins    Pins
+	records Catalog
 	started time.Time
 
 	// The rest is derived from the member list of one epoch.
 	mu        sync.Mutex
 	epoch     uint64
-	changedAt time.Time
 	platforms []string
 }
 
 // NewAssessor returns an Assessor.
-func NewAssessor(policy Policy, members Membership, pins Pins) *Assessor {
+func NewAssessor(policy Policy, members Membership, records Catalog) *Assessor {
 	policy.Platforms = slices.Compact(slices.Sorted(slices.Values(policy.Platforms)))
-	return &Assessor{policy: policy, members: members, pins: pins, started: time.Now()}
+	return &Assessor{policy: policy, members: members, records: records, started: time.Now()}
 }
 
 // KeptPlatforms returns the platforms whose content a complete replica has, sorted.
 func (a *Assessor) KeptPlatforms() []string {
-	platforms, _ := a.platformsAndLastChange(a.members.View())
-	return platforms
-}
-
-// platformsAndLastChange returns the kept platforms, and when the membership last changed.
-func (a *Assessor) platformsAndLastChange(view *mesh.View) ([]string, time.Time) {
+	view := a.members.View()
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	if a.platforms == nil || view.Epoch > a.epoch {
 		a.epoch = view.Epoch
-		a.changedAt = time.Now()
 		a.platforms = a.platformsOf(view)
 	}
-	return a.platforms, a.changedAt
+	return a.platforms
 }
 
 func (a *Assessor) platformsOf(view *mesh.View) []string {
@@ -88,7 +82,7 @@ func (a *Assessor) platformsOf(view *mesh.View) []string {
 
 // Unwanted reports whether an image has expired or been evicted. A pin overrides both.
 func (a *Assessor) Unwanted(repo string, image *record.Image) bool {
-	return a.expiredOrEvicted(image) && !a.pins.Demand(repo, image).Pinned()
+	return a.expiredOrEvicted(image) && !a.records.Demand(repo, image).Pinned()
 }
 
 func (a *Assessor) expiredOrEvicted(image *record.Image) bool {
@@ -103,16 +97,16 @@ func (a *Assessor) Servable(image *record.Image) bool {
 	if len(platforms) == 0 {
 		platforms = []string{view.Member(a.members.Name()).Platform}
 	}
-	return anyLiveCovers(image, view, platforms)
+	return anyLiveCovers(image.Statuses(), view, platforms)
 }
 
 // HasLiveReplica reports whether some live peer has all of the image for a platform.
 func (a *Assessor) HasLiveReplica(image *record.Image, platform string) bool {
-	return anyLiveCovers(image, a.members.View(), []string{platform})
+	return anyLiveCovers(image.Statuses(), a.members.View(), []string{platform})
 }
 
-func anyLiveCovers(image *record.Image, view *mesh.View, marks []string) bool {
-	return slices.ContainsFunc(image.Replicas, func(r record.ReplicaStatus) bool { return r.Covers(marks...) && view.Member(r.Peer).Live() })
+func anyLiveCovers(statuses []record.ReplicaStatus, view *mesh.View, marks []string) bool {
+	return slices.ContainsFunc(statuses, func(r record.ReplicaStatus) bool { return r.Covers(marks...) && view.Member(r.Peer).Live() })
 }
 
 // OtherHolders names the other live peers that have the image complete for some platform.

@@ -66,19 +66,15 @@ func TestAPinOverridesBothExpiryAndEviction(t *testing.T) {
 	})
 }
 
-func TestAMovedTagChangesEveryImageInItsHistoryAndAPinSetChangesAll(t *testing.T) {
+func TestAMovedTagChangesEveryImageInItsHistoryAndAPinSetNoneByItself(t *testing.T) {
 	changes := replica.NewChanges()
 	newer := nodetest.ID(nodetest.NewImage(2))
 	older := nodetest.ID(nodetest.NewImage(1))
 	tag := &record.Tag{History: []record.Move{{Digest: newer.Digest}, {Digest: older.Digest}}}
 	changes.AddEntry(record.Entry{Repo: nodetest.Repo, Tag: tag})
 	assert.Len(t, changes.Added(), 1)
-	ids, all := changes.Take()
-	assert.Equal(t, map[record.ImageID]struct{}{newer: {}, older: {}}, ids)
-	assert.False(t, all)
+	assert.Equal(t, replica.Changed{Images: map[record.ImageID]struct{}{newer: {}, older: {}}}, changes.Take())
 
 	changes.AddEntry(record.Entry{Pins: &record.PinSet{}})
-	ids, all = changes.Take()
-	assert.Empty(t, ids)
-	assert.True(t, all)
+	assert.Equal(t, replica.Changed{Images: map[record.ImageID]struct{}{}, Pins: true}, changes.Take())
 }

@@ -12,21 +12,27 @@ import (
 type Changes struct {
 	added loop.Signal
 
-	mu  sync.Mutex
-	ids map[record.ImageID]struct{}
-	all bool
+	mu      sync.Mutex
+	pending Changed
+}
+
+// Changed is what Changes has collected.
+type Changed struct {
+	Images map[record.ImageID]struct{}
+	// All stands for every image, and Pins for those whose pins are no longer the same.
+	All, Pins bool
 }
 
 // NewChanges returns an empty set.
 func NewChanges() *Changes {
-	return &Changes{added: loop.NewSignal(), ids: map[record.ImageID]struct{}{}}
+	return &Changes{added: loop.NewSignal(), pending: Changed{Images: map[record.ImageID]struct{}{}}}
 }
 
 // Add adds one image.
 func (c *Changes) Add(id record.ImageID) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.ids[id] = struct{}{}
+	c.pending.Images[id] = struct{}{}
 	c.added.Notify()
 }
 
@@ -34,7 +40,7 @@ func (c *Changes) Add(id record.ImageID) {
 func (c *Changes) AddAll() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.all = true
+	c.pending.All = true
 	c.added.Notify()
 }
 
@@ -48,19 +54,25 @@ func (c *Changes) AddEntry(e record.Entry) {
 			c.Add(record.ImageID{Repo: e.Repo, Digest: move.Digest})
 		}
 	case e.Pins != nil:
-		c.AddAll()
+		c.addPins()
 	}
+}
+
+func (c *Changes) addPins() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.pending.Pins = true
+	c.added.Notify()
 }
 
 // Added delivers a value after something has been added.
 func (c *Changes) Added() <-chan struct{} { return c.added }
 
-// Take empties the set, and reports whether AddAll was called.
-func (c *Changes) Take() (ids map[record.ImageID]struct{}, all bool) {
+// Take empties the set.
+func (c *Changes) Take() Changed {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	ids, all = c.ids, c.all
-	c.ids = map[record.ImageID]struct{}{}
-	c.all = false
-	return ids, all
+	taken := c.pending
+	c.pending = Changed{Images: map[record.ImageID]struct{}{}}
+	return taken
 }

@@ -4,6 +4,8 @@ import (
 	"slices"
 	"time"
 
+	"github.com/kuik-mesh/kuik-mesh/internal/planner"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/capability"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
 	"github.com/kuik-mesh/kuik-mesh/node/rules/placement"
 	"github.com/kuik-mesh/kuik-mesh/oci/store"
@@ -28,19 +30,18 @@ type State struct {
 	Own                  record.ReplicaStatus
 	OwnCounts, OwnWanted bool
 
-	// SettlesAt is when replicas may start to move only to improve the balance.
-	SettlesAt time.Time
-	Situation placement.Situation
-	Plan      placement.Plan
+	Situation planner.Image
+	// Plan describes the replicas that exist and those that are wanted. It has offers only once replication has planned them.
+	Plan placement.Plan
 }
 
-// Assess applies the placement rules to an image.
+// Assess applies the placement rules to an image. Only listed replicas count, so that all peers count the same.
 func (a *Assessor) Assess(repo string, image *record.Image) State {
 	view := a.members.View()
 	s := State{
 		ID:       record.ImageID{Repo: repo, Digest: image.Root.Digest},
 		Image:    image,
-		Demand:   a.pins.Demand(repo, image),
+		Demand:   a.records.Demand(repo, image),
 		Contents: a.Contents(image),
 		Own:      image.Replica(a.members.Name()),
 	}
@@ -50,22 +51,32 @@ func (a *Assessor) Assess(repo string, image *record.Image) State {
 	}
 
 	marks := bestCoverage(image, view, s.Contents.Platforms)
-	s.AllPlatforms = len(marks) == len(s.Contents.Platforms)
-	if withExtras := withExtrasMark(marks, s.Contents.Extras); anyLiveCovers(image, view, withExtras) {
+	s.AllPlatforms = len(marks) == len(s.Contents.Platforms) || s.Own.Covers(s.Contents.Platforms...)
+	if withExtras := withExtrasMark(marks, s.Contents.Extras); anyLiveCovers(image.Replicas, view, withExtras) {
 		marks = withExtras
 	}
-	s.Complete = len(marks) == len(s.Contents.Marks())
-
-	s.SettlesAt = placement.SettlesAt(a.lastChange(image, view), a.policy.RepairDelay)
-	s.Situation = placement.Situation{
-		Repo: repo, Size: s.Footprint, Wanted: s.Demand.Wanted(a.policy.Replicas),
-		RepairDelay: a.policy.RepairDelay, Settled: time.Now().After(s.SettlesAt),
+	s.Complete = len(marks) == len(s.Contents.Marks()) || s.Own.Covers(s.Contents.Marks()...)
+	if len(marks) == 0 {
+		marks = s.Contents.Platforms // no live peer has a replica, but those that have vanished may
 	}
-	s.Situation.Live, s.Situation.Vanished = a.candidates(image, view, marks)
-	s.Plan = placement.Repair(s.Situation)
+
+	s.Situation = planner.Image{
+		Repo: repo, Group: a.groupOf(s.ID, view), Size: s.Footprint,
+		Wanted: s.Demand.Wanted(a.policy.Replicas), RepairDelay: a.policy.RepairDelay,
+	}
+	s.Situation.Holders, s.Situation.Vanished = a.holders(image, view, marks)
+	s.Plan = s.Situation.Count(LivePeers(view))
 	s.OwnCounts = s.Own.Covers(marks...)
 	s.OwnWanted = slices.Contains(s.Plan.Keep, a.members.Name())
 	return s
+}
+
+func (a *Assessor) groupOf(id record.ImageID, view *mesh.View) planner.Group {
+	group := planner.GroupOf(id.Digest.String(), a.records.ImageCount(id.Repo))
+	if !view.Shared.Has(capability.RepositoryGroups) {
+		group.Index = 0 // the delay stays, so that the images do not all move back at once
+	}
+	return group
 }
 
 // bestCoverage returns the kept platforms that the most complete live replica covers. While
@@ -87,51 +98,49 @@ func bestCoverage(image *record.Image, view *mesh.View, kept []string) []string 
 	return best
 }
 
-// lastChange returns when the membership or a member's replica of the image last changed.
-func (a *Assessor) lastChange(image *record.Image, view *mesh.View) time.Time {
-	_, last := a.platformsAndLastChange(view)
-	now := time.Now()
+// holders returns the listed peers whose replicas have these marks: those that are live, and those that are not.
+func (a *Assessor) holders(image *record.Image, view *mesh.View, marks []string) (live []placement.Candidate, vanished []planner.Vanished) {
 	for _, status := range image.Replicas {
-		// A time in the future comes from a wrong clock.
-		if updated := status.Updated.Time(); updated.After(last) && updated.Before(now) && view.Member(status.Peer).Name != "" {
-			last = updated
+		if !status.Covers(marks...) {
+			continue
 		}
-	}
-	return last
-}
-
-// candidates returns the live peers, and the holders that are not live. A holder is a peer whose replica has these marks.
-func (a *Assessor) candidates(image *record.Image, view *mesh.View, marks []string) ([]placement.Candidate, []placement.Vanished) {
-	live := make([]placement.Candidate, 0, len(view.Live))
-	var vanished []placement.Vanished
-	for _, member := range view.Members {
-		peer := placement.Peer{
-			Name: member.Name, Zone: member.Zone, Capacity: member.Capacity, Room: member.Room,
-			Draining: member.Draining, Durable: member.Durable,
-		}
-		holding := holdingOf(image.Replica(member.Name), marks)
-		if member.Live() {
-			live = append(live, placement.Candidate{Peer: peer, Holding: holding})
-		} else if holding != placement.Lacks {
-			vanished = append(vanished, placement.Vanished{Peer: peer, For: time.Since(member.Since)})
-		}
-	}
-	// A holder that this peer has not met since it started may be starting too.
-	for _, status := range image.Replicas {
-		if view.Member(status.Peer).Name == "" && status.Covers(marks...) {
-			vanished = append(vanished, placement.Vanished{Peer: placement.Peer{Name: status.Peer}, For: time.Since(a.started)})
+		switch member := view.Member(status.Peer); {
+		case !member.Live():
+			vanished = append(vanished, a.vanished(status.Peer, member))
+		case status.Migrating:
+			live = append(live, placement.Candidate{Peer: PeerOf(&member), Holding: placement.Leaving})
+		default:
+			live = append(live, placement.Candidate{Peer: PeerOf(&member), Holding: placement.Holds})
 		}
 	}
 	return live, vanished
 }
 
-func holdingOf(status record.ReplicaStatus, marks []string) placement.Holding {
-	switch {
-	case !status.Covers(marks...):
-		return placement.Lacks
-	case status.Migrating:
-		return placement.Leaving
-	default:
-		return placement.Holds
+func (a *Assessor) vanished(name string, member mesh.Member) planner.Vanished {
+	if member.Name == "" {
+		// A holder that this peer has not met since it started may be starting too.
+		unmet := placement.Vanished{Peer: placement.Peer{Name: name}, For: time.Since(a.started)}
+		return planner.Vanished{Vanished: unmet, Cause: planner.Unmet}
+	}
+	gone := placement.Vanished{Peer: PeerOf(&member), For: time.Since(member.Since)}
+	if member.State == mesh.Left {
+		return planner.Vanished{Vanished: gone, Cause: planner.Left}
+	}
+	return planner.Vanished{Vanished: gone, Cause: planner.Died}
+}
+
+// PeerOf returns what placement needs to know of a member.
+func PeerOf(m *mesh.Member) placement.Peer {
+	return placement.Peer{Name: m.Name, Zone: m.Zone, Capacity: m.Capacity, Room: m.Room, Draining: m.Draining, Durable: m.Durable}
+}
+
+// LivePeers yields the live members of a view.
+func LivePeers(view *mesh.View) planner.Live {
+	return func(yield func(placement.Peer) bool) {
+		for i := range view.Members {
+			if member := &view.Members[i]; member.Live() && !yield(PeerOf(member)) {
+				return
+			}
+		}
 	}
 }

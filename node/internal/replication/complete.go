@@ -114,6 +114,9 @@ func (r *Replicator) complete(ctx context.Context, j job) error {
 		return nil
 	}
 	r.cfg.Replicas.MarkPresent(j.id)
+	if j.task.offered && !image.Lists(r.cfg.Mesh.Name()) {
+		r.cfg.Records.Resend(j.id.Key()) // the mesh counts on this replica, so the record must list it
+	}
 	if stored && state.Own.Covers(state.Contents.Marks()...) {
 		return nil
 	}

@@ -65,7 +65,7 @@ func (r *Replicator) Findings(grace time.Duration) []Finding {
 	r.mu.Lock()
 	for id, tracked := range r.images {
 		if tracked.condition != Healthy && (tracked.condition != UnderReplicated || time.Since(tracked.conditionSince) >= grace) {
-			findings = append(findings, Finding{ID: id, Condition: tracked.condition, Pinned: tracked.pinned, Cause: r.jobs.failure(id)})
+			findings = append(findings, Finding{ID: id, Condition: tracked.condition, Pinned: tracked.demand.Pinned(), Cause: r.jobs.failure(id)})
 		}
 	}
 	r.mu.Unlock()

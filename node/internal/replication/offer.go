@@ -3,10 +3,10 @@ package replication
 import (
 	"cmp"
 	"context"
-	"math"
 	"slices"
 	"time"
 
+	"github.com/kuik-mesh/kuik-mesh/internal/planner"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/replica"
 	"github.com/kuik-mesh/kuik-mesh/node/rules/placement"
@@ -16,13 +16,15 @@ import (
 
 const (
 	offersPerCall = 64
-	// busyRetry is when an offer is made again that found another call to its peer under way.
+	// maxOfferCalls bounds the calls under way, each of which may need a new connection.
+	maxOfferCalls = 64
+	// busyRetry is when an offer is made again that found another call to its peer under way, or too many to others.
 	busyRetry = 250 * time.Millisecond
-	// rebalancing stands in for the number of replicas in an offer that only improves the balance, so that it comes last.
-	rebalancing = math.MaxInt32
+	// An offer names at most maxOfferedStatuses holders, or offering an image to every peer would move the square of their number.
+	maxOfferedStatuses = 32
 )
 
-var offerCall = mesh.Method[[]offer, []offerReply]{Name: "copy.offer", Patience: 5 * time.Second}
+var offerCall = mesh.Method[[]offer, []planner.Reply]{Name: "copy.offer", Patience: 5 * time.Second}
 
 // offer asks a peer to take a replica. It is safe to repeat, and is repeated until the peer reports that replica.
 type offer struct {
@@ -32,29 +34,38 @@ type offer struct {
 	Displace bool `cbor:"Displace"`
 }
 
-// offerReply values are part of the peer protocol.
-type offerReply uint8
-
-const (
-	accepted offerReply = iota
-	busy                // offer it again later
-	noRoom
-	cannotFetch
-)
-
-func newOffer(state replica.State, planned placement.Offer) offer {
-	made := offer{Image: record.Entry{Repo: state.ID.Repo, Image: state.Image}, Replicas: state.Plan.Copies, Displace: planned.Displace}
-	if state.Plan.Balancing {
-		made.Replicas = rebalancing
+// newOffers returns the planned offers by peer.
+func newOffers(state replica.State, planned []placement.Offer) map[string]offer {
+	offers := make(map[string]offer, len(planned))
+	for _, p := range planned {
+		entry := record.Entry{Repo: state.ID.Repo, Image: offeredRecord(state, p.To)}
+		offers[p.To] = offer{Image: entry, Replicas: planner.Priority(state.Plan), Displace: p.Displace}
 	}
-	return made
+	return offers
+}
+
+// offeredRecord keeps the statuses of the first senders, so that the peer does not take itself for one, and the peer's own.
+func offeredRecord(state replica.State, peer string) *record.Image {
+	if len(state.Plan.Senders) <= maxOfferedStatuses {
+		return state.Image
+	}
+	names := append(slices.Clone(state.Plan.Senders[:maxOfferedStatuses]), peer)
+	slices.Sort(names)
+	shortened := *state.Image
+	shortened.Replicas = nil
+	for _, name := range names {
+		if state.Image.Lists(name) {
+			shortened.Replicas = append(shortened.Replicas, state.Image.Replica(name))
+		}
+	}
+	return &shortened
 }
 
 // sendOffers calls the peer in the background, with one call to each peer at a time.
 func (r *Replicator) sendOffers(ctx context.Context, peer string, offers []offer) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.offering[peer] {
+	if r.offering[peer] || len(r.offering) >= maxOfferCalls {
 		for _, o := range offers {
 			if tracked := r.images[o.Image.ImageID()]; tracked != nil && time.Until(tracked.due) > busyRetry {
 				r.schedule(tracked, time.Now().Add(busyRetry))
@@ -79,71 +90,64 @@ func (r *Replicator) callWithOffers(ctx context.Context, peer string, offers []o
 			// A peer that gossips but cannot be called would otherwise be chosen for ever.
 			if time.Since(r.cfg.Mesh.View().Member(peer).Since) > placement.RefusalLife(0) {
 				for _, o := range batch {
-					r.noteRefusal(peer, o, true)
+					r.noteReply(peer, o, planner.CannotFetch)
 				}
 			}
 			return
 		}
 		for i, reply := range replies[:min(len(replies), len(batch))] {
-			if reply == noRoom || reply == cannotFetch {
-				r.noteRefusal(peer, batch[i], reply == cannotFetch || batch[i].Displace)
-			}
+			r.noteReply(peer, batch[i], reply)
 		}
-		if slices.Contains(replies, busy) {
+		if slices.Contains(replies, planner.Busy) {
 			return
 		}
 	}
 }
 
-func (r *Replicator) noteRefusal(peer string, o offer, evenIfDisplacing bool) {
+func (r *Replicator) noteReply(peer string, o offer, reply planner.Reply) {
 	id := o.Image.ImageID()
-	defer r.cfg.Changes.Add(id)
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	tracked := r.images[id]
 	if tracked == nil {
 		return
 	}
-	if tracked.refusals == nil {
-		tracked.refusals = map[string]refusal{}
+	refused := tracked.planner.Replied(time.Now(), placement.Offer{To: peer, Displace: o.Displace}, reply)
+	if refused {
+		r.cfg.Changes.Add(id)
 	}
-	var pendingFor time.Duration
-	if !tracked.pendingSince.IsZero() {
-		pendingFor = time.Since(tracked.pendingSince)
-	}
-	tracked.refusals[peer] = refusal{until: time.Now().Add(placement.RefusalLife(pendingFor)), evenIfDisplacing: evenIfDisplacing}
 }
 
-func (r *Replicator) handleOffers(_ context.Context, _ mesh.Member, offers []offer) ([]offerReply, error) {
-	replies := make([]offerReply, len(offers))
+func (r *Replicator) handleOffers(_ context.Context, _ mesh.Member, offers []offer) ([]planner.Reply, error) {
+	replies := make([]planner.Reply, len(offers))
 	for i, o := range offers {
 		replies[i] = r.handleOffer(o)
 	}
 	return replies, nil
 }
 
-func (r *Replicator) handleOffer(o offer) offerReply {
+func (r *Replicator) handleOffer(o offer) planner.Reply {
 	if o.Image.Validate() != nil || o.Image.Image == nil {
-		return cannotFetch
+		return planner.CannotFetch
 	}
 	id := o.Image.ImageID()
 	switch {
 	case r.Failing(id):
-		return cannotFetch
+		return planner.CannotFetch
 	case r.jobs.has(id):
-		return accepted
-	case r.jobs.isCrowded(o.Replicas == rebalancing):
-		return busy
+		return planner.Accepted
+	case r.jobs.isCrowded(o.Replicas == planner.Balancing):
+		return planner.Busy
 	}
 	r.cfg.Records.Receive(o.Image)
 	image := r.cfg.Records.Image(id)
 	if image == nil {
-		return busy
+		return planner.Busy
 	}
 	state := r.cfg.Assessor.Assess(id.Repo, image)
 	if state.OwnCounts || state.Unwanted {
 		r.cfg.Records.Resend(id.Key()) // the sender's record is out of date
-		return accepted
+		return planner.Accepted
 	}
 	var missing int64
 	for _, item := range state.Contents.Items() {
@@ -151,14 +155,10 @@ func (r *Replicator) handleOffer(o offer) offerReply {
 			missing += store.Footprint(item.Size)
 		}
 	}
-	queued := r.jobs.reservedBytes()
-	switch {
-	case r.cfg.Quota.CanStore(state, missing+queued, o.Displace):
+	canStore := func(bytes int64) bool { return r.cfg.Quota.CanStore(state, bytes, o.Displace) }
+	reply := planner.Answer(missing, r.jobs.reservedBytes(), canStore)
+	if reply == planner.Accepted {
 		r.jobs.add(id, task{offered: true, replicas: o.Replicas, displace: o.Displace, bytes: missing})
-		return accepted
-	case queued > 0 && r.cfg.Quota.CanStore(state, missing, o.Displace):
-		return busy
-	default:
-		return noRoom
 	}
+	return reply
 }

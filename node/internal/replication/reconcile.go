@@ -2,10 +2,10 @@ package replication
 
 import (
 	"context"
-	"maps"
 	"slices"
 	"time"
 
+	"github.com/kuik-mesh/kuik-mesh/internal/planner"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/replica"
 	"github.com/kuik-mesh/kuik-mesh/node/rules/placement"
@@ -16,57 +16,76 @@ const resyncInterval = 10 * time.Minute
 
 // trackedImage is what the replicator remembers of an image between passes.
 type trackedImage struct {
-	due time.Time
-	// pendingSince is since when the image has needed some action, or zero.
-	pendingSince   time.Time
+	due            time.Time
+	planner        planner.Tracker
 	condition      Condition
 	conditionSince time.Time
-	pinned         bool
+	// demand and ownsShard are as they were at the last review.
+	demand    record.Demand
+	ownsShard bool
 	// missingPlatforms are the kept platforms that the image's source lacks.
 	missingPlatforms []string
-	refusals         map[string]refusal // by peer
 }
 
-// refusal is a peer's recent refusal to take a replica.
-type refusal struct {
-	until time.Time
-	// evenIfDisplacing means that evicting other images there would not help.
-	evenIfDisplacing bool
+// tracked starts to track an image if it is new. The caller holds mu.
+func (r *Replicator) tracked(id record.ImageID) *trackedImage {
+	if r.images[id] == nil {
+		r.images[id] = &trackedImage{}
+	}
+	return r.images[id]
 }
 
 // reconcile compares each image's replicas with those wanted, and starts whatever this peer has to do about it.
 func (r *Replicator) reconcile(ctx context.Context, ids map[record.ImageID]struct{}) {
 	offers := map[string][]offer{}
+	owned := ownedShards{records: r.cfg.Records, known: map[string]bool{}}
 	for id := range ids {
 		if ctx.Err() != nil {
 			return
 		}
-		state, relevant := r.assess(id)
+		if r.postpone(id) {
+			continue
+		}
+		state, relevant := r.assess(id, owned.has(id.Repo))
 		if !relevant {
 			r.mu.Lock()
 			delete(r.images, id)
 			r.mu.Unlock()
 			continue
 		}
-		r.applyRefusals(&state)
-		r.track(state)
+		toSend := r.review(&state, owned.has(id.Repo))
 		if state.Unwanted {
 			continue
 		}
 		// A pull under way queues the image itself when it ends, with its credentials.
-		if ownReplicaIncomplete(state) && !r.cfg.Replicas.InUse(id) {
+		holdersAwaited := state.Plan.Copies == 0 && state.Plan.Waiting
+		if ownReplicaIncomplete(state) && !holdersAwaited && !r.cfg.Replicas.InUse(id) {
 			r.jobs.add(id, task{})
 		}
 		if r.makesOffers(state) {
 			r.renewIfPinned(state)
-			for _, planned := range state.Plan.Offers {
-				offers[planned.To] = append(offers[planned.To], newOffer(state, planned))
+		}
+		if len(toSend) > 0 {
+			for peer, made := range newOffers(state, toSend) {
+				offers[peer] = append(offers[peer], made)
 			}
 		}
 	}
 	for peer, all := range offers {
 		r.sendOffers(ctx, peer, all)
 	}
+}
+
+// postpone reports whether an image is resting from its last review, and then schedules the next one.
+func (r *Replicator) postpone(id record.ImageID) bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	tracked := r.images[id]
+	if tracked == nil || !time.Now().Before(tracked.planner.RestUntil()) {
+		return false
+	}
+	r.schedule(tracked, tracked.planner.RestUntil())
+	return true
 }
 
 // ownReplicaIncomplete reports whether the mesh relies on this peer for a replica that lacks something.
@@ -76,40 +95,18 @@ func ownReplicaIncomplete(state replica.State) bool {
 }
 
 // assess first corrects this peer's replica status. An image is relevant to the peers that have it and to its shard owners.
-func (r *Replicator) assess(id record.ImageID) (_ replica.State, relevant bool) {
+func (r *Replicator) assess(id record.ImageID, ownsShard bool) (_ replica.State, relevant bool) {
 	if degraded := r.cfg.Replicas.Recheck(id); degraded {
 		r.jobs.add(id, task{})
 	}
 	image := r.cfg.Records.Image(id)
-	if image == nil {
-		return replica.State{}, false
+	state := replica.State{ID: id}
+	relevant = image != nil && (ownsShard || image.Replica(r.cfg.Mesh.Name()).Present)
+	if relevant {
+		state = r.cfg.Assessor.Assess(id.Repo, image)
 	}
-	state := r.cfg.Assessor.Assess(id.Repo, image)
 	r.cfg.Quota.Observe(state)
-	return state, state.Own.Present || r.cfg.Records.OwnsShard(id.Repo)
-}
-
-// applyRefusals plans again without the peers that have refused the image, and without this one if it cannot fetch it.
-func (r *Replicator) applyRefusals(state *replica.State) {
-	refusals := map[string]refusal{}
-	r.mu.Lock()
-	if tracked := r.images[state.ID]; tracked != nil {
-		maps.DeleteFunc(tracked.refusals, func(_ string, old refusal) bool { return time.Now().After(old.until) })
-		maps.Copy(refusals, tracked.refusals)
-	}
-	r.mu.Unlock()
-	if r.Failing(state.ID) {
-		refusals[r.cfg.Mesh.Name()] = refusal{evenIfDisplacing: true}
-	}
-	if len(refusals) == 0 {
-		return
-	}
-	for i, candidate := range state.Situation.Live {
-		if refused, found := refusals[candidate.Name]; found {
-			state.Situation.Live[i].Refused(refused.evenIfDisplacing)
-		}
-	}
-	state.Plan = placement.Repair(state.Situation)
+	return state, relevant
 }
 
 // makesOffers reports whether this peer is the one to offer the image to others.
@@ -132,52 +129,62 @@ func (r *Replicator) renewIfPinned(state replica.State) {
 
 func (r *Replicator) pinRenewal() time.Duration { return r.cfg.Expiry / 16 }
 
-// track records the image's condition, and schedules its next pass.
-func (r *Replicator) track(state replica.State) {
+// review completes the state's plan if this peer has a part in it, records the image's
+// condition, and schedules its next review. It returns the offers that this peer is to send now.
+func (r *Replicator) review(state *replica.State, ownsShard bool) (toSend []placement.Offer) {
+	r.reviews.Add(1)
 	now := time.Now()
-	condition := conditionOf(state, r.jobs.failure(state.ID))
+	failure := r.jobs.failure(state.ID)
+	if failure != nil {
+		state.Situation.Unable = r.cfg.Mesh.Name()
+	}
+	sends := r.makesOffers(*state)
+	// An unlisted replica is only this node's cache, and its record may be out of date.
+	unlisted := !ownsShard && state.Plan.Copies > 0 && !state.Image.Lists(r.cfg.Mesh.Name())
+	surplus := !ownsShard && !sends && !state.OwnWanted && state.Situation.Replicated()
+	live := replica.LivePeers(r.cfg.Mesh.View())
+
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	tracked := r.images[state.ID]
-	if tracked == nil {
-		tracked = &trackedImage{}
-		r.images[state.ID] = tracked
+	tracked := r.tracked(state.ID)
+	if state.Unwanted || unlisted || surplus {
+		tracked.planner.Skip()
+	} else {
+		state.Plan = tracked.planner.Plan(now, state.Situation, live)
 	}
-	if (tracked.condition == Healthy) != (condition == Healthy) {
-		tracked.conditionSince = now
+	if sends && !state.Unwanted {
+		toSend = tracked.planner.Send(now, state.Plan)
 	}
-	tracked.condition = condition
-	tracked.pinned = state.Demand.Pinned()
-	tracked.missingPlatforms = nil
-	if !state.Unwanted {
-		tracked.missingPlatforms = state.Image.MissingPlatforms(state.Contents.Platforms)
+	condition := Healthy
+	if !unlisted {
+		condition = conditionOf(*state, failure)
 	}
+	tracked.note(*state, condition, now)
+	tracked.ownsShard = ownsShard
 
-	hasOffers := len(state.Plan.Offers) > 0 && state.Plan.Copies > 0
-	pending := !state.Unwanted && (condition != Healthy || ownReplicaIncomplete(state) || hasOffers || len(tracked.refusals) > 0)
-	if !pending {
-		tracked.pendingSince = time.Time{}
-	} else if tracked.pendingSince.IsZero() {
-		tracked.pendingSince = now
-	}
-	r.schedule(tracked, r.nextPass(state, tracked.pendingSince, now))
-}
-
-// nextPass returns the first time at which the image's plan can change although nothing else has.
-func (r *Replicator) nextPass(state replica.State, pendingSince, now time.Time) time.Time {
-	times := []time.Time{now.Add(resyncInterval), state.Image.LastUsed.Time().Add(r.cfg.Expiry)}
+	expired := state.Image.LastUsed.Time().Add(r.cfg.Expiry + time.Nanosecond)
+	times := []time.Time{now.Add(resyncInterval), expired}
 	if state.Demand.Pinned() {
 		times = append(times, now.Add(r.pinRenewal()))
 	}
-	if state.Plan.Unbalanced {
-		times = append(times, state.SettlesAt)
-	}
-	for _, vanished := range state.Situation.Vanished {
-		times = append(times, now.Add(state.Situation.RepairDelay-vanished.For))
-	}
-	if !pendingSince.IsZero() {
-		times = append(times, now.Add(placement.ReviewAfter(now.Sub(pendingSince))))
+	if !state.Unwanted && !unlisted {
+		troubled := condition != Healthy || ownReplicaIncomplete(*state)
+		times = append(times, tracked.planner.Schedule(now, state.Situation, state.Plan, troubled))
 	}
 	future := slices.DeleteFunc(times, func(t time.Time) bool { return !t.After(now) })
-	return slices.MinFunc(future, time.Time.Compare)
+	r.schedule(tracked, slices.MinFunc(future, time.Time.Compare))
+	return toSend
+}
+
+// note keeps what Findings and MissingPlatforms report.
+func (t *trackedImage) note(state replica.State, condition Condition, now time.Time) {
+	if (t.condition == Healthy) != (condition == Healthy) {
+		t.conditionSince = now
+	}
+	t.condition = condition
+	t.demand = state.Demand
+	t.missingPlatforms = nil
+	if !state.Unwanted {
+		t.missingPlatforms = state.Image.MissingPlatforms(state.Contents.Platforms)
+	}
 }

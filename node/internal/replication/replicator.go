@@ -1,15 +1,17 @@
 // Package replication brings every image to its wanted number of replicas and keeps it there.
 //
-// It is level-triggered and has no leader. Whenever anything changes, each holder compares the replicas that
-// exist with those wanted, and the best-ranked holder offers the missing ones to other peers. A peer
-// that accepts an offer fetches the image in the background, at a lower priority than pulls.
+// It is level-triggered and has no leader. When a change touches an image, its holders compare the replicas that
+// exist with those wanted, and the best-ranked holder offers the missing ones to other peers. A peer that accepts an
+// offer fetches the image in the background, at a lower priority than pulls. Package planner makes the decisions.
 package replication
 
 import (
 	"context"
 	"io"
 	"log/slog"
+	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/opencontainers/go-digest"
@@ -32,7 +34,7 @@ const (
 	// reconcileDelay gathers a burst of changes into one pass.
 	reconcileDelay = 20 * time.Millisecond
 	tickInterval   = 500 * time.Millisecond
-	// All images are reconciled after a change of the membership, the pins or the store, but at most this often.
+	// All images are reconciled after damage to the store or a change of what a replica has, but at most this often.
 	fullPassInterval = 250 * time.Millisecond
 )
 
@@ -41,6 +43,7 @@ type Records interface {
 	Image(record.ImageID) *record.Image
 	All(record.Kind) []record.Entry
 	OwnsShard(repo string) bool
+	Demand(repo string, image *record.Image) record.Demand
 	Write(...record.Entry)
 	Receive(...record.Entry)
 	Resend(record.Key)
@@ -93,6 +96,7 @@ type Replicator struct {
 	cfg     Config
 	jobs    *queue
 	workers sync.WaitGroup
+	reviews atomic.Uint64
 
 	mu     sync.Mutex
 	images map[record.ImageID]*trackedImage
@@ -116,17 +120,26 @@ func (r *Replicator) Run(ctx context.Context) {
 	}
 	ticker := time.NewTicker(tickInterval)
 	defer ticker.Stop()
-	var epoch uint64
+	r.trackHeldAtStart()
+	seen := r.cfg.Mesh.View()
+	platforms := r.cfg.Assessor.KeptPlatforms()
 	var lastFullPass time.Time
 	fullPassDue := true
 	for {
 		view := r.cfg.Mesh.View()
-		ids, allChanged := r.cfg.Changes.Take()
-		fullPassDue = fullPassDue || allChanged || view.Epoch != epoch
-		epoch = view.Epoch
+		kept := r.cfg.Assessor.KeptPlatforms()
+		changed := r.cfg.Changes.Take()
+		members := changedMembers(seen, view)
+		rulesChanged := view.Shared != seen.Shared || !slices.Equal(kept, platforms)
+		fullPassDue = fullPassDue || changed.All || rulesChanged || len(members) > maxChangedMembers
+		seen = view
+		platforms = kept
 		full := fullPassDue && time.Since(lastFullPass) > fullPassInterval
-		r.addDue(ids, full)
-		r.reconcile(ctx, ids)
+		if !fullPassDue {
+			r.addTouched(changed.Images, members, changed.Pins)
+		}
+		r.addDue(changed.Images, full)
+		r.reconcile(ctx, changed.Images)
 		if full {
 			fullPassDue = false
 			lastFullPass = time.Now()
@@ -145,6 +158,19 @@ func (r *Replicator) Run(ctx context.Context) {
 	}
 }
 
+// Reviews counts the times that an image was assessed and its next review scheduled.
+func (r *Replicator) Reviews() uint64 { return r.reviews.Load() }
+
+// trackHeldAtStart marks the images that this peer has kept through a restart.
+func (r *Replicator) trackHeldAtStart() {
+	held := r.cfg.Replicas.List()
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, e := range held {
+		r.tracked(e.ImageID()).planner.HeldAtStart = true
+	}
+}
+
 // addDue adds to ids the images whose time has come or, for a full pass, all images.
 func (r *Replicator) addDue(ids map[record.ImageID]struct{}, full bool) {
 	if full {
@@ -155,12 +181,12 @@ func (r *Replicator) addDue(ids map[record.ImageID]struct{}, full bool) {
 	now := time.Now()
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if !full && !now.After(r.firstDue) {
+	if !full && now.Before(r.firstDue) {
 		return
 	}
 	r.firstDue = now.Add(resyncInterval)
 	for id, tracked := range r.images {
-		if full || now.After(tracked.due) {
+		if full || !now.Before(tracked.due) {
 			ids[id] = struct{}{}
 		} else {
 			r.schedule(tracked, tracked.due)

@@ -30,6 +30,7 @@ type Vanished struct {
 
 // Situation is one peer's view of an image and of the peers that could hold it.
 type Situation struct {
+	// Repo is what peers are ranked by: the image's repository, or a group within it.
 	Repo     string
 	Size     int64
 	Wanted   int
@@ -39,6 +40,8 @@ type Situation struct {
 	RepairDelay time.Duration
 	// Settled allows moves that only improve the balance.
 	Settled bool
+	// Restarting means that the whole mesh seems to be restarting, so that even a last replica waits for vanished holders.
+	Restarting bool
 }
 
 // Offer asks a peer to fetch a replica.
@@ -99,7 +102,7 @@ func (s Situation) group() (g groups, eligible int) {
 		}
 	}
 	// Reboots are common, so wait for vanished holders, unless at most one replica is left.
-	if len(g.staying)+len(g.leaving) > 1 {
+	if len(g.staying)+len(g.leaving) > 1 || s.Restarting {
 		for _, v := range s.Vanished {
 			if v.For < s.RepairDelay && !v.Draining {
 				g.awaited = append(g.awaited, v.Peer)
@@ -170,9 +173,13 @@ func (p *Plan) rebalance(s Situation, g groups, keep []Peer) {
 	for _, peer := range keep {
 		zones[peer.Zone] = true
 	}
+	staying := make(map[string]bool, len(g.staying))
+	for _, peer := range g.staying {
+		staying[peer.Name] = true
+	}
 	for _, peer := range Place(s.Repo, slices.Concat(g.staying, g.roomy), p.Goal) {
 		switch {
-		case slices.Contains(g.staying, peer):
+		case staying[peer.Name]:
 		case !zones[peer.Zone] && len(zones) < p.Goal:
 			zones[peer.Zone] = true
 			p.Offers = append(p.Offers, Offer{To: peer.Name})

@@ -16,7 +16,7 @@ const (
 	maxRefusalLife = 10 * time.Minute
 )
 
-// SettlesAt returns when replicas may move only for balance, given the last change of membership or of the image's holders.
+// SettlesAt returns when replicas may move only for balance, given when the image's places last changed.
 func SettlesAt(changed time.Time, repairDelay time.Duration) time.Time {
 	return changed.Add(max(repairDelay, minSettling))
 }

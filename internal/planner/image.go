@@ -1,0 +1,106 @@
+// Package planner decides what replication does about an image, and when. It applies package placement to a mesh of
+// any size, and remembers between reviews what those rules need: refusals, offers sent, and how long the image's
+// places have stood. It does no I/O and takes the time as an argument, so peers and the simulator both run it.
+package planner
+
+import (
+	"iter"
+	"slices"
+	"time"
+
+	"github.com/kuik-mesh/kuik-mesh/node/rules/placement"
+)
+
+// Live yields the live peers, in any order.
+type Live = iter.Seq[placement.Peer]
+
+// Cause is why a holder is not live.
+type Cause uint8
+
+// The causes.
+const (
+	Died  Cause = iota // it stopped answering
+	Left               // it said that it was stopping
+	Unmet              // the reviewing peer has not met it since that peer started
+)
+
+// Vanished is a holder that is not live.
+type Vanished struct {
+	placement.Vanished
+	Cause Cause
+}
+
+// Image is what one peer knows of an image's replicas.
+type Image struct {
+	Repo  string
+	Group Group
+	// Size is that of one replica, and Wanted how many are asked for.
+	Size   int64
+	Wanted int
+	// Holders are the live peers that have a complete replica.
+	Holders     []placement.Candidate
+	Vanished    []Vanished
+	RepairDelay time.Duration
+	// Unable names the reviewing peer if its last try at fetching the image failed.
+	Unable string
+}
+
+// Count returns the part of a plan that describes the existing replicas: Goal, Copies, Keep and Senders.
+// It does not look at the other peers if the image is Replicated.
+func (i Image) Count(live Live) placement.Plan {
+	candidates := i.Holders
+	if !i.Replicated() {
+		candidates = i.candidates(live, nil)
+	}
+	plan := i.repair(i.situation(candidates))
+	return placement.Plan{Goal: plan.Goal, Copies: plan.Copies, Keep: plan.Keep, Senders: plan.Senders}
+}
+
+// Replicated reports whether the holders alone decide which replicas are wanted.
+func (i Image) Replicated() bool {
+	staying := 0
+	for _, holder := range i.Holders {
+		if stays(holder) {
+			staying++
+		} else if holder.Durable {
+			return false // it stays wanted for as long as another durable peer could take over
+		}
+	}
+	return staying >= i.Wanted
+}
+
+func stays(c placement.Candidate) bool { return c.Holding == placement.Holds && !c.Draining }
+
+func (i Image) key() string { return i.Group.Key(i.Repo) }
+
+func (i Image) situation(candidates []placement.Candidate) placement.Situation {
+	s := placement.Situation{Repo: i.key(), Size: i.Size, Wanted: i.Wanted, Live: candidates, RepairDelay: i.RepairDelay}
+	for _, vanished := range i.Vanished {
+		s.Vanished = append(s.Vanished, vanished.Vanished)
+	}
+	return s
+}
+
+// repair orders the senders by the repository, not the group. Peers that count its images
+// differently then still agree on who sends, where otherwise each could wait for the other.
+func (i Image) repair(s placement.Situation) placement.Plan {
+	plan := placement.Repair(s)
+	if s.Repo != i.Repo {
+		plan.Senders = placement.Repair(placement.Situation{Repo: i.Repo, Live: i.Holders}).Senders
+	}
+	return plan
+}
+
+// places returns where the replicas belong, among the peers that have one or have room for one.
+func (i Image) places(candidates []placement.Candidate) []placement.Peer {
+	var peers []placement.Peer
+	for _, c := range candidates {
+		if stays(c) || c.Holding == placement.Lacks && c.Room >= i.Size {
+			peers = append(peers, c.Peer)
+		}
+	}
+	if len(peers) < i.Wanted {
+		return nil
+	}
+	return slices.Clip(placement.Place(i.key(), peers, i.Wanted))
+}
