@@ -42,6 +42,8 @@ type Config struct {
 	Listen, StatusListen, MeshListen string
 	AdvertiseAddress                 string
 	Join                             []string
+	// ClusterID keeps the peer apart from those that have another, even with the same secret. A peer with none joins any.
+	ClusterID string
 	// SecretFile is read again when it changes. Without one, the peer makes a secret of its own.
 	SecretFile string
 

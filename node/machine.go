@@ -2,15 +2,21 @@ package node
 
 import (
 	"context"
+	"slices"
 	"sync"
 	"time"
 
+	"github.com/kuik-mesh/kuik-mesh/node/internal/capability"
 	"github.com/kuik-mesh/kuik-mesh/p2p/mesh"
 	"github.com/kuik-mesh/kuik-mesh/p2p/rank"
 )
 
-// membershipDelay gathers the deaths of a whole node pool into one look at the member list.
-const membershipDelay = 250 * time.Millisecond
+const (
+	// membershipDelay gathers the deaths of a whole node pool into one look at the member list.
+	membershipDelay = 250 * time.Millisecond
+	// maxCalledPeers is the largest mesh in which a retirement is told to each peer in a call, which is surer than gossip.
+	maxCalledPeers = 32
+)
 
 // SetMachine says whether the peer's machine is durable, and why it is about to go, if it is.
 // The peer drains for as long as there is such a reason.
@@ -63,7 +69,13 @@ func (p *Peer) retireRemovedPeers(ctx context.Context) {
 // isResponsibleFor reports whether repair is waiting for a member to return, and this peer is the one to check on it.
 func (p *Peer) isResponsibleFor(view *mesh.View, m mesh.Member) bool {
 	awaited := !m.Live() && !m.Draining && time.Since(m.Since) < p.cfg.RepairDelay
-	return awaited && rank.First(m.Name, view.Live, 1)[0] == p.cfg.Name
+	if !awaited {
+		return false
+	}
+	// This is rank.First, but most peers can stop after a few names, which matters when a whole zone has vanished.
+	key := rank.KeyOf(m.Name)
+	own := key.Score(p.cfg.Name)
+	return !slices.ContainsFunc(view.Live, func(name string) bool { return key.Score(name) > own })
 }
 
 func (p *Peer) retireIfRemoved(ctx, untilRepair context.Context, m mesh.Member) {
@@ -71,7 +83,11 @@ func (p *Peer) retireIfRemoved(ctx, untilRepair context.Context, m mesh.Member) 
 		return
 	}
 	p.cfg.Log.Info("a vanished peer's node is going or gone; repairing without the delay", "peer", m.Name)
-	// A peer that both tries fail to reach only waits for the repair delay as usual.
+	// A peer that the news misses only waits for the repair delay as usual.
+	if view := p.mesh.View(); len(view.Live) > maxCalledPeers && view.Shared.Has(capability.GossipedRetirement) {
+		p.mesh.GossipRetirement(m)
+		return
+	}
 	if p.mesh.Retire(ctx, m) != nil {
 		_ = p.mesh.Retire(ctx, m)
 	}

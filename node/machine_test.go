@@ -85,3 +85,12 @@ func TestARemovedMachineIsRepairedWithoutTheDelay(t *testing.T) {
 		assert.EqualValues(t, 1, asked.Load(), "one peer asks for all")
 	})
 }
+
+func TestPeersOfAnotherClusterStayApartAndSaySo(t *testing.T) {
+	inBubble(t, func(t *testing.T) {
+		c := newCluster(t, 2, func(cfg *node.Config) { cfg.ClusterID = "paris" })
+		outsider := c.add(func(cfg *node.Config) { cfg.ClusterID = "lyon" })
+		assert.Contains(t, outsider.awaitProblem(api.CodePeerRefused).Message, "--cluster-id")
+		assert.Len(t, c.peers[0].Peers(), 2)
+	})
+}

@@ -101,7 +101,7 @@ func (p *Peer) start(ctx context.Context) (err error) {
 	key := p.dir.Identity()
 	p.mesh, err = mesh.New(mesh.Config{
 		Name: cfg.Name, Zone: cfg.Zone, Platform: platform(), Key: key, Ring: ring, Capabilities: capability.All,
-		Listen: cfg.MeshListen, Advertise: cfg.AdvertiseAddress, Seeds: p.seeds, Known: p.dir.Peers(),
+		ClusterID: cfg.ClusterID, Listen: cfg.MeshListen, Advertise: cfg.AdvertiseAddress, Seeds: p.seeds, Known: p.dir.Peers(),
 		RememberDead: cfg.RepairDelay + rememberDead, Held: p.announcedKeys, Log: cfg.Log, Network: cfg.Network,
 	})
 	if err != nil {

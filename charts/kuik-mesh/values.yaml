@@ -203,6 +203,9 @@ peer:
   drainTaints: []
   # HOST:PORT of peers to join, besides those found through the API server.
   join: []
+  # Peers with different ids stay apart even with the same secret. Give all clusters of one mesh the same. If it is
+  # empty and there is no join, an install takes the UID of the namespace kube-system, and an upgrade keeps what it finds.
+  clusterID: ""
   # The API server's URL, for nodes that cannot reach its Service address.
   apiServer: ""
   # debug, info, warn or error.

@@ -69,6 +69,8 @@ func addPeerFlags(flags *pflag.FlagSet, cfg *node.Config) {
 	flags.Var(listValue{list: &cfg.Join}, "join", "another peer's --mesh-listen, or a DNS name for several; repeatable")
 	flags.StringVar(&cfg.SecretFile, "secret-file", "",
 		"the mesh secret, 32 or more characters; needed with --join (default: one made in the data directory)")
+	flags.StringVar(&cfg.ClusterID, "cluster-id", "",
+		"any name for this mesh; peers with different ones stay apart even with the same secret, and a peer with none joins any")
 	flags.StringVar(&cfg.Zone, "zone", "", "failure domain")
 	flags.Var(durationValue{&cfg.Patience}, "peer-timeout", "how long a pull waits for a peer to respond before it tries another source")
 }

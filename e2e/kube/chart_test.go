@@ -69,6 +69,12 @@ func TestChart(t *testing.T) {
 		must(t, "kubectl", "apply", "--server-side", "--force-conflicts", "--dry-run=server", "-f", file)
 	})
 
+	t.Run("the peers have the cluster's id", func(t *testing.T) {
+		uid := must(t, "kubectl", "get", "namespace", "kube-system", "-o", "jsonpath={.metadata.uid}")
+		require.NotEmpty(t, uid)
+		assert.Contains(t, must(t, "kubectl", "get", "-n", system, "daemonset/kuik-mesh-peer", "-o", "jsonpath={.spec.template}"), uid)
+	})
+
 	t.Run("a peer needs nothing that might need a peer", func(t *testing.T) {
 		peer, err := c.peerOn(t.Context(), c.nodes[0])
 		require.NoError(t, err)

@@ -58,6 +58,11 @@ func newAPIServer(config *rest.Config) (apiServer, error) {
 // errNoSuchObject marks a NotFound status from the API server itself, as opposed to a 404 from a proxy in between.
 var errNoSuchObject = errors.New("it has no such object")
 
+// expiredError is the answer to an expired continue token. next goes on from the same place, in the list as it is now.
+type expiredError struct{ next string }
+
+func (expiredError) Error() string { return "the continue token has expired" }
+
 func (s apiServer) open(ctx context.Context, query url.Values, path ...string) (io.ReadCloser, error) {
 	target := s.base.JoinPath(path...)
 	target.RawQuery = query.Encode()
@@ -76,9 +81,16 @@ func (s apiServer) open(ctx context.Context, query url.Values, path ...string) (
 	}
 	defer response.Body.Close()
 	err = fmt.Errorf("the API server answered %s for %s", response.Status, target.Path)
-	var status struct{ Reason string }
-	if json.NewDecoder(io.LimitReader(response.Body, maxReplySize)).Decode(&status) == nil && status.Reason == "NotFound" {
+	var status struct {
+		Reason   string
+		Metadata struct{ Continue string }
+	}
+	_ = json.NewDecoder(io.LimitReader(response.Body, maxReplySize)).Decode(&status) // a proxy's answer has no reason
+	switch status.Reason {
+	case "NotFound":
 		err = fmt.Errorf("%w: %w", err, errNoSuchObject)
+	case "Expired":
+		err = fmt.Errorf("%w: %w", err, expiredError{status.Metadata.Continue})
 	}
 	return nil, err
 }

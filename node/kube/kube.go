@@ -7,8 +7,10 @@ package kube
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
+	"math/rand/v2"
 	"net"
 	"slices"
 	"strconv"
@@ -31,6 +33,11 @@ const (
 	shortestPause  = time.Second
 	unsettledPause = 30 * time.Second
 	settledPause   = 10 * time.Minute
+	// pausePerMember sets the least pause, so that a mesh of any size makes about 13 polls a second at most.
+	pausePerMember = 100 * time.Millisecond
+	// A peer that stays alone among more than a page of pods cannot know how many others poll.
+	// Its least pause is the time that it has been alone divided by aloneDivisor, up to settledPause.
+	aloneDivisor = 4
 
 	// A ready pod whose peer is not in the mesh is reported after a grace period. joinGrace, for a peer
 	// that was never a member, is ample for a join. lostGrace, for a former member, also outlasts
@@ -72,6 +79,8 @@ type Cluster struct {
 	started time.Time
 	// members is the size of the mesh at the last poll.
 	members atomic.Int64
+	// paged is whether the pods have ever taken more than one page.
+	paged atomic.Bool
 
 	mu   sync.Mutex
 	pods []peerPod
@@ -121,8 +130,10 @@ func (c *Cluster) Follow(ctx context.Context, peer Peer) {
 	pauses := newBackOff()
 	pauses.NextBackOff() // skip the shortest pause, because other peers are likely to be starting too
 	wasSettled := false
+	var aloneSince time.Time
 	for {
-		settled := c.poll(ctx, peer.Peers())
+		members := peer.Peers()
+		settled := c.poll(ctx, members)
 		c.once.Do(func() { close(c.polled) })
 		switch {
 		case settled:
@@ -131,7 +142,17 @@ func (c *Cluster) Follow(ctx context.Context, peer Peer) {
 			pauses = newBackOff()
 		}
 		wasSettled = settled
-		if !c.sleep(ctx, peer, pauses.NextBackOff()) {
+		size := len(present(members))
+		least := time.Duration(size) * pausePerMember
+		switch {
+		case size > 1:
+			aloneSince = time.Time{}
+		case aloneSince.IsZero():
+			aloneSince = time.Now()
+		case c.paged.Load():
+			least = min(settledPause, time.Since(aloneSince)/aloneDivisor)
+		}
+		if !sleep(ctx, peer, size <= 1, max(pauses.NextBackOff(), least/2+rand.N(least/2+1))) {
 			return
 		}
 	}
@@ -148,15 +169,15 @@ func newBackOff() *backoff.ExponentialBackOff {
 // mean converts a pause to the average wait, by which ExponentialBackOff is configured.
 func mean(pause time.Duration) time.Duration { return pause * 3 / 4 }
 
-// sleep waits for pause, or less if the peer finds itself alone. It returns false if ctx ends.
-func (c *Cluster) sleep(ctx context.Context, peer Peer, pause time.Duration) bool {
+// sleep waits for pause, or less if the peer loses all its company or finds some. It returns false if ctx ends.
+func sleep(ctx context.Context, peer Peer, wasAlone bool, pause time.Duration) bool {
 	for pause > 0 {
 		step := min(pause, unsettledPause)
 		if !loop.Sleep(ctx, step) {
 			return false
 		}
 		pause -= step
-		if len(present(peer.Peers())) <= 1 {
+		if alone := len(present(peer.Peers())) <= 1; alone != wasAlone {
 			break
 		}
 	}
@@ -181,8 +202,13 @@ func (c *Cluster) poll(ctx context.Context, members []api.Peer) (settled bool) {
 	c.mu.Unlock()
 	pods, next, err := c.server.peerPods(ctx, c.config.Namespace, c.config.Selector, token)
 	if err != nil && token != "" {
-		token = "" // a continue token expires after some minutes, so start again from the first page
+		// A continue token expires after some minutes. Without the one that the API server offers instead, start at the first page.
+		expired, _ := errors.AsType[expiredError](err)
+		token = expired.next
 		pods, next, err = c.server.peerPods(ctx, c.config.Namespace, c.config.Selector, token)
+	}
+	if next != "" {
+		c.paged.Store(true)
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -193,6 +219,7 @@ func (c *Cluster) poll(ctx context.Context, members []api.Peer) (settled bool) {
 	c.pollErr = err
 	if err != nil {
 		c.missing = nil
+		c.token = ""
 		return len(joined) > 1
 	}
 	c.pods = slices.DeleteFunc(pods, func(pod peerPod) bool { return pod.node == c.config.Node })

@@ -5,6 +5,7 @@ import (
 	"log/slog"
 	"net/http"
 	"net/http/httptest"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -22,9 +23,11 @@ import (
 // world is an API server with many peers' pods, and the peer n0. It needs no
 // socket, so that hours can pass in no time.
 type world struct {
-	mu       sync.Mutex
-	pods     int
-	down     bool
+	mu   sync.Mutex
+	pods int
+	down bool
+	// expiring makes each continue token expire, other than one that replaces an expired one.
+	expiring bool
 	requests int
 	listed   int
 	zone     string
@@ -42,6 +45,9 @@ func (w *world) RoundTrip(r *http.Request) (*http.Response, error) {
 		reply.WriteHeader(http.StatusServiceUnavailable)
 	case strings.HasPrefix(r.URL.Path, "/api/v1/nodes"):
 		return w.serveNode(r), nil
+	case w.expiring && r.URL.Query().Has("continue") && !strings.HasPrefix(r.URL.Query().Get("continue"), "0"):
+		reply.WriteHeader(http.StatusGone)
+		fmt.Fprintf(reply, `{"reason": "Expired", "metadata": {"continue": "0%s"}}`, r.URL.Query().Get("continue"))
 	case r.URL.Path == "/api/v1/namespaces/system/pods":
 		from, _ := strconv.Atoi(r.URL.Query().Get("continue"))
 		limit, _ := strconv.Atoi(r.URL.Query().Get("limit"))
@@ -112,6 +118,31 @@ func TestALargeMeshAsksLittle(t *testing.T) {
 		assert.Empty(t, cluster.Problems(w.Peers()))
 		w.change(func() { w.down = true })
 		assert.Equal(t, "a", cluster.Machine(t.Context()).Zone, "the zone is remembered")
+	})
+}
+
+func TestALargeMeshInTroubleAsksLittleToo(t *testing.T) {
+	for name, known := range map[string][]api.Peer{"a peer is missing": slices.Delete(members(5000), 1, 2), "alone": members(1)} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				w := &world{pods: 5000, members: known}
+				cluster := follow(t, w)
+				time.Sleep(time.Hour)
+				w.change(func() { w.listed = 0 })
+				time.Sleep(time.Hour)
+				w.change(func() { assert.LessOrEqual(t, w.listed, 15*pageSize) })
+				assert.Equal(t, api.CodePeersUnreachable, cluster.Problems(w.Peers())[0].Code)
+			})
+		})
+	}
+}
+
+func TestPollsGoOnFromWhereATokenExpired(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		w := &world{pods: 100, members: members(99), expiring: true}
+		cluster := follow(t, w)
+		time.Sleep(2 * time.Hour)
+		assert.Contains(t, cluster.Problems(w.Peers())[0].Message, "on n99 are ready")
 	})
 }
 

@@ -2,12 +2,16 @@
 {{- $peer := .Values.peer -}}
 {{- $upstream := .Values.upstream -}}
 {{- $plugins := include "kuik.plugins" . | fromYaml -}}
+{{- $clusterID := include "kuik.clusterID" . -}}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
   name: {{ $name }}-peer
   namespace: {{ quote .Release.Namespace }}
   labels: {{- include "kuik.labels" (list $ "peer") | nindent 4 }}
+  {{- with $clusterID }}
+  annotations: {kuik-mesh.io/cluster-id: {{ quote . }}}
+  {{- end }}
 spec:
   selector:
     matchLabels: {{- include "kuik.selector" (list $ "peer") | nindent 6 }}
@@ -120,6 +124,9 @@ spec:
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - name: KUIK_ADVERTISE_ADDRESS
               valueFrom: {fieldRef: {fieldPath: status.hostIP}}
+            {{- with $clusterID }}
+            - {name: KUIK_CLUSTER_ID, value: {{ quote . }}}
+            {{- end }}
             # These three also let the other commands run in the pod without flags.
             - {name: KUIK_SECRET_FILE, value: /etc/kuik-mesh/mesh/secret}
             - {name: KUIK_ADDR, value: "localhost:{{ .Values.ports.status }}"}

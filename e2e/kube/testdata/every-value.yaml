@@ -29,6 +29,7 @@ peer:
   durableNodes: "!spot,pool in (a, b)"
   drainTaints: [example.com/retiring]
   join: ["peers.example:7440"]
+  clusterID: paris
   apiServer: https://api.example:6443
   extraEnv: [{name: GODEBUG, value: ""}]
   podLabels: {team: platform}

@@ -3,17 +3,28 @@
 package availability
 
 import (
+	"math/rand/v2"
 	"sync"
+	"time"
 
 	"github.com/kuik-mesh/kuik-mesh/p2p/mesh"
 )
 
-// roomSteps is the resolution of the advertised room, as a fraction of the capacity. Smaller changes are not worth gossiping.
-const roomSteps = 32
+const (
+	// roomSteps is the resolution of the advertised room, as a fraction of the capacity. Smaller changes are not worth gossiping.
+	roomSteps = 32
+	// Every peer hears every change, and a rollout changes the room of all. So in a mesh of more than smallMesh, a peer waits
+	// coarsePerMember for each member, on average, before it gossips that its room has halved, doubled or run out, and finePerMember
+	// for a smaller change. A rollout then makes 5 or 0.1 changes a second in the whole mesh. A peer can refuse what does not fit.
+	smallMesh       = 64
+	coarsePerMember = 200 * time.Millisecond
+	finePerMember   = 10 * time.Second
+)
 
 // Gossip spreads a peer's offer.
 type Gossip interface {
 	SetOffer(mesh.Offer)
+	View() *mesh.View
 }
 
 // Advertiser is safe for concurrent use.
@@ -22,13 +33,17 @@ type Advertiser struct {
 
 	mu    sync.Mutex
 	offer mesh.Offer
+	// roomChangedAt is when the room first differed by a step from the offer. It is zero while it does not.
+	roomChangedAt time.Time
+	// jitter spreads the peers' waits from half of the mean to one and a half times it.
+	jitter float64
 	// The peer drains while an operator has asked for it, and while its machine has a reason to leave.
 	drainRequested bool
 	leavingReason  string
 }
 
 // New returns an Advertiser.
-func New(gossip Gossip) *Advertiser { return &Advertiser{gossip: gossip} }
+func New(gossip Gossip) *Advertiser { return &Advertiser{gossip: gossip, jitter: 0.5 + rand.Float64()} }
 
 // Draining reports whether this peer's replicas are being moved to others.
 func (a *Advertiser) Draining() bool {
@@ -58,16 +73,39 @@ func (a *Advertiser) SetMachine(durable bool, leavingReason string) {
 }
 
 // SetRoom says how many bytes the peer may store, and how many more it can take from others.
+// Call it at intervals, because a large mesh is told of a change later.
 func (a *Advertiser) SetRoom(capacity, room int64) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	offer := a.offer
-	change := max(room-offer.Room, offer.Room-room)
-	if offer.Capacity != capacity || change > capacity/roomSteps || (room == 0) != (offer.Room == 0) {
+	if offer.Capacity != capacity || a.roomIsDue(room) {
 		offer.Capacity = capacity
 		offer.Room = room
+		a.roomChangedAt = time.Time{}
 		a.advertise(offer)
 	}
+}
+
+// roomIsDue reports whether it is time to advertise a room. It notes when the advertised one became wrong.
+func (a *Advertiser) roomIsDue(room int64) bool {
+	less := min(room, a.offer.Room)
+	more := max(room, a.offer.Room)
+	if more-less <= a.offer.Capacity/roomSteps && (less == 0) == (more == 0) {
+		a.roomChangedAt = time.Time{}
+		return false
+	}
+	members := len(a.gossip.View().Live)
+	if members <= smallMesh {
+		return true
+	}
+	if a.roomChangedAt.IsZero() {
+		a.roomChangedAt = time.Now()
+	}
+	perMember := finePerMember
+	if less <= more/2 {
+		perMember = coarsePerMember
+	}
+	return time.Since(a.roomChangedAt).Seconds() >= a.jitter*float64(members)*perMember.Seconds()
 }
 
 func (a *Advertiser) advertise(offer mesh.Offer) {

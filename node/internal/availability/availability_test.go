@@ -2,6 +2,8 @@ package availability_test
 
 import (
 	"testing"
+	"testing/synctest"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 
@@ -13,6 +15,37 @@ import (
 type gossiped []mesh.Offer
 
 func (g *gossiped) SetOffer(offer mesh.Offer) { *g = append(*g, offer) }
+
+func (*gossiped) View() *mesh.View { return &mesh.View{} }
+
+// crowded is gossiped, in a mesh of 1,000.
+type crowded struct{ gossiped }
+
+func (*crowded) View() *mesh.View { return &mesh.View{Live: make([]string, 1000)} }
+
+func TestALargeMeshHearsOfRoomLaterAndOnlyOfChangesThatLast(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var offers crowded
+		advertiser := availability.New(&offers)
+		hold := func(room int64, span time.Duration) (advertised int64) {
+			for range span / (10 * time.Second) {
+				advertiser.SetRoom(3200, room)
+				time.Sleep(10 * time.Second)
+			}
+			return offers.gossiped[len(offers.gossiped)-1].Room
+		}
+		assert.EqualValues(t, 2000, hold(2000, time.Minute))
+		assert.EqualValues(t, 2000, hold(1500, time.Hour), "a rollout to nodes with room to spare")
+		assert.EqualValues(t, 1500, hold(1500, 4*time.Hour))
+		for range 10 {
+			assert.EqualValues(t, 1500, hold(0, time.Minute), "eviction is about to make room")
+			hold(1500, time.Minute)
+		}
+		assert.Zero(t, hold(0, 6*time.Minute))
+		assert.EqualValues(t, 1, hold(1, 6*time.Minute))
+		assert.Len(t, offers.gossiped, 4)
+	})
+}
 
 func TestAPeerDrainsWhileEitherTheOperatorOrItsMachineAsksForIt(t *testing.T) {
 	var offers gossiped

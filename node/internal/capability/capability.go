@@ -25,6 +25,10 @@ const (
 	// Ranges means that the peer serves a transfer.Request that has an End.
 	Ranges mesh.Capabilities = 1 << 4
 
+	// GossipedRetirement means that the peer understands and passes on mesh.GossipRetirement.
+	// It applies only while the whole mesh shares it.
+	GossipedRetirement mesh.Capabilities = 1 << 5
+
 	// SampledRecords means that the peer stores record.SchemaSamples, and acts for other peers as a shard owner of a large mesh.
 	// Two peers that have it compare their records by that schema. The rest applies only while the whole mesh shares it.
 	SampledRecords mesh.Capabilities = 1 << 10
@@ -37,5 +41,5 @@ const (
 	Coalescing mesh.Capabilities = 1 << 15
 
 	// All are the capabilities of this release.
-	All = AbsenceRecords | ExactReplicas | PinWriter | PinSetExpiry | Ranges | SampledRecords | RepositoryGroups | Coalescing
+	All = AbsenceRecords | ExactReplicas | PinWriter | PinSetExpiry | Ranges | GossipedRetirement | SampledRecords | RepositoryGroups | Coalescing
 )
