@@ -94,7 +94,7 @@ func diagnose(ctx context.Context, client *api.Client, name, hostRoot string) (a
 		diagnosis.Checks = append(node.CheckRuntimes(os.DirFS(hostRoot), diagnosis.Endpoint), diagnosis.Checks...)
 	}
 	if name != "" {
-		listed, err := client.Images(ctx)
+		listed, err := client.ImagesNamed(ctx, image.String())
 		if err != nil {
 			return diagnosis, err
 		}

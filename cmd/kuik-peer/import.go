@@ -65,7 +65,7 @@ func awaitImported(
 ) (row api.Image, err error) {
 	if slices.Contains(result.Incomplete, name.String()) {
 		var listed api.Images
-		listed, err = client.Images(ctx)
+		listed, err = client.ImagesNamed(ctx, name.String())
 		row, _ = findImage(listed, name)
 	} else {
 		row, err = puller{client: client, terminal: cmd.ErrOrStderr()}.awaitReplicas(ctx, name)

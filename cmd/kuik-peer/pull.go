@@ -24,7 +24,7 @@ const (
 	pinOwner = "cli"
 	// temporaryPinOwner owns the pin that --replicas without --pin needs while the replicas are being made.
 	temporaryPinOwner = "cli/pulling"
-	// imagesInterval is long because listing the images sends a request to every peer.
+	// imagesInterval is long because listing an image sends a request to each of its holders.
 	imagesInterval = 500 * time.Millisecond
 )
 
@@ -146,7 +146,7 @@ func (p puller) awaitReplicas(ctx context.Context, name ref.Image) (row api.Imag
 	goal := 1
 	err := poll(ctx, imagesInterval, func() (bool, error) {
 		status, statusErr := p.client.Status(ctx)
-		listed, imagesErr := p.client.Images(ctx)
+		listed, imagesErr := p.client.ImagesNamed(ctx, name.String())
 		current, found := findImage(listed, name)
 		if err := cmp.Or(context.Cause(ctx), statusErr, imagesErr); err != nil || !found {
 			return false, err

@@ -9,6 +9,7 @@ import (
 	"io"
 	"net"
 	"net/http"
+	"net/url"
 	"time"
 
 	"github.com/kuik-mesh/kuik-mesh/node/internal/requestauth"
@@ -53,6 +54,12 @@ func (c *Client) Status(ctx context.Context) (Status, error) {
 // Images lists the images of the entire mesh. The peer sends a request to every other, so poll it sparingly.
 func (c *Client) Images(ctx context.Context) (Images, error) {
 	return read[Images](ctx, c, "/status/images")
+}
+
+// ImagesNamed is Images for a caller that needs one name. The peer asks only those that its records name, so
+// some surplus replicas may not be counted. The reply may have other images too, with only some of their holders.
+func (c *Client) ImagesNamed(ctx context.Context, name string) (Images, error) {
+	return read[Images](ctx, c, "/status/images?image="+url.QueryEscape(name))
 }
 
 // Pins returns every owner's pins.

@@ -20,6 +20,12 @@ func goldenJSON[T any](t *testing.T, name string, value T) {
 	assert.Equal(t, value, decoded)
 }
 
+func TestGoldenShards(t *testing.T) {
+	image := Image{Name: "docker.io/library/nginx:1.27", Digest: "sha256:ab", Holders: []string{"node-1"}, HolderCount: 40, Wanted: 3}
+	shard := Shard{Repository: "docker.io/library/nginx", Rank: 1, Version: "9f", Images: []Image{image}}
+	goldenJSON(t, "shards", Shards{Peers: 50, Shards: []Shard{shard}})
+}
+
 func TestGoldenSealedRequests(t *testing.T) {
 	const image = "docker.io/library/nginx:1.27"
 	pins := []Pin{{Image: image, Copies: AllPeers}}

@@ -64,6 +64,8 @@ type Image struct {
 	Digest string `json:"digest"`
 	// Holders are the live peers with a complete replica.
 	Holders []string `json:"holders"`
+	// HolderCount is set only in a Shard, where Holders may name fewer.
+	HolderCount int `json:"holderCount,omitempty"`
 	// Wanted is the number of replicas asked for. A mesh with fewer peers keeps one on each.
 	Wanted int   `json:"wanted"`
 	Size   int64 `json:"size"`

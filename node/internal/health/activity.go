@@ -89,103 +89,132 @@ func longest(transfers []api.Transfer, n int) []api.Transfer {
 
 func (r *Reporter) activity(ctx context.Context) (api.Activity, time.Duration, error) {
 	view := r.Mesh.View()
-	now := time.Now()
-	var mu sync.Mutex
-	var peers []peerActivity
-	unanswered, err := pollAll(ctx, view, func(peer string) error {
+	sum := newActivitySum(time.Now())
+	unanswered, err := pollEach(ctx, view, view.Live, func(peer string) error {
 		reply, err := mesh.Call(ctx, r.Mesh, peer, activityCall, struct{}{})
 		if err == nil {
-			mu.Lock()
-			defer mu.Unlock()
-			peers = append(peers, reply)
+			sum.add(reply, time.Now())
 		}
 		return err
 	})
-	activity := mergeActivity(now, peers)
+	activity := sum.result()
 	activity.Silent = unanswered
 	return activity, activityTTL(len(view.Live)), err
 }
 
-func mergeActivity(now time.Time, peers []peerActivity) api.Activity {
-	slices.SortFunc(peers, func(a, b peerActivity) int { return cmp.Compare(a.Load.Name, b.Load.Name) })
-	activity := api.Activity{
-		At: now.UTC(), Health: api.HealthOK, Peers: []api.PeerLoad{}, Transfers: []api.Transfer{},
-		Problems: mergeProblems(peers), Upstreams: mergeUpstreams(now, peers),
-		Hour: mergeTraffic(now, peers, 0), Day: mergeTraffic(now, peers, 1),
+// activitySum merges each peer's reply as it arrives, since all the replies of a large mesh would take tens of megabytes.
+// add is safe for concurrent use.
+type activitySum struct {
+	now time.Time
+
+	mu        sync.Mutex
+	activity  api.Activity
+	problems  map[api.Code]*quotedProblem
+	upstreams map[string]api.Upstream
+}
+
+// quotedProblem is a merged problem, and the peer whose message it has.
+type quotedProblem struct {
+	merged api.MeshProblem
+	quoted string
+}
+
+func newActivitySum(now time.Time) *activitySum {
+	spans := metrics.Spans()
+	return &activitySum{
+		now: now, problems: map[api.Code]*quotedProblem{}, upstreams: map[string]api.Upstream{},
+		activity: api.Activity{
+			At: now.UTC(), Health: api.HealthOK, Problems: []api.MeshProblem{}, Peers: []api.PeerLoad{}, Transfers: []api.Transfer{},
+			Hour: noTraffic(now, spans[0]), Day: noTraffic(now, spans[1]),
+		},
 	}
-	for _, a := range peers {
-		activity.Peers = append(activity.Peers, a.Load)
-		activity.Transfers = append(activity.Transfers, a.Transfers...)
-		activity.TransferCount += a.TransferCount
+}
+
+// add takes a reply that arrived at the given time.
+func (s *activitySum) add(a peerActivity, arrived time.Time) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.activity.Peers = append(s.activity.Peers, a.Load)
+	s.activity.TransferCount += a.TransferCount
+	if len(a.Transfers) > 0 {
+		s.activity.Transfers = longest(append(s.activity.Transfers, a.Transfers...), maxTransfers)
 	}
-	activity.Transfers = longest(activity.Transfers, maxTransfers)
+	for _, problem := range a.Problems {
+		s.addProblem(a.Load.Name, problem)
+	}
+	for _, asked := range a.Upstreams {
+		s.addUpstream(asked)
+	}
+	for i, traffic := range []api.Traffic{s.activity.Hour, s.activity.Day} {
+		addTraffic(traffic, metrics.Spans()[i], a.Now.Sub(arrived), a.History[i])
+	}
+}
+
+// addProblem keeps the message of the first peer by name among those that report the highest severity.
+func (s *activitySum) addProblem(peer string, problem api.Problem) {
+	p := s.problems[problem.Code]
+	if p == nil {
+		p = &quotedProblem{merged: api.MeshProblem{Problem: problem}, quoted: peer}
+		s.problems[problem.Code] = p
+	}
+	if cmp.Or(p.merged.Health.Gravity()-problem.Health.Gravity(), cmp.Compare(peer, p.quoted)) < 0 {
+		p.merged.Problem = problem
+		p.quoted = peer
+	}
+	p.merged.Peers = append(p.merged.Peers, peer)
+}
+
+// addUpstream keeps, for each registry, the latest response and the lowest remaining quota.
+func (s *activitySum) addUpstream(asked agedUpstream) {
+	latest, other := asked.Upstream, s.upstreams[asked.Upstream.Registry]
+	latest.Asked = s.now.Add(-asked.Age).UTC()
+	if other.Asked.After(latest.Asked) {
+		latest, other = other, latest
+	}
+	if other.RateLimit != nil && (latest.RateLimit == nil || other.RateLimit.Remaining < latest.RateLimit.Remaining) {
+		latest.RateLimit = other.RateLimit
+	}
+	s.upstreams[latest.Registry] = latest
+}
+
+// result ends the sum.
+func (s *activitySum) result() api.Activity {
+	activity := s.activity
+	slices.SortFunc(activity.Peers, func(a, b api.PeerLoad) int { return cmp.Compare(a.Name, b.Name) })
+	for _, p := range s.problems {
+		slices.Sort(p.merged.Peers)
+		activity.Problems = append(activity.Problems, p.merged)
+	}
+	slices.SortFunc(activity.Problems, func(a, b api.MeshProblem) int {
+		return cmp.Or(b.Health.Gravity()-a.Health.Gravity(), cmp.Compare(a.Code, b.Code))
+	})
 	if len(activity.Problems) > 0 {
 		activity.Health = activity.Problems[0].Health
 	}
+	upstreams := slices.AppendSeq([]api.Upstream{}, maps.Values(s.upstreams))
+	slices.SortFunc(upstreams, func(a, b api.Upstream) int { return b.Asked.Compare(a.Asked) })
+	activity.Upstreams = upstreams[:min(len(upstreams), maxUpstreams)]
+	slices.SortFunc(activity.Upstreams, func(a, b api.Upstream) int { return cmp.Compare(a.Registry, b.Registry) })
 	return activity
 }
 
-func mergeProblems(peers []peerActivity) []api.MeshProblem {
-	merged := []api.MeshProblem{}
-	for _, a := range peers {
-		for _, problem := range a.Problems {
-			at := slices.IndexFunc(merged, func(p api.MeshProblem) bool { return p.Code == problem.Code })
-			if at < 0 {
-				at = len(merged)
-				merged = append(merged, api.MeshProblem{Problem: problem})
-			} else if problem.Health.Gravity() > merged[at].Health.Gravity() {
-				merged[at].Problem = problem
-			}
-			merged[at].Peers = append(merged[at].Peers, a.Load.Name)
-		}
-	}
-	slices.SortFunc(merged, func(a, b api.MeshProblem) int {
-		return cmp.Or(b.Health.Gravity()-a.Health.Gravity(), cmp.Compare(a.Code, b.Code))
-	})
-	return merged
-}
-
-// mergeUpstreams keeps, for each registry, the latest response and the lowest remaining quota.
-func mergeUpstreams(now time.Time, peers []peerActivity) []api.Upstream {
-	byName := map[string]api.Upstream{}
-	for _, a := range peers {
-		for _, asked := range a.Upstreams {
-			latest, other := asked.Upstream, byName[asked.Upstream.Registry]
-			latest.Asked = now.Add(-asked.Age).UTC()
-			if other.Asked.After(latest.Asked) {
-				latest, other = other, latest
-			}
-			if other.RateLimit != nil && (latest.RateLimit == nil || other.RateLimit.Remaining < latest.RateLimit.Remaining) {
-				latest.RateLimit = other.RateLimit
-			}
-			byName[latest.Registry] = latest
-		}
-	}
-	merged := slices.AppendSeq([]api.Upstream{}, maps.Values(byName))
-	slices.SortFunc(merged, func(a, b api.Upstream) int { return b.Asked.Compare(a.Asked) })
-	merged = merged[:min(len(merged), maxUpstreams)]
-	slices.SortFunc(merged, func(a, b api.Upstream) int { return cmp.Compare(a.Registry, b.Registry) })
-	return merged
-}
-
-// mergeTraffic adds up the peers' traffic over one of metrics.Spans.
-func mergeTraffic(now time.Time, peers []peerActivity, which int) api.Traffic {
-	span := metrics.Spans()[which]
+// noTraffic returns the empty steps of a span that ends now.
+func noTraffic(now time.Time, span metrics.Span) api.Traffic {
 	first := span.Number(now) - span.Steps + 1
 	seconds := int64(span.Step / time.Second)
-	traffic := api.Traffic{
+	return api.Traffic{
 		Start: time.Unix(first*seconds, 0).UTC(), StepSeconds: seconds,
 		Served: make([]int64, span.Steps), Upstream: make([]int64, span.Steps),
 	}
-	for _, a := range peers {
-		// A peer numbers its steps by its own clock.
-		ahead := int64(a.Now.Sub(now).Round(span.Step) / span.Step)
-		for _, step := range a.History[which] {
-			if at := min(step.Number-ahead-first, span.Steps-1); at >= 0 {
-				traffic.Served[at] += step.Served
-				traffic.Upstream[at] += step.Upstream
-			}
+}
+
+// addTraffic adds one peer's steps. The peer numbers them by its own clock, which is ahead by skew.
+func addTraffic(to api.Traffic, span metrics.Span, skew time.Duration, steps []metrics.Step) {
+	first := span.Number(to.Start) + int64(skew.Round(span.Step)/span.Step)
+	for _, step := range steps {
+		if at := min(step.Number-first, span.Steps-1); at >= 0 {
+			to.Served[at] += step.Served
+			to.Upstream[at] += step.Upstream
 		}
 	}
-	return traffic
 }

@@ -35,7 +35,8 @@ func TestMergedActivityKeepsTheGravestProblemTheLatestResponseAndTheLowestQuota(
 		a.History[0] = []metrics.Step{{Number: metrics.Spans()[0].Number(a.Now), Served: 10}}
 		return a
 	}
-	merged := mergeActivity(now, []peerActivity{
+	sum := newActivitySum(now)
+	for _, reply := range []peerActivity{
 		served(peerActivity{
 			Load: api.PeerLoad{Name: "b"}, Upstreams: asked(api.UpstreamAnswering, time.Second, 90),
 			Problems: []api.Problem{api.CodePeerDown.Problem("c"), api.CodeImageLost.Problem("app")},
@@ -43,7 +44,10 @@ func TestMergedActivityKeepsTheGravestProblemTheLatestResponseAndTheLowestQuota(
 		served(peerActivity{
 			Load: api.PeerLoad{Name: "a"}, Upstreams: asked(api.UpstreamFailing, time.Minute, 7), Problems: []api.Problem{api.CodePeerDown.Problem("c")},
 		}, time.Hour),
-	})
+	} {
+		sum.add(reply, now)
+	}
+	merged := sum.result()
 	assert.Equal(t, api.HealthFailing, merged.Health)
 	assert.Equal(t, []api.MeshProblem{
 		{Problem: api.CodeImageLost.Problem("app"), Peers: []string{"b"}}, {Problem: api.CodePeerDown.Problem("c"), Peers: []string{"a", "b"}},
@@ -97,7 +101,7 @@ func TestReadersShareASnapshotUntilItExpires(t *testing.T) {
 			time.Sleep(time.Second)
 			taken++
 			return taken, 5 * time.Second, nil
-		})
+		}, encodeJSON)
 		var readers sync.WaitGroup
 		for range 10 {
 			readers.Go(func() { assert.Equal(t, "1\n", ask(shared, nil).Body.String()) })
@@ -111,6 +115,56 @@ func TestReadersShareASnapshotUntilItExpires(t *testing.T) {
 		time.Sleep(5 * time.Second)
 		assert.Equal(t, "2\n", ask(shared, known).Body.String())
 	})
+}
+
+func TestFreshReadersShareOnlyASnapshotThatBeganAfterTheyAsked(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		taken := 0
+		fresh := http.HandlerFunc(newSnapshot(func(context.Context) (int, time.Duration, error) {
+			time.Sleep(time.Second)
+			taken++
+			return taken, time.Hour, nil
+		}, encodeJSON).serveFresh)
+		var readers sync.WaitGroup
+		readers.Go(func() { assert.Equal(t, "1\n", ask(fresh, nil).Body.String()) })
+		synctest.Wait()
+		for range 10 {
+			readers.Go(func() { assert.Equal(t, "2\n", ask(fresh, nil).Body.String()) })
+		}
+		readers.Wait()
+		assert.Equal(t, "3\n", ask(fresh, nil).Body.String())
+	})
+}
+
+func TestImagesAreEncodedAsTheStandardEncoderWould(t *testing.T) {
+	for _, listed := range []api.Images{
+		{Images: []api.Image{}},
+		{Images: []api.Image{{Name: "a", Holders: []string{"n1"}}, {Name: "b"}}, Silent: []string{"n2"}, Missing: []api.MissingImage{{Name: "c"}}},
+	} {
+		var want, got strings.Builder
+		require.NoError(t, encodeJSON(&want, listed))
+		require.NoError(t, encodeImages(&got, listed))
+		assert.Equal(t, want.String(), got.String())
+	}
+}
+
+// BenchmarkCensusOfCommonImages is the asking peer's work for 5,000 peers that each have the same 100 images, without the calls.
+func BenchmarkCensusOfCommonImages(b *testing.B) {
+	var page imagesPage
+	for i := range 100 {
+		page.Rows = append(page.Rows, imageRow{ID: record.ImageID{Repo: fmt.Sprint("registry.example/app-", i), Digest: digest.FromString("")}, Held: true})
+	}
+	fresh := newSnapshot(func(context.Context) (api.Images, time.Duration, error) {
+		list := newImageList()
+		for peer := range 5000 {
+			list.add(fmt.Sprintf("ip-10-0-%d-%d.eu-west-1.compute.internal", peer/250, peer%250), page)
+		}
+		return api.Images{Images: list.byName(replica.Policy{Replicas: 3}, 5000)}, 0, nil
+	}, encodeImages)
+	b.ReportAllocs()
+	for b.Loop() {
+		b.ReportMetric(float64(ask(fresh, http.Header{"Accept-Encoding": {"gzip"}}).Body.Len()), "B/answer")
+	}
 }
 
 // BenchmarkLargeCensus is the asking peer's work for 500 peers and 10,000 images, without the calls.
@@ -129,7 +183,7 @@ func BenchmarkLargeCensus(b *testing.B) {
 			t.add(fmt.Sprint("node-", peer), imagesPage{Rows: rows[peer]})
 		}
 		return api.Images{Images: t.byName(replica.Policy{Replicas: 3}, len(rows)), Missing: t.missing(nil)}, 0, nil
-	})
+	}, encodeImages)
 	b.ReportAllocs()
 	for b.Loop() {
 		b.ReportMetric(float64(ask(fresh, http.Header{"Accept-Encoding": {"gzip"}}).Body.Len()), "B/answer")

@@ -6,17 +6,15 @@ import (
 	"context"
 	"io"
 	"net/http"
-	"slices"
-	"sync"
 	"time"
 
 	"github.com/opencontainers/go-digest"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
-	"golang.org/x/sync/errgroup"
 
 	"github.com/kuik-mesh/kuik-mesh/node/api"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/download"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/linkspeed"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/metadata"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/metrics"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/page"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/reachability"
@@ -36,6 +34,8 @@ const pollTimeout = 3 * time.Second
 type Records interface {
 	Image(record.ImageID) *record.Image
 	History(ref.Image) []record.ImageID
+	ImagesListing(repo string, d digest.Digest) []*record.Image
+	RefreshOrSearch(context.Context, metadata.Query)
 	All(record.Kind) []record.Entry
 	Demand(repo string, image *record.Image) record.Demand
 	OwnsShard(repo string) bool
@@ -119,9 +119,20 @@ func (r *Reporter) Register(router *statusport.Router) {
 	page.Register(router.Mux, router.MayRead)
 
 	statusport.Get(router, "/status", func(context.Context) (api.Status, error) { return r.status(), nil })
-	statusport.Get(router, "/status/images", r.images)
-	router.Read("/status/images/recent", newSnapshot(r.recentImages).ServeHTTP)
-	router.Read("/status/activity", newSnapshot(r.activity).ServeHTTP)
+	census := newSnapshot(r.census, encodeImages)
+	router.Read("/status/images", func(w http.ResponseWriter, request *http.Request) {
+		if name := request.URL.Query().Get("image"); name != "" {
+			listed, err := r.imagesNamed(request.Context(), name)
+			statusport.Respond(w, listed, err)
+			return
+		}
+		census.serveFresh(w, request)
+	})
+	router.Read("/status/images/recent", census.ServeHTTP)
+	router.Read("/status/activity", newSnapshot(r.activity, encodeJSON).ServeHTTP)
+	router.Read("/status/shards", func(w http.ResponseWriter, request *http.Request) {
+		statusport.Respond(w, r.shards(request.URL.Query()["repository"]), nil)
+	})
 	statusport.Get(router, "/v1/pins", r.Pins)
 	router.Read("/v1/progress", func(w http.ResponseWriter, request *http.Request) {
 		progress, err := r.progress(request.URL.Query().Get("image"))
@@ -146,27 +157,4 @@ func (r *Reporter) progress(text string) (progress api.Progress, _ error) {
 		}
 	}
 	return progress, nil
-}
-
-// peersAtOnce bounds the calls of one poll.
-const peersAtOnce = 32
-
-// pollAll calls poll for every live peer, and names those that did not answer.
-func pollAll(ctx context.Context, view *mesh.View, poll func(peer string) error) (unanswered []string, err error) {
-	var mu sync.Mutex
-	var polling errgroup.Group
-	polling.SetLimit(peersAtOnce)
-	for _, peer := range view.Live {
-		polling.Go(func() error {
-			if !view.Member(peer).Responsive() || poll(peer) != nil {
-				mu.Lock()
-				defer mu.Unlock()
-				unanswered = append(unanswered, peer)
-			}
-			return ctx.Err()
-		})
-	}
-	err = polling.Wait()
-	slices.Sort(unanswered)
-	return unanswered, err
 }

@@ -1,9 +1,12 @@
 package health
 
 import (
+	"bufio"
 	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
+	"io"
 	"maps"
 	"slices"
 	"sync"
@@ -12,32 +15,106 @@ import (
 	"github.com/opencontainers/go-digest"
 
 	"github.com/kuik-mesh/kuik-mesh/node/api"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/metadata"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/replica"
+	"github.com/kuik-mesh/kuik-mesh/node/internal/statusport"
+	"github.com/kuik-mesh/kuik-mesh/oci/ref"
 	"github.com/kuik-mesh/kuik-mesh/p2p/mesh"
+	"github.com/kuik-mesh/kuik-mesh/p2p/rank"
 )
 
 const maxPages = 1000
 
-// images polls every live peer.
-func (r *Reporter) images(ctx context.Context) (api.Images, error) {
-	all := newImageList()
+// census polls every live peer.
+func (r *Reporter) census(ctx context.Context) (api.Images, time.Duration, error) {
 	view := r.Mesh.View()
-	unanswered, err := pollAll(ctx, view, func(peer string) error { return r.pollImages(ctx, peer, all) })
+	listed, err := r.imagesOn(ctx, view, view.Live)
+	return listed, imagesTTL(len(view.Live), len(listed.Images)), err
+}
+
+// imagesNamed polls the peers that may have one name. It leaves out the missing images, which only a census can tell.
+func (r *Reporter) imagesNamed(ctx context.Context, text string) (api.Images, error) {
+	name, err := statusport.ParseImage(text)
 	if err != nil {
 		return api.Images{}, err
 	}
-	notDraining := slices.DeleteFunc(slices.Clone(view.Live), func(peer string) bool { return view.Member(peer).Draining })
+	view := r.Mesh.View()
+	listed, err := r.imagesOn(ctx, view, r.recordedPeers(ctx, view, name))
+	listed.Missing = nil
+	listed.Images = slices.DeleteFunc(listed.Images, func(image api.Image) bool {
+		parsed, err := ref.Parse(image.Name)
+		return err != nil || parsed.Repository != name.Repository
+	})
+	return listed, err
+}
+
+// recordedPeers returns a name's shard owners, and the live peers that its records say have any part of it.
+func (r *Reporter) recordedPeers(ctx context.Context, view *mesh.View, name ref.Image) []string {
+	r.Records.RefreshOrSearch(ctx, metadata.QueryFor(name))
+	repo := name.Repository.String()
+	peers := rank.First(repo, view.Live, api.ShardOwners)
+	if history := r.Records.History(name); len(history) > 0 {
+		for _, image := range r.Records.ImagesListing(repo, history[0].Digest) {
+			for _, status := range image.Statuses() {
+				if status.Present && view.Member(status.Peer).Live() {
+					peers = append(peers, status.Peer)
+				}
+			}
+		}
+	}
+	slices.Sort(peers)
+	return slices.Compact(peers)
+}
+
+// imagesOn merges what the peers find on their disks.
+func (r *Reporter) imagesOn(ctx context.Context, view *mesh.View, peers []string) (api.Images, error) {
+	all := newImageList()
+	unanswered, err := pollEach(ctx, view, peers, func(peer string) error { return r.pollImages(ctx, peer, all) })
+	if err != nil {
+		return api.Images{}, err
+	}
 	return api.Images{
-		Images:  all.byName(r.Policy, len(notDraining)),
+		Images:  all.byName(r.Policy, takingReplicas(view)),
 		Silent:  unanswered,
 		Missing: all.missing(r.Records.All(record.KindPins)),
 	}, nil
 }
 
-func (r *Reporter) recentImages(ctx context.Context) (api.Images, time.Duration, error) {
-	listed, err := r.images(ctx)
-	return listed, imagesTTL(len(r.Mesh.View().Live), len(listed.Images)), err
+// takingReplicas counts the live peers that are not draining.
+func takingReplicas(view *mesh.View) (count int) {
+	for i := range view.Members {
+		if member := &view.Members[i]; member.Live() && !member.Draining {
+			count++
+		}
+	}
+	return count
+}
+
+// encodeImages writes what encodeJSON would, one image at a time. In a large mesh the whole text takes tens of megabytes.
+func encodeImages(w io.Writer, listed api.Images) error {
+	const opening = `{"images":[`
+	images := listed.Images
+	listed.Images = []api.Image{}
+	frame, err := json.Marshal(listed)
+	if err != nil {
+		return err
+	}
+	// A bufio.Writer keeps its first error, and Flush returns it.
+	out := bufio.NewWriter(w)
+	_, _ = out.WriteString(opening)
+	for i := range images {
+		text, err := json.Marshal(&images[i])
+		if err != nil {
+			return err
+		}
+		if i > 0 {
+			_ = out.WriteByte(',')
+		}
+		_, _ = out.Write(text)
+	}
+	_, _ = out.Write(append(frame[len(opening):], '\n'))
+	return out.Flush()
 }
 
 func (r *Reporter) pollImages(ctx context.Context, peer string, into *imageList) error {

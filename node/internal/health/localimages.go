@@ -11,8 +11,8 @@ import (
 
 const rowsPerPage = 1000
 
-// To list the mesh's images, a peer asks every other what it has, and each checks its disk before it
-// answers. The replica statuses in records would be cheaper, but could be out of date.
+// For a census of the mesh's images, a peer asks every other what it has, and each checks its disk before it
+// answers. The replica statuses in records are cheaper, but may be out of date, and leave out some surplus replicas.
 type (
 	imagesRequest struct {
 		After record.ImageID `cbor:"After"`
@@ -58,7 +58,9 @@ func (r *Reporter) handleImages(_ context.Context, _ mesh.Member, request images
 		if !r.reports(e) {
 			continue
 		}
-		row := r.rowOf(e)
+		contents := r.Assessor.Contents(e.Image)
+		row := r.rowOf(e, contents)
+		row.Held = r.holdsReplica(e, contents)
 		row.Tags = heads[row.ID]
 		reply.Rows = append(reply.Rows, row)
 		if missing := e.Image.MissingPlatforms(r.Assessor.KeptPlatforms()); len(missing) > 0 {
@@ -86,11 +88,11 @@ func (r *Reporter) reports(e record.Entry) bool {
 	return !r.Assessor.Unwanted(e.Repo, e.Image)
 }
 
-func (r *Reporter) rowOf(e record.Entry) imageRow {
+// rowOf has what a row takes from the image's record.
+func (r *Reporter) rowOf(e record.Entry, contents replica.Contents) imageRow {
 	image := e.Image
-	contents := r.Assessor.Contents(image)
 	row := imageRow{
-		ID: e.ImageID(), Held: r.holdsReplica(e, contents), Public: image.Visibility == record.Public,
+		ID: e.ImageID(), Public: image.Visibility == record.Public,
 		GoneUpstream: image.GoneUpstream(), LastUsed: image.LastUsed, Demand: r.Records.Demand(e.Repo, image),
 	}
 	for _, item := range contents.Items() {
