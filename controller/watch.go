@@ -73,7 +73,7 @@ func (e eventRoutes) watch(ctx context.Context, run *runner, cluster, peerPods c
 
 func (e eventRoutes) peerChanged(old, current *corev1.Pod) {
 	becameReady := e.tracker.Update(old, current)
-	if becameReady {
+	if becameReady || current == nil {
 		e.pollSoon.Notify()
 	}
 }

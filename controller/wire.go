@@ -31,6 +31,7 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/prefetch"
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/pullsecrets"
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/settings"
+	"github.com/kuik-mesh/kuik-mesh/controller/internal/shards"
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/startup"
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/usage"
 	"github.com/kuik-mesh/kuik-mesh/internal/loop"
@@ -112,7 +113,8 @@ func wireAndRun(ctx context.Context, config Config, mgr manager.Manager, peerPod
 		Fetcher: mesh, Placer: placer, Hub: fromHub, Poll: pollSoon, Events: recorder, Log: config.Log,
 	})
 	poller := &poll.Poller{
-		Mesh: mesh, Peers: tracker, Usage: demands, Wake: pollSoon, Log: config.Log, Inventory: inventory, Pins: pinner, ImageSets: sets,
+		Shards: shards.NewFollower(mesh, tracker), Mesh: mesh, Peers: tracker, Usage: demands, Wake: pollSoon, Log: config.Log,
+		Inventory: inventory, Pins: pinner, ImageSets: sets,
 		Prefetcher: &prefetch.Prefetcher{
 			Fetcher: fetcher, Importer: mesh, Secrets: secrets, Usage: demands, Settings: store, Poll: pollSoon, Log: config.Log,
 		},

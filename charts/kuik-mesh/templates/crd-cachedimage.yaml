@@ -120,7 +120,7 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               copies:
-                description: Copies is "holders/wanted", for kubectl's table.
+                description: Copies is "holderCount/wanted", for kubectl's table.
                 type: string
               digest:
                 description: Digest is what the name points at.
@@ -131,8 +131,13 @@ spec:
                 format: date-time
                 nullable: true
                 type: string
+              holderCount:
+                description: 'HolderCount counts the complete replicas that the mesh
+                  keeps track of: every wanted one, and a sample of the surplus ones.'
+                type: integer
               holders:
-                description: Holders are the nodes that have a complete replica.
+                description: Holders names up to 16 of the nodes that have a complete
+                  replica.
                 items:
                   type: string
                 type: array

@@ -51,11 +51,13 @@ type CachedImageSpec struct {
 type CachedImageStatus struct {
 	// Digest is what the name points at.
 	Digest string `json:"digest,omitempty"`
-	// Holders are the nodes that have a complete replica.
+	// Holders names up to 16 of the nodes that have a complete replica.
 	Holders []string `json:"holders,omitempty"`
+	// HolderCount counts the complete replicas that the mesh keeps track of: every wanted one, and a sample of the surplus ones.
+	HolderCount int `json:"holderCount,omitempty"`
 	// Wanted is the number of replicas asked for.
 	Wanted int `json:"wanted,omitempty"`
-	// Copies is "holders/wanted", for kubectl's table.
+	// Copies is "holderCount/wanted", for kubectl's table.
 	Copies string `json:"copies,omitempty"`
 	// Pods counts the pods that run the image or wait for it.
 	Pods int `json:"pods"`

@@ -1,12 +1,16 @@
 package cachedimage
 
 import (
+	"fmt"
 	"strings"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"k8s.io/apimachinery/pkg/api/equality"
+	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/validation"
 	"k8s.io/client-go/tools/events"
@@ -101,4 +105,56 @@ func TestSync(t *testing.T) {
 	assert.Equal(t, objects, sync(images, demands...), "nothing changed, so nothing is written")
 	assert.Equal(t, objects, sync(api.Images{Silent: []string{"n1"}}), "a silent peer may have them")
 	assert.Len(t, sync(api.Images{}), 1, "only the user's own object stays")
+}
+
+func TestASilentPeerDelaysADeletionButDoesNotPreventIt(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		cluster := fixture.Cluster(t)
+		reconciler := Reconciler{Client: cluster, Events: events.NewFakeRecorder(100)}
+		objectsAfter := func(pause time.Duration, rows ...api.Image) int {
+			time.Sleep(pause)
+			inventory := peers.NewInventory(api.Images{Images: rows, Silent: []string{"n1"}}, api.Status{})
+			require.NoError(t, reconciler.Sync(t.Context(), inventory, nil, nil))
+			var list v1alpha1.CachedImageList
+			require.NoError(t, cluster.List(t.Context(), &list))
+			return len(list.Items)
+		}
+		assert.Equal(t, 1, objectsAfter(0, api.Image{Name: app}))
+		assert.Equal(t, 1, objectsAfter(time.Hour))
+		assert.Equal(t, 1, objectsAfter(unlistedGrace/2, api.Image{Name: app}))
+		assert.Equal(t, 1, objectsAfter(time.Hour), "the grace begins again")
+		assert.Equal(t, 1, objectsAfter(unlistedGrace-time.Second))
+		assert.Equal(t, 0, objectsAfter(time.Second))
+	})
+}
+
+func TestOneNodeRewritesFewOfTheImagesThatAllNodesKeep(t *testing.T) {
+	const images = 50
+	var nodes []string
+	for i := range 2000 {
+		nodes = append(nodes, fmt.Sprint("node-", i))
+	}
+	statuses := make([]v1alpha1.CachedImageStatus, images)
+	rewritten := func(holders []string, live int) (count int) {
+		for i := range statuses {
+			row := &api.Image{Digest: fmt.Sprintf("sha256:%064x", i), Holders: holders, Wanted: live}
+			next := nextStatus(&statuses[i], observation{row: row, peers: live}, time.Now())
+			if !equality.Semantic.DeepEqual(next, statuses[i]) {
+				count++
+			}
+			statuses[i] = next
+		}
+		return count
+	}
+	require.Equal(t, images, rewritten(nodes, 2000))
+	assert.Len(t, statuses[0].Holders, 16)
+	assert.Equal(t, 2000, statuses[0].HolderCount)
+
+	assert.LessOrEqual(t, rewritten(nodes[1:], 1999), 2, "the first node goes")
+	assert.Zero(t, rewritten(nodes[1:], 2000), "another comes")
+	assert.LessOrEqual(t, rewritten(nodes, 2000), 2, "and gets its replicas")
+
+	assert.Equal(t, images, rewritten(nodes[100:], 2000))
+	assert.Equal(t, "1900/2000", statuses[0].Copies)
+	assert.Equal(t, reasonUnderReplicated, meta.FindStatusCondition(statuses[0].Conditions, v1alpha1.ConditionReplicated).Reason)
 }

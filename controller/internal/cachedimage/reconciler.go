@@ -2,6 +2,7 @@
 package cachedimage
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -20,20 +21,27 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/oci/ref"
 )
 
-// maxFailures is how many writes may fail before Sync gives up until the next poll, to spare an API server that is unwell.
-const maxFailures = 5
+const (
+	// maxFailures is how many writes may fail before Sync gives up until the next poll, to spare an API server that is unwell.
+	maxFailures = 5
+	// unlistedGrace is how long an object stays as it is while a partial inventory lacks its image. A peer may be silent for ever.
+	unlistedGrace = 10 * time.Minute
+)
 
 // Reconciler writes CachedImages.
 type Reconciler struct {
 	Client client.Client
 	Events events.EventRecorder
+
+	// unlistedSince has, by object, when partial inventories began to lack its image.
+	unlistedSince map[string]time.Time
 }
 
 // Sync makes the objects match the mesh: there is one for each image that it
 // holds or should hold. problems says why fetches failed, by image.
 func (r *Reconciler) Sync(ctx context.Context, inventory *peers.Inventory, demands []usage.Demand, problems map[string]string) error {
 	var list v1alpha1.CachedImageList
-	if err := r.Client.List(ctx, &list); err != nil {
+	if err := r.Client.List(ctx, &list, client.UnsafeDisableDeepCopy); err != nil {
 		return err
 	}
 	known := observe(inventory, demands, problems)
@@ -45,19 +53,27 @@ func (r *Reconciler) Sync(ctx context.Context, inventory *peers.Inventory, deman
 		}
 	}
 	hasObject := map[string]bool{}
+	now := time.Now()
+	unlistedSince := map[string]time.Time{}
 	for i := 0; i < len(list.Items) && len(failures) < maxFailures; i++ {
 		object := &list.Items[i]
 		name, seen := lookUp(object.Spec.Image, inventory, known, problems)
 		_, listed := known[name]
 		hasObject[name] = true
+		inDoubt := false
+		if seen.row == nil && inventory.Partial {
+			unlistedSince[object.Name] = cmp.Or(r.unlistedSince[object.Name], now)
+			inDoubt = now.Sub(unlistedSince[object.Name]) < unlistedGrace
+		}
 		switch generated := object.Name == objectName(object.Spec.Image); {
-		case seen.row == nil && inventory.Partial: // a peer that did not answer may have the image
+		case inDoubt: // a peer that did not answer may have the image
 		case !listed && generated && !object.Spec.Retain:
 			record(r.Client.Delete(ctx, object, client.Preconditions{ResourceVersion: &object.ResourceVersion}))
 		default:
 			record(r.update(ctx, object, seen))
 		}
 	}
+	r.unlistedSince = unlistedSince
 	for name, seen := range known {
 		if hasObject[name] || len(failures) >= maxFailures {
 			continue
@@ -112,12 +128,15 @@ func lookUp(written string, inventory *peers.Inventory, known map[string]observa
 	return name, seen
 }
 
-func (r *Reconciler) update(ctx context.Context, object *v1alpha1.CachedImage, seen observation) error {
-	before := object.Status
-	object.Status = nextStatus(&before, seen, time.Now())
-	if equality.Semantic.DeepEqual(before, object.Status) {
+// update writes an object's status if that has changed. cached may belong to the cache, and is left as it is.
+func (r *Reconciler) update(ctx context.Context, cached *v1alpha1.CachedImage, seen observation) error {
+	before := cached.Status
+	next := nextStatus(&before, seen, time.Now())
+	if equality.Semantic.DeepEqual(before, next) {
 		return nil
 	}
+	object := cached.DeepCopyObject().(*v1alpha1.CachedImage)
+	object.Status = next
 	if err := r.Client.Status().Update(ctx, object); err != nil {
 		return err
 	}

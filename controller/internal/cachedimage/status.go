@@ -57,16 +57,17 @@ func nextStatus(before *v1alpha1.CachedImageStatus, seen observation, now time.T
 	if seen.row != nil {
 		row = *seen.row
 		status.Digest = row.Digest
-		status.Holders = slices.Sorted(slices.Values(row.Holders))
-		status.Wanted = row.Wanted
-		status.Copies = fmt.Sprintf("%d/%d", len(row.Holders), row.Wanted)
+		status.Holders = row.FewHolders()
+		status.HolderCount = steady(before.HolderCount, row.Replicas())
+		status.Wanted = steady(before.Wanted, row.Wanted)
+		status.Copies = fmt.Sprintf("%d/%d", status.HolderCount, status.Wanted)
 		status.SizeBytes = row.Size
 		status.Size = humanize.IBytes(uint64(max(row.Size, 0)))
 		if !row.ExpiresAt.IsZero() {
 			status.ExpiresAt = new(metav1.NewTime(row.ExpiresAt.Truncate(time.Second)))
 		}
 	}
-	replicas := len(row.Holders)
+	replicas := status.HolderCount
 	possible := max(min(row.Wanted, seen.peers), 1)
 	switch {
 	case replicas > 0:
@@ -77,14 +78,14 @@ func nextStatus(before *v1alpha1.CachedImageStatus, seen observation, now time.T
 		set(v1alpha1.ConditionCached, false, "NotCached", "No live peer has the whole image.")
 	}
 	switch {
-	case replicas >= possible:
+	case row.Replicas() >= possible-tolerance(possible):
 		set(v1alpha1.ConditionReplicated, true, "Replicated", "Every replica that is wanted, and that there is a peer for, exists.")
 	case replicas == 0 && isUnderReplicated(before, replicas, now):
 		set(v1alpha1.ConditionReplicated, false, reasonLost,
 			"No live peer has the whole image any more. kuik-peer status shows which peers are down.")
 	case isUnderReplicated(before, replicas, now):
 		set(v1alpha1.ConditionReplicated, false, reasonUnderReplicated,
-			fmt.Sprintf("The image has %d of %d replicas. kuik-peer status shows which peers are down or full.", replicas, possible))
+			fmt.Sprintf("The image has %d of %d replicas. kuik-peer status shows which peers are down or full.", replicas, steady(status.Wanted, possible)))
 	default:
 		set(v1alpha1.ConditionReplicated, false, reasonReplicating, "The replicas are being made.")
 	}
@@ -97,6 +98,18 @@ func nextStatus(before *v1alpha1.CachedImageStatus, seen observation, now time.T
 	return status
 }
 
+// tolerance is by how much a number of replicas may be off: 1%, rounded down. In a large cluster some node is always
+// coming or going, and each would otherwise rewrite the object of every image that all nodes keep.
+func tolerance(replicas int) int { return replicas / 100 }
+
+// steady returns the number that was written before if that is within the tolerance, and otherwise the current one.
+func steady(written, current int) int {
+	if max(written-current, current-written) <= tolerance(current) {
+		return written
+	}
+	return current
+}
+
 // isUnderReplicated reports whether missing replicas are a problem, and not the normal state of a new image.
 // They are if they were one before, if a replica has been lost, or if replication has taken longer than replicationGrace.
 func isUnderReplicated(before *v1alpha1.CachedImageStatus, replicas int, now time.Time) bool {
@@ -105,7 +118,9 @@ func isUnderReplicated(before *v1alpha1.CachedImageStatus, replicas int, now tim
 		return false
 	}
 	overdue := replicas > 0 && last.Status == metav1.ConditionFalse && now.Sub(last.LastTransitionTime.Time) > replicationGrace
-	return last.Reason == reasonUnderReplicated || last.Reason == reasonLost && replicas == 0 || replicas < len(before.Holders) || overdue
+	// The first release wrote every holder, and no count.
+	lost := replicas < max(before.HolderCount, len(before.Holders))
+	return last.Reason == reasonUnderReplicated || last.Reason == reasonLost && replicas == 0 || lost || overdue
 }
 
 // eventConditions returns the conditions of after that have changed to a reason that raises an Event.

@@ -88,7 +88,7 @@ func (p *pass) entry(ctx context.Context, name string, before v1alpha1.ImageStat
 		e.SizeBytes = row.Size // it grows when a node of another platform joins
 	}
 	replicas, capped := p.allowance.Replicas(usage.Replicas(p.set))
-	e.Copies = len(row.Holders)
+	e.Copies = row.Replicas()
 	e.Wanted = usage.PossibleReplicas(replicas, p.inventory.Peers)
 	if demand != nil && !demand.OverCap {
 		e.withinCap = demand.Image.Digest

@@ -23,7 +23,12 @@ const (
 	avoidFor       = time.Minute
 	requestTimeout = 20 * time.Second
 	fetchTimeout   = time.Hour
+	// shardsTimeout is short, because a poll waits for every peer that it asks.
+	shardsTimeout = 5 * time.Second
 )
+
+// ErrNoPeerReady means that there is no peer to call.
+var ErrNoPeerReady = errors.New("no peer is ready; see the pods of the peers' DaemonSet")
 
 // Client calls the mesh through whichever ready peer answers.
 type Client struct {
@@ -41,9 +46,16 @@ func (c *Client) Status(ctx context.Context) (api.Status, error) {
 	return call(ctx, c, c.Tracker.Ready(), requestTimeout, (*api.Client).Status)
 }
 
-// Images lists the images of the whole mesh.
+// Images has one peer ask all the others for their images.
 func (c *Client) Images(ctx context.Context) (api.Images, error) {
 	return call(ctx, c, c.Tracker.Ready(), requestTimeout, (*api.Client).Images)
+}
+
+// Shards asks one peer about the shards that it owns.
+func (c *Client) Shards(ctx context.Context, peer Peer, repositories ...string) (api.Shards, error) {
+	return call(ctx, c, []Peer{peer}, shardsTimeout, func(peer *api.Client, ctx context.Context) (api.Shards, error) {
+		return peer.Shards(ctx, repositories...)
+	})
 }
 
 // Pins returns every owner's pins.
@@ -100,7 +112,7 @@ func call[Reply any](ctx context.Context, c *Client, ready []Peer, timeout time.
 	if ring.Empty() {
 		return reply, errors.New("the mesh secret has not been read yet")
 	}
-	err := errors.New("no peer is ready; see the pods of the peers' DaemonSet")
+	err := ErrNoPeerReady
 	ready = putLast(ready, c.isAvoided)
 	for _, peer := range ready[:min(len(ready), maxAttempts)] {
 		attempt, cancel := context.WithTimeout(ctx, timeout)

@@ -13,7 +13,7 @@ type LatestInventory = atomic.Pointer[Inventory]
 // Inventory is what the mesh held at one poll. It is immutable. A nil Inventory has no images.
 type Inventory struct {
 	Images []api.Image
-	// Partial means that some peer did not answer, so the mesh may have images that are not listed.
+	// Partial means that so many peers did not answer that the mesh may have images that are not listed.
 	Partial bool
 	// Stale means that no peer has answered for a while, so this is only what was last known.
 	Stale bool

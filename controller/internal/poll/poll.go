@@ -5,17 +5,19 @@ package poll
 
 import (
 	"context"
+	"errors"
 	"log/slog"
 	"time"
 
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/peers"
+	"github.com/kuik-mesh/kuik-mesh/controller/internal/shards"
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/usage"
 	"github.com/kuik-mesh/kuik-mesh/internal/loop"
 	"github.com/kuik-mesh/kuik-mesh/node/api"
 )
 
-// A poll asks every peer. One follows soon after a change, and the interval then doubles.
-// In a large mesh the interval is also at least costFactor times as long as the last poll took.
+// A poll follows soon after a change, and the interval then doubles.
+// After a census, which asks every peer, the interval is also at least costFactor times as long as that took.
 const (
 	costFactor = 10
 	timeout    = 5 * time.Minute
@@ -25,7 +27,12 @@ const (
 
 var interval = loop.Backoff{Initial: time.Second, Max: 30 * time.Second}
 
-// Mesh is what gets polled. It is implemented by peers.Client.
+// Shards reads the records of the shard owners. It is implemented by shards.Follower.
+type Shards interface {
+	Read(context.Context, []usage.Demand) (_ *peers.Inventory, unfinished bool, _ error)
+}
+
+// Mesh takes a census, while too many peers cannot report their shards. It is implemented by peers.Client.
 type Mesh interface {
 	Status(context.Context) (api.Status, error)
 	Images(context.Context) (api.Images, error)
@@ -53,9 +60,10 @@ type CachedImages interface {
 
 // Poller is run by the leader only.
 type Poller struct {
-	Mesh  Mesh
-	Peers *peers.Tracker
-	Usage Usage
+	Shards Shards
+	Mesh   Mesh
+	Peers  *peers.Tracker
+	Usage  Usage
 	// Wake asks for an early poll.
 	Wake loop.Signal
 	Log  *slog.Logger
@@ -107,34 +115,30 @@ func (p *Poller) Run(ctx context.Context) error {
 	}
 }
 
-// poll polls once. cost is how long the mesh worked on it, and waiting is whether the Prefetcher wants another poll soon.
+// poll polls once. cost is that of a census, and waiting is whether another poll should follow soon.
 // The prefetches that it starts run on until lifetime ends.
 func (p *Poller) poll(lifetime context.Context) (cost time.Duration, waiting bool, err error) {
 	ctx, cancel := context.WithTimeout(lifetime, timeout)
 	defer cancel()
-	status, err := p.Mesh.Status(ctx)
+	demands, err := p.Usage.All(ctx)
 	if err != nil {
 		return 0, false, err
 	}
-	began := time.Now()
-	images, err := p.Mesh.Images(ctx)
+	inventory, unfinished, err := p.Shards.Read(ctx, demands)
+	if errors.Is(err, shards.ErrOldPeers) {
+		inventory, cost, err = p.census(ctx)
+	}
 	if err != nil {
-		return 0, false, err
+		return cost, false, err
 	}
-	inventory := peers.NewInventory(images, status)
-	// A poll that waited for a peer that did not answer was slow without loading the mesh, so it does not lengthen the interval.
-	if !inventory.Partial {
-		cost = time.Since(began)
-	}
-	// A peer that has just started does not know the others yet, so it leaves out their images without reporting them as silent.
-	inventory.Partial = inventory.Partial || len(status.Peers) < len(p.Peers.Ready())
 	p.Inventory.Store(inventory)
 	p.Pins.InventoryChanged()
 	p.ImageSets.InventoryChanged()
-	demands, err := p.Usage.All(ctx)
+	// The demands depend on the inventory, through sizes and digests.
+	demands, err = p.Usage.All(ctx)
 	if err != nil {
 		return cost, false, err
 	}
 	waiting = p.Prefetcher.Plan(lifetime, demands, inventory)
-	return cost, waiting, p.CachedImages.Sync(ctx, inventory, demands, p.Prefetcher.Problems())
+	return cost, waiting || unfinished, p.CachedImages.Sync(ctx, inventory, demands, p.Prefetcher.Problems())
 }

@@ -17,6 +17,7 @@ import (
 
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/fixture"
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/peers"
+	"github.com/kuik-mesh/kuik-mesh/controller/internal/shards"
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/usage"
 	"github.com/kuik-mesh/kuik-mesh/internal/loop"
 	"github.com/kuik-mesh/kuik-mesh/node/api"
@@ -29,18 +30,25 @@ type world struct {
 	cost, downAt time.Duration
 	silent       []string
 	waiting      bool
+	// old means that the peers cannot report their shards, and unfinished that the shards have not all been read.
+	old, unfinished bool
 	// polls has the second at which each poll began, and changes counts the calls of InventoryChanged.
 	polls   []int
 	changes int
 }
 
-func (w *world) Status(context.Context) (api.Status, error) {
+func (w *world) Read(context.Context, []usage.Demand) (*peers.Inventory, bool, error) {
 	w.polls = append(w.polls, int(time.Since(w.began).Seconds()))
 	if w.downAt > 0 && time.Since(w.began) >= w.downAt {
-		return api.Status{}, errors.New("down")
+		return nil, false, errors.New("down")
 	}
-	return api.Status{}, nil
+	if w.old {
+		return nil, false, shards.ErrOldPeers
+	}
+	return &peers.Inventory{}, w.unfinished, nil
 }
+
+func (*world) Status(context.Context) (api.Status, error) { return api.Status{}, nil }
 
 func (w *world) Images(context.Context) (api.Images, error) {
 	time.Sleep(w.cost)
@@ -62,7 +70,8 @@ func (w *world) run(t *testing.T, span time.Duration, wakes ...time.Duration) *p
 	synctest.Test(t, func(t *testing.T) {
 		w.began = time.Now()
 		poller := &Poller{
-			Mesh: w, Usage: w, Pins: w, ImageSets: w, Prefetcher: w, CachedImages: w, Peers: &peers.Tracker{}, Inventory: &inventory,
+			Shards: w, Mesh: w, Usage: w, Pins: w, ImageSets: w, Prefetcher: w, CachedImages: w,
+			Peers: &peers.Tracker{}, Inventory: &inventory,
 			Wake: loop.NewSignal(), Dependents: &DependentCounter{Settings: fixture.Settings(t, "enabled: true")},
 		}
 		for _, after := range wakes {
@@ -82,20 +91,25 @@ func TestTheIntervalDoublesUntilSomethingChanges(t *testing.T) {
 	assert.Equal(t, 2*len(w.polls), w.changes)
 }
 
-func TestAWaitingPrefetchKeepsTheIntervalShort(t *testing.T) {
-	w := &world{waiting: true}
-	w.run(t, 3*time.Second)
-	assert.Equal(t, []int{0, 1, 2, 3}, w.polls)
+func TestAWaitingPrefetchOrAnUnfinishedReadKeepsTheIntervalShort(t *testing.T) {
+	for _, w := range []*world{{waiting: true}, {unfinished: true}} {
+		w.run(t, 3*time.Second)
+		assert.Equal(t, []int{0, 1, 2, 3}, w.polls)
+	}
 }
 
-func TestASlowPollLengthensTheIntervalUnlessAPeerWasSilent(t *testing.T) {
-	w := &world{cost: 2 * time.Second, waiting: true}
+func TestASlowCensusLengthensTheIntervalApartFromItsWaitForASilentPeer(t *testing.T) {
+	w := &world{old: true, cost: 2 * time.Second, waiting: true}
 	w.run(t, 30*time.Second, 5*time.Second)
 	assert.Equal(t, []int{0, 22}, w.polls)
 
-	w = &world{cost: 2 * time.Second, waiting: true, silent: []string{"n1"}}
+	w = &world{old: true, cost: 2 * time.Second, waiting: true, silent: []string{"n1"}}
 	assert.True(t, w.run(t, 8*time.Second).Partial)
 	assert.Equal(t, []int{0, 3, 6}, w.polls)
+
+	w = &world{old: true, cost: silenceTime + 2*time.Second, waiting: true, silent: []string{"n1"}}
+	w.run(t, 31*time.Second)
+	assert.Equal(t, []int{0, 25}, w.polls)
 }
 
 func TestTheInventoryBecomesStaleWhenPollsKeepFailing(t *testing.T) {
