@@ -54,7 +54,6 @@ func (m *mesh) shed(p *peer) {
 	leave := func(r *replica, leaving bool) {
 		if r.leaving != leaving {
 			r.leaving = leaving
-			r.replicasChangedAt = m.world.now()
 			m.reviewSoon(r.record)
 		}
 	}

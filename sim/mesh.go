@@ -9,7 +9,6 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/internal/schedule"
 	"github.com/kuik-mesh/kuik-mesh/node/rules/breaker"
 	"github.com/kuik-mesh/kuik-mesh/node/rules/pacing"
-	"github.com/kuik-mesh/kuik-mesh/node/rules/placement"
 	"github.com/kuik-mesh/kuik-mesh/p2p/wave"
 	"github.com/kuik-mesh/kuik-mesh/sim/internal/clock"
 	"github.com/kuik-mesh/kuik-mesh/sim/internal/flow"
@@ -23,18 +22,18 @@ type mesh struct {
 	world *world
 	// peers has one for each of the world's nodes.
 	peers []*peer
-	// views caches the member list of each partition. A change of membership clears it, increments epoch and sets changedAt.
-	views     map[int]*view
-	epoch     int
-	changedAt time.Duration
+	// views caches the member list of each partition. A change of membership clears it, and increments epoch.
+	views map[int]*view
+	epoch int
 
 	// records are in the order that their images came into the mesh.
 	records  []*record
 	recordOf map[*version]*record
+	// recordsIn has the records of each repository.
+	recordsIn map[string][]*record
 	// stored lists the peers that have each blob.
 	stored map[*blob][]*peer
 
-	candidates              []placement.Candidate // scratch
 	replicasMade, evictions int
 	streamed                int // layers that were passed through without being stored
 	lateCalls               int
@@ -89,7 +88,9 @@ type view struct {
 }
 
 func newMesh(w *world) *mesh {
-	m := &mesh{world: w, views: map[int]*view{}, recordOf: map[*version]*record{}, stored: map[*blob][]*peer{}}
+	m := &mesh{
+		world: w, views: map[int]*view{}, recordOf: map[*version]*record{}, recordsIn: map[string][]*record{}, stored: map[*blob][]*peer{},
+	}
 	w.cache = m
 	w.script.holds = func(n *node, i *image) bool {
 		return slices.ContainsFunc(m.peers[n.index].replicas, func(r *replica) bool { return r.complete && r.image == i })
@@ -159,19 +160,7 @@ func (m *mesh) membershipChanged(nodes []*node) {
 	}
 	clear(m.views)
 	m.epoch++
-	m.changedAt = m.world.now()
-	// A real peer reviews every image. A node's death changes the plan only for images that it held or was offered.
-	if slices.ContainsFunc(nodes, func(n *node) bool { return n.seen.live }) {
-		for _, r := range m.records {
-			m.reviewSoon(r)
-		}
-		return
-	}
-	for _, n := range nodes {
-		for _, r := range m.peers[n.index].replicas {
-			m.reviewSoon(r.record)
-		}
-	}
+	m.reviewTouched(nodes)
 }
 
 func (m *mesh) suspect(p, other *peer) {

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/kuik-mesh/kuik-mesh/internal/planner"
 	"github.com/kuik-mesh/kuik-mesh/node/rules/eviction"
 	"github.com/kuik-mesh/kuik-mesh/node/rules/placement"
 	"github.com/kuik-mesh/kuik-mesh/node/rules/tags"
@@ -16,8 +17,6 @@ type record struct {
 	*version
 	replicas []*replica
 	lastUsed time.Duration
-	// replicasChangedAt is when a replica was last completed, evicted, or marked or unmarked as leaving.
-	replicasChangedAt time.Duration
 	// holders caches the names of the live holders in each partition. It is valid for holdersEpoch.
 	holders      map[int][]string
 	holdersEpoch int
@@ -65,8 +64,20 @@ func (m *mesh) recordFor(v *version) *record {
 		r = &record{version: v, holders: map[int][]string{}, states: map[int]*replicaState{}}
 		m.recordOf[v] = r
 		m.records = append(m.records, r)
+		m.addToRepository(r)
 	}
 	return r
+}
+
+// addToRepository reviews the images that the new one moves to another group. A peer would within ten minutes.
+func (m *mesh) addToRepository(added *record) {
+	all := m.recordsIn[added.image.repo]
+	m.recordsIn[added.image.repo] = append(all, added)
+	if planner.Groups(len(all)) != planner.Groups(len(all)+1) {
+		for _, r := range all {
+			m.reviewSoon(r)
+		}
+	}
 }
 
 // replicaOn returns p's replica of a version, and adds an incomplete one if p has none.
@@ -86,7 +97,6 @@ func (m *mesh) updateReplica(r *replica) {
 	if !r.complete && !slices.ContainsFunc(r.blobs, func(b *blob) bool { return !r.peer.blobs[b] }) {
 		r.complete = true
 		r.completeAt = m.world.now()
-		r.replicasChangedAt = m.world.now()
 		r.failure = unfinished
 		if side := r.peer.seen.side; r.holders[side] != nil {
 			r.holders[side] = append(r.holders[side], r.peer.name)
@@ -134,7 +144,6 @@ func (m *mesh) release(p *peer, going []*replica) {
 			m.countReplica(r, -1)
 		}
 		r.complete = false
-		r.replicasChangedAt = m.world.now()
 		clear(r.holders)
 		m.reviewSoon(r.record)
 	}
@@ -156,6 +165,16 @@ func (m *mesh) release(p *peer, going []*replica) {
 	m.spaceChanged(p)
 }
 
+// cachedIn counts the images of a repository that exist at the start.
+func (m *mesh) cachedIn(repo string) (images int) {
+	for _, i := range m.world.images {
+		if i.Cached && i.repo == repo {
+			images++
+		}
+	}
+	return images
+}
+
 // preload puts replicas on the holders that the scenario names, or else where placement would.
 func (m *mesh) preload(i *image) {
 	v := i.current()
@@ -167,7 +186,7 @@ func (m *mesh) preload(i *image) {
 				roomy = append(roomy, placement.Peer{Name: p.name, Zone: p.zone.name, Capacity: p.pool.Disk})
 			}
 		}
-		for _, chosen := range placement.Place(i.repo, roomy, m.wanted(i)) {
+		for _, chosen := range placement.Place(planner.GroupOf(v.digest().String(), m.cachedIn(i.repo)).Key(i.repo), roomy, m.wanted(i)) {
 			holders = append(holders, chosen.Name)
 		}
 	}

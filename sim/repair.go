@@ -1,20 +1,18 @@
 package sim
 
 import (
-	"cmp"
-	"math"
 	"slices"
 	"time"
 
+	"github.com/kuik-mesh/kuik-mesh/internal/planner"
 	"github.com/kuik-mesh/kuik-mesh/node/rules/pacing"
 	"github.com/kuik-mesh/kuik-mesh/node/rules/placement"
 )
 
 const (
-	// A burst of changes is gathered into one review, which takes longer in a larger mesh.
-	reviewGap     = 20 * time.Millisecond
-	reviewPerPeer = 20 * time.Microsecond
-	offerTimeout  = 5 * time.Second
+	// reviewGap gathers a burst of changes into one review.
+	reviewGap    = 20 * time.Millisecond
+	offerTimeout = 5 * time.Second
 
 	firstRetry = 500 * time.Millisecond
 	lastRetry  = 2 * time.Minute
@@ -23,30 +21,48 @@ const (
 // replicaState is the replica state of an image as one partition sees it.
 // All its holders there would compute the same plan, so the simulator computes it once.
 type replicaState struct {
-	plan     placement.Plan
-	needy    bool
-	needyAt  time.Duration
-	refusals []refusal
-}
-
-type refusal struct {
-	by       *peer
-	until    time.Duration
-	outright bool
+	tracker planner.Tracker
+	image   planner.Image
+	plan    placement.Plan
 }
 
 // job is a replica to complete in the background.
 type job struct {
 	replica           *replica
 	offered, displace bool
-	// replicaCount is how many replicas the image had when the job was added. Jobs with the fewest run first.
-	replicaCount int
-	bytes        int64
-	begun        bool
+	// Jobs with the lowest priority run first.
+	priority int
+	bytes    int64
+	begun    bool
 }
 
 func (m *mesh) reviewSoon(r *record) {
-	m.reviewWithin(r, max(reviewGap, time.Duration(len(m.world.nodes))*reviewPerPeer))
+	delay := reviewGap
+	for _, s := range r.states {
+		if rest := s.tracker.RestUntil(); rest.After(m.world.clock.Time()) {
+			delay = max(delay, rest.Sub(m.world.clock.Time()))
+		}
+	}
+	m.reviewWithin(r, delay)
+}
+
+// reviewTouched reviews the images that a change of these nodes can make a difference to.
+func (m *mesh) reviewTouched(nodes []*node) {
+	for _, n := range nodes {
+		for _, r := range m.peers[n.index].replicas {
+			m.reviewSoon(r.record)
+		}
+	}
+	for _, r := range m.records {
+		for side, s := range r.states {
+			touches := func(n *node) bool {
+				return s.tracker.Touches(m.peerOf(m.peers[n.index]), n.seen.live && n.seen.side == side)
+			}
+			if slices.ContainsFunc(nodes, touches) {
+				m.reviewSoon(r)
+			}
+		}
+	}
 }
 
 func (m *mesh) reviewWithin(r *record, delay time.Duration) {
@@ -63,30 +79,15 @@ func (m *mesh) reviewWithin(r *record, delay time.Duration) {
 	})
 }
 
-// assess applies the placement rules, and schedules a review for when the passing of time will change their result.
+// assess plans for an image, and updates what its replicas are worth.
 func (m *mesh) assess(r *record, side int) *replicaState {
 	s := r.states[side]
 	if s == nil {
-		s = &replicaState{}
+		s = &replicaState{tracker: planner.Tracker{HeldAtStart: true}}
 		r.states[side] = s
 	}
-	s.refusals = slices.DeleteFunc(s.refusals, func(r refusal) bool { return m.world.now() > r.until })
-	now := m.world.clock.Time()
-	changed := now.Add(max(m.changedAt, r.replicasChangedAt) - m.world.now())
-	repairDelay := m.world.scenario.Peer.RepairDelay
-	settlesIn := placement.SettlesAt(changed, repairDelay).Sub(now)
-	situation := m.situation(r, side, s.refusals)
-	situation.Settled = settlesIn <= 0
-	s.plan = placement.Repair(situation)
-
-	if s.plan.Unbalanced && settlesIn > 0 {
-		m.reviewWithin(r, settlesIn)
-	}
-	for _, v := range situation.Vanished {
-		if v.For < repairDelay {
-			m.reviewWithin(r, repairDelay-v.For)
-		}
-	}
+	s.image = m.describeImage(r, side)
+	s.plan = s.tracker.Plan(m.world.clock.Time(), s.image, m.livePeers(side))
 	keep := make(map[string]bool, len(s.plan.Keep))
 	for _, name := range s.plan.Keep {
 		keep[name] = true
@@ -103,41 +104,56 @@ func (m *mesh) assess(r *record, side int) *replicaState {
 	return s
 }
 
-func (m *mesh) situation(r *record, side int, refusals []refusal) placement.Situation {
-	s := placement.Situation{
-		Repo: r.image.repo, Size: r.size, Wanted: m.wanted(r.image), RepairDelay: m.world.scenario.Peer.RepairDelay, Live: m.candidates[:0],
-	}
-	describe := func(p *peer) placement.Peer {
-		return placement.Peer{Name: p.name, Zone: p.zone.name, Capacity: p.pool.Disk, Room: m.room(p)}
-	}
-	live := m.viewOf(side).live
-	for _, p := range live {
-		s.Live = append(s.Live, placement.Candidate{Peer: describe(p)})
-	}
-	m.candidates = s.Live
-	candidate := func(p *peer) *placement.Candidate {
-		if at, found := slices.BinarySearchFunc(live, p.index, func(p *peer, index int) int { return cmp.Compare(p.index, index) }); found {
-			return &s.Live[at]
+func (m *mesh) peerOf(p *peer) placement.Peer {
+	return placement.Peer{Name: p.name, Zone: p.zone.name, Capacity: p.pool.Disk, Room: m.room(p)}
+}
+
+func (m *mesh) livePeers(side int) planner.Live {
+	return func(yield func(placement.Peer) bool) {
+		for _, p := range m.viewOf(side).live {
+			if !yield(m.peerOf(p)) {
+				return
+			}
 		}
-		return nil
 	}
+}
+
+func (m *mesh) describeImage(r *record, side int) planner.Image {
+	image := planner.Image{
+		Repo: r.image.repo, Group: planner.GroupOf(r.digest().String(), len(m.recordsIn[r.image.repo])),
+		Size: r.size, Wanted: m.wanted(r.image), RepairDelay: m.world.scenario.Peer.RepairDelay,
+	}
+	var gone []*peer
+	// restartedAt is the earliest time at which a live holder started with its replica, or 0 if one got it later.
+	restartedAt := m.world.now()
 	for _, theirs := range r.replicas {
-		switch c := candidate(theirs.peer); {
-		case !theirs.complete:
-		case c == nil:
-			s.Vanished = append(s.Vanished, placement.Vanished{Peer: describe(theirs.peer), For: m.vanishedFor(theirs.peer, live[0])})
-		case theirs.leaving:
-			c.Holding = placement.Leaving
-		default:
-			c.Holding = placement.Holds
+		p := theirs.peer
+		if !theirs.complete {
+			continue
+		}
+		if !p.seen.live || p.seen.side != side {
+			gone = append(gone, p)
+			continue
+		}
+		holder := placement.Candidate{Peer: m.peerOf(p), Holding: placement.Holds}
+		if theirs.leaving {
+			holder.Holding = placement.Leaving
+		}
+		image.Holders = append(image.Holders, holder)
+		restartedAt = min(restartedAt, p.startedAt)
+		if theirs.completeAt >= p.startedAt {
+			restartedAt = 0
 		}
 	}
-	for _, refusal := range refusals {
-		if c := candidate(refusal.by); c != nil {
-			c.Refused(refusal.outright)
+	for _, p := range gone {
+		vanished := planner.Vanished{Vanished: placement.Vanished{Peer: m.peerOf(p), For: m.vanishedFor(p, m.viewOf(side).live[0])}}
+		if len(image.Holders) > 0 && !p.seen.live && p.seen.since < restartedAt {
+			vanished.Cause = planner.Unmet
+			vanished.For = m.world.now() - restartedAt
 		}
+		image.Vanished = append(image.Vanished, vanished)
 	}
-	return s
+	return image
 }
 
 // vanishedFor returns how long ago p died, or a partition separated it from observer.
@@ -148,7 +164,8 @@ func (m *mesh) vanishedFor(p, observer *peer) time.Duration {
 	return m.world.now() - p.seen.since
 }
 
-// act sends a plan's offers. If the image has no holder, it makes the peers with incomplete replicas complete them.
+// act sends a plan's offers, and schedules the next review.
+// If the image has no holder, it makes the peers with incomplete replicas complete them.
 func (m *mesh) act(r *record, side int, s *replicaState) {
 	var sender *peer
 	if name := s.plan.Sender(func(string) bool { return true }); name != "" {
@@ -156,23 +173,16 @@ func (m *mesh) act(r *record, side int, s *replicaState) {
 	} else {
 		sender = m.completeFragments(r, side)
 	}
-	taken := 0
-	if sender != nil && sender.running {
-		for _, o := range s.plan.Offers {
-			if m.offer(sender, r, s, o) {
-				taken++
-			}
+	now := m.world.clock.Time()
+	sends := sender != nil && sender.running
+	if sends {
+		for _, o := range s.tracker.Send(now, s.plan) {
+			m.offer(sender, r, s, o)
 		}
 	}
-	short := s.plan.Copies > 0 && s.plan.Copies+taken < s.plan.Goal && !s.plan.Waiting
-	unplaced := sender != nil && taken < len(s.plan.Offers)
-	wasNeedy := s.needy
-	s.needy = short || unplaced || len(s.refusals) > 0
-	if s.needy {
-		if !wasNeedy {
-			s.needyAt = m.world.now()
-		}
-		m.reviewWithin(r, placement.ReviewAfter(m.world.now()-s.needyAt))
+	unplaced := sends && len(s.plan.Offers) > 0
+	if due := s.tracker.Schedule(now, s.image, s.plan, unplaced); !due.IsZero() {
+		m.reviewWithin(r, due.Sub(now))
 	}
 }
 
@@ -197,28 +207,29 @@ func (m *mesh) completeFragments(r *record, side int) (sender *peer) {
 	return sender
 }
 
-// offer asks a peer to fetch a replica, and reports whether it is fetching one.
-func (m *mesh) offer(sender *peer, r *record, s *replicaState, o placement.Offer) bool {
-	p := m.named(o.To)
-	refuse := func(outright bool) {
-		var needyFor time.Duration
-		if s.needy {
-			needyFor = m.world.now() - s.needyAt
+// offer asks a peer to fetch a replica.
+func (m *mesh) offer(sender *peer, r *record, s *replicaState, o placement.Offer) {
+	replied := func(reply planner.Reply) {
+		refused := s.tracker.Replied(m.world.clock.Time(), o, reply)
+		if refused {
+			m.reviewSoon(r)
 		}
-		s.refusals = append(s.refusals, refusal{by: p, until: m.world.now() + placement.RefusalLife(needyFor), outright: outright})
-		m.reviewSoon(r)
 	}
-	if !sender.reaches(p.node) {
-		m.world.after(sender.node, offerTimeout, func() { refuse(true) })
-		return false
+	if p := m.named(o.To); sender.reaches(p.node) {
+		replied(m.answer(p, r, job{offered: true, displace: o.Displace, priority: planner.Priority(s.plan)}))
+	} else {
+		m.world.after(sender.node, offerTimeout, func() { replied(planner.CannotFetch) })
 	}
+}
+
+// answer decides on an offer, and queues its job if the peer accepts.
+func (m *mesh) answer(p *peer, r *record, j job) planner.Reply {
 	own := r.on(p)
 	if own != nil && own.failure != unfinished && m.world.now() < own.failedAt+placement.RefusalLife(0) {
-		refuse(true)
-		return false
+		return planner.CannotFetch
 	}
 	if own != nil && own.job != nil {
-		return true
+		return planner.Accepted
 	}
 	var missing, queued int64
 	for _, b := range r.blobs {
@@ -226,21 +237,15 @@ func (m *mesh) offer(sender *peer, r *record, s *replicaState, o placement.Offer
 			missing += b.size
 		}
 	}
-	for _, j := range p.jobs {
-		queued += j.bytes
+	for _, other := range p.jobs {
+		queued += other.bytes
 	}
-	if !m.accepts(p, r, missing+queued, o.Displace) {
-		if queued == 0 || !m.accepts(p, r, missing, o.Displace) {
-			refuse(o.Displace)
-		}
-		return false
+	reply := planner.Answer(missing, queued, func(bytes int64) bool { return m.accepts(p, r, bytes, j.displace) })
+	if reply == planner.Accepted {
+		j.bytes = missing
+		m.addJob(m.replicaOn(p, r.version), j)
 	}
-	j := job{offered: true, displace: o.Displace, replicaCount: s.plan.Copies, bytes: missing}
-	if s.plan.Balancing {
-		j.replicaCount = math.MaxInt32
-	}
-	m.addJob(m.replicaOn(p, r.version), j)
-	return true
+	return reply
 }
 
 func (m *mesh) addJob(r *replica, j job) {
@@ -258,7 +263,7 @@ func (m *mesh) work(p *peer) {
 	for p.working < pacing.CopiesAtOnce {
 		var next *job
 		for _, j := range p.jobs {
-			if !j.begun && (next == nil || j.replicaCount < next.replicaCount) {
+			if !j.begun && (next == nil || j.priority < next.priority) {
 				next = j
 			}
 		}

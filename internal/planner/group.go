@@ -23,13 +23,16 @@ type Group struct {
 	Delay time.Duration
 }
 
-// GroupOf returns the group of an image in a repository of so many images. The number of groups
-// is a power of two, so it seldom changes, and half of the images keep their group when it does.
+// Groups returns the number of groups in a repository of so many images. It is a
+// power of two, so it seldom changes, and half of the images keep their group when it does.
+func Groups(images int) uint64 { return 1 << bits.Len(uint(max(images-1, 0)/groupSize)) }
+
+// GroupOf returns the group of an image in a repository of so many images.
 func GroupOf(digest string, images int) Group {
-	if images <= groupSize {
+	groups := Groups(images)
+	if groups == 1 {
 		return Group{}
 	}
-	groups := uint64(1) << bits.Len(uint((images-1)/groupSize))
 	hash := uint64(rank.KeyOf(digest))
 	return Group{Index: hash % groups, Delay: time.Duration((hash>>32)%(groups*groupSize)) * moveInterval}
 }
