@@ -80,7 +80,9 @@ func (p *Peer) wire(keychain *login.Keychain, diskSize int64, tokenKey []byte) *
 	})
 
 	// The pull endpoint.
-	authorizer := authz.New(records, client)
+	grants := authz.NewGrantTable(p.dir.Grants())
+	saveGrants := func(ctx context.Context) { grants.SaveChanges(ctx, p.dir.SaveGrants) }
+	authorizer := authz.New(authz.Config{Mesh: p.mesh, Records: records, Registries: client, Table: grants, PeerTimeout: cfg.Patience})
 	coalescer := coalesce.New(p.mesh, cfg.Patience)
 	resolver := resolve.New(resolve.Config{
 		Self: cfg.Name, Records: records, Registries: client, Authorizer: authorizer, Assessor: assessor, Replicas: replicas,
@@ -125,7 +127,7 @@ func (p *Peer) wire(keychain *login.Keychain, diskSize int64, tokenKey []byte) *
 	return &components{
 		records: records, availability: advertiser, fetcher: fetcher, resolver: resolver, reporter: reporter, reachability: blobClient,
 		coalescer:    coalescer,
-		loops:        []func(context.Context){replicator.Run, collector.Run, backend.Run},
+		loops:        []func(context.Context){replicator.Run, collector.Run, backend.Run, saveGrants},
 		pullEndpoint: backend.Observe(pullEndpoint), statusPort: router.Mux,
 	}
 }

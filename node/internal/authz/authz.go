@@ -7,6 +7,7 @@ package authz
 import (
 	"context"
 	"slices"
+	"time"
 
 	"github.com/opencontainers/go-digest"
 
@@ -14,6 +15,7 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/node/internal/registries"
 	"github.com/kuik-mesh/kuik-mesh/oci"
 	"github.com/kuik-mesh/kuik-mesh/oci/ref"
+	"github.com/kuik-mesh/kuik-mesh/p2p/mesh"
 )
 
 // Records is what an Authorizer needs of the metadata store.
@@ -33,15 +35,26 @@ type Registries interface {
 	Tags(context.Context, registries.Request) ([]string, registries.Result)
 }
 
+// Config is what an Authorizer works with.
+type Config struct {
+	Mesh       *mesh.Mesh
+	Records    Records
+	Registries Registries
+	Table      *GrantTable
+	// PeerTimeout is how long a pull waits for a shard owner.
+	PeerTimeout time.Duration
+}
+
 // Authorizer is safe for concurrent use.
 type Authorizer struct {
 	records    Records
 	registries Registries
+	overflow   *overflow
 }
 
-// New returns an Authorizer.
-func New(records Records, client Registries) *Authorizer {
-	return &Authorizer{records: records, registries: client}
+// New returns an Authorizer, and registers its calls.
+func New(cfg Config) *Authorizer {
+	return &Authorizer{records: cfg.Records, registries: cfg.Registries, overflow: newOverflow(cfg)}
 }
 
 // MayRead reports whether a caller may read a cached image, given how upstream responded to each of its credentials.

@@ -22,10 +22,31 @@ const (
 // grantOf skips the slow hash when there is no grant to compare it with.
 func (a *Authorizer) grantOf(repo ref.Repository, credential registries.Credential) record.Grant {
 	grants := a.records.Grants(repo.String())
-	if grants == nil || credential.Anonymous() {
+	if grants == nil && a.overflow.table.isEmpty() || credential.Anonymous() {
 		return record.Grant{}
 	}
-	return grants.Of(a.registries.GrantHash(repo, credential))
+	hash := a.registries.GrantHash(repo, credential)
+	if recorded := grants.Of(hash); recorded.Updated != 0 {
+		return recorded
+	}
+	return a.overflow.table.get(repo.String(), hash)
+}
+
+// RefreshGrants asks the shard owners for the callers' grants that the repository's record may have had no room for.
+// Call it before MayRead decides a request. For most repositories it does nothing.
+func (a *Authorizer) RefreshGrants(ctx context.Context, repo ref.Repository, credentials ...registries.Credential) {
+	grants := a.records.Grants(repo.String())
+	if !mayExist(grants) {
+		return
+	}
+	for _, credential := range credentials {
+		if !credential.FromCaller() {
+			continue
+		}
+		if hash := a.registries.GrantHash(repo, credential); grants.Of(hash).Updated == 0 {
+			a.overflow.refresh(ctx, repo.String(), hash)
+		}
+	}
 }
 
 // RecordFailures revokes the grants of the credentials that upstream rejected. For one
@@ -38,6 +59,7 @@ func (a *Authorizer) RecordFailures(ctx context.Context, name ref.Image, result 
 		if kind != registries.Rejected && kind != registries.NotFound || errors.Is(failure.Err, registries.ErrNotRetried) {
 			continue
 		}
+		a.RefreshGrants(ctx, name.Repository, failure.Credential)
 		switch grant := a.grantOf(name.Repository, failure.Credential); {
 		case !grant.Valid():
 		case kind == registries.Rejected:
@@ -66,8 +88,13 @@ func (a *Authorizer) RecordAcceptance(ctx context.Context, name ref.Image, image
 	hash := a.registries.GrantHash(name.Repository, accepted)
 	grants := cmp.Or(a.records.Grants(name.Repository.String()), &record.Grants{})
 	var changed []record.Grant
-	if own := grants.Of(hash); !own.Valid() || len(own.NotFound) > 0 || time.Since(own.Updated.Time()) > grantRenewal {
-		changed = append(changed, record.Grant{CredentialHash: hash, Updated: own.Updated})
+	if own := a.grantOf(name.Repository, accepted); !own.Valid() || len(own.NotFound) > 0 || time.Since(own.Updated.Time()) > grantRenewal {
+		renewed := record.Grant{CredentialHash: hash, Updated: own.Updated.Next(time.Now())}
+		// An identity's grant is the same on all nodes.
+		mayOverflow := accepted.FromCaller() && grants.Of(hash).Updated == 0
+		if !mayOverflow || !a.overflow.take(ctx, name.Repository.String(), renewed) {
+			changed = append(changed, renewed)
+		}
 	}
 	for _, other := range grants.All {
 		if other.CredentialHash != hash && other.Valid() && slices.Contains(other.NotFound, name.Reference()) {
@@ -99,5 +126,10 @@ func (a *Authorizer) publish(ctx context.Context, repo ref.Repository, grants []
 	}
 	if len(grants) > 0 {
 		a.records.Publish(ctx, record.Entry{Repo: repo.String(), Grants: &record.Grants{All: grants}})
+	}
+	for _, grant := range grants {
+		if grant.Revoked && mayExist(a.records.Grants(repo.String())) {
+			a.overflow.revoke(ctx, repo.String(), grant)
+		}
 	}
 }

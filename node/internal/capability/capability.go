@@ -40,6 +40,11 @@ const (
 	// Coalescing means that the peer, as a shard owner, lets callers share a request to upstream.
 	Coalescing mesh.Capabilities = 1 << 15
 
+	// OverflowGrants means that the peer stores and finds grants outside their repository's record.
+	// Grants are left out of a record only while the whole mesh shares it.
+	OverflowGrants mesh.Capabilities = 1 << 17
+
 	// All are the capabilities of this release.
-	All = AbsenceRecords | ExactReplicas | PinWriter | PinSetExpiry | Ranges | GossipedRetirement | SampledRecords | RepositoryGroups | Coalescing
+	All = AbsenceRecords | ExactReplicas | PinWriter | PinSetExpiry | Ranges |
+		GossipedRetirement | SampledRecords | RepositoryGroups | Coalescing | OverflowGrants
 )

@@ -26,8 +26,9 @@ import (
 const (
 	formatVersion = 1
 	// formatText is the content of the file "format". Every release parses these exact words.
-	formatText   = "kuik-mesh data folder, format %d\n"
-	maxSmallFile = 64 << 10
+	formatText    = "kuik-mesh data folder, format %d\n"
+	maxSmallFile  = 64 << 10
+	maxGrantsFile = 16 << 20
 	// writeAccess is W_OK of access(2).
 	writeAccess = 2
 )
@@ -104,13 +105,15 @@ func (d *Dir) checkFormat() error {
 }
 
 // read returns the content of a small file, or nil if the file is missing or unreadable.
-func (d *Dir) read(name string) []byte {
+func (d *Dir) read(name string) []byte { return d.readUpTo(name, maxSmallFile) }
+
+func (d *Dir) readUpTo(name string, limit int64) []byte {
 	file, err := os.Open(d.Path(name))
 	if err != nil {
 		return nil
 	}
 	defer file.Close()
-	data, _ := io.ReadAll(io.LimitReader(file, maxSmallFile))
+	data, _ := io.ReadAll(io.LimitReader(file, limit))
 	return data
 }
 
@@ -181,6 +184,12 @@ func (d *Dir) SavePeers(addresses []string) {
 	data, _ := json.Marshal(addresses) // strings always encode
 	d.save("peers.json", data)
 }
+
+// Grants returns what SaveGrants last stored.
+func (d *Dir) Grants() []byte { return d.readUpTo("grants", maxGrantsFile) }
+
+// SaveGrants stores the grants that are in no record.
+func (d *Dir) SaveGrants(data []byte) { d.save("grants", data) }
 
 // Disk is the size of a file system, and what is free on it for ordinary users, as the kubelet counts it.
 type Disk struct{ Size, Free int64 }

@@ -209,7 +209,9 @@ func (p *Peer) wire(o Options, changes *replica.Changes, m *metrics.Metrics) {
 		Mesh: p.Mesh, Records: p.Records, Assessor: p.Assessor, Replicas: p.Replicas, Changes: changes, Ingester: p.Ingester,
 		Quota: p.Collector, Blobs: p.Blobs, Fetcher: p.Fetcher, Registries: p.Registries, Expiry: o.Policy.Expiry, Metrics: m, Log: log,
 	})
-	p.Authorizer = authz.New(p.Records, p.Registries)
+	p.Authorizer = authz.New(authz.Config{
+		Mesh: p.Mesh, Records: p.Records, Registries: p.Registries, Table: authz.NewGrantTable(nil), PeerTimeout: peerTimeout,
+	})
 	p.Coalescer = coalesce.New(p.Mesh, peerTimeout)
 	p.Resolver = resolve.New(resolve.Config{
 		Self: p.Name, Records: p.Records, Registries: p.Registries, Authorizer: p.Authorizer, Assessor: p.Assessor, Replicas: p.Replicas,

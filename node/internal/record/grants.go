@@ -6,10 +6,12 @@ import (
 )
 
 // maxGrants bounds one repository's grants, since every short-lived password leaves one. The oldest are dropped.
+// All peers must use the same number, or their records would never agree.
 const maxGrants = 1024
 
 // Grants are the credentials that upstream has accepted for one repository.
 type Grants struct {
+	// All is newest first.
 	All []Grant `cbor:"1,keyasint"`
 
 	unknown unknownFields
@@ -49,10 +51,11 @@ func (g Grant) compare(other Grant) int {
 		compareBool(g.Revoked, other.Revoked), slices.Compare(g.NotFound, other.NotFound))
 }
 
-func (g Grant) merge(other Grant) Grant { return greater(g, other, Grant.compare) }
+// Merge returns the newer of two grants of one credential.
+func (g Grant) Merge(other Grant) Grant { return greater(g, other, Grant.compare) }
 
 func (g *Grants) merge(other *Grants) *Grants {
-	all := union(g.All, other.All, Grant.id, Grant.merge)
+	all := union(g.All, other.All, Grant.id, Grant.Merge)
 	slices.SortFunc(all, func(a, b Grant) int { return b.compare(a) })
 	return &Grants{All: all[:min(len(all), maxGrants)], unknown: g.unknown.merge(other.unknown)}
 }

@@ -124,6 +124,7 @@ func (c *call[T]) findFallback(ctx context.Context) bool {
 		return true
 	}
 	c.resolver.cfg.Records.Search(ctx, c.query)
+	c.resolver.cfg.Authorizer.RefreshGrants(ctx, c.request.Repo, c.request.Credentials...)
 	return c.hasFallback(registries.InOutage(c.request.Credentials))
 }
 

@@ -53,6 +53,7 @@ func (r *Resolver) Blob(ctx context.Context, caller endpoint.Caller, repo ref.Re
 	if !hasFallback(result) && !result.Blocked() {
 		r.cfg.Records.Search(ctx, query)
 	}
+	r.cfg.Authorizer.RefreshGrants(ctx, repo, credentials...)
 	if content := readable(result); content.Image != nil {
 		return content, nil
 	}

@@ -47,6 +47,9 @@ func (r *Resolver) manifest(ctx context.Context, caller endpoint.Caller, name re
 			return named, nil
 		}
 	}
+	if cached.Image == nil || cached.Image.Visibility != record.Public {
+		r.cfg.Authorizer.RefreshGrants(ctx, repo, credentials...)
+	}
 	cached = r.fallBack(ctx, name, authoritative, result)
 	if cached.Image == nil {
 		return named, explain(repo, result)
