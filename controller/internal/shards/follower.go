@@ -24,6 +24,10 @@ const (
 	passTime = 10 * time.Minute
 	// minPassStep is the fewest peers that a read takes for the pass. A mesh of this size is read whole each time.
 	minPassStep = 16
+	// startLimit is how long one step of a read goes on starting requests, so that many silent peers do not hold up the inventory.
+	// The first has longer: an image that it did not get to would look lost.
+	startLimit      = 2 * time.Second
+	firstStartLimit = time.Minute
 	// repositoriesPerRequest keeps a request's URL short.
 	repositoriesPerRequest = 32
 )
@@ -46,11 +50,13 @@ type Follower struct {
 	owners       map[string]*owner
 	repositories map[string]*repository
 	readAt       time.Time
+	// limit is firstStartLimit until there has been an inventory, and then startLimit.
+	limit time.Duration
 }
 
 // NewFollower returns a Follower that has read nothing.
 func NewFollower(mesh Mesh, tracker *peers.Tracker) *Follower {
-	return &Follower{mesh: mesh, tracker: tracker, repositories: map[string]*repository{}}
+	return &Follower{mesh: mesh, tracker: tracker, repositories: map[string]*repository{}, limit: firstStartLimit}
 }
 
 // Read asks the peers that are due, and returns all that is known. unfinished means that another read should follow soon.
@@ -61,7 +67,7 @@ func (f *Follower) Read(ctx context.Context, demands []usage.Demand) (_ *peers.I
 	f.chooseSources(now)
 	due := f.due(now)
 	f.readAt = now
-	allAsked := forEach(ctx, due, func(o *owner) { o.list(ctx, f.mesh, len(f.owners)) })
+	allAsked := forEach(ctx, f.limit, due, func(o *owner) { o.list(ctx, f.mesh, len(f.owners)) })
 	meshSize, err := f.outcome(due, now)
 	if err != nil {
 		return nil, false, err
@@ -70,6 +76,7 @@ func (f *Follower) Read(ctx context.Context, demands []usage.Demand) (_ *peers.I
 	f.readImages(ctx, now)
 	inventory, upToDate := f.inventory(now)
 	inventory.Peers = meshSize
+	f.limit = startLimit
 	return inventory, !allAsked || !upToDate, ctx.Err()
 }
 
@@ -222,7 +229,7 @@ func (f *Follower) readImages(ctx context.Context, now time.Time) {
 			outdated[r.source] = append(outdated[r.source], r)
 		}
 	}
-	forEach(ctx, slices.Collect(maps.Keys(outdated)), func(o *owner) {
+	forEach(ctx, f.limit, slices.Collect(maps.Keys(outdated)), func(o *owner) {
 		for batch := range slices.Chunk(outdated[o], repositoriesPerRequest) {
 			if o.state != silent {
 				o.read(ctx, f.mesh, batch, now)

@@ -272,15 +272,21 @@ func TestImagesStayWhileNoOwnerCanVouchForThem(t *testing.T) {
 	})
 }
 
-func TestManySilentPeersMakeTheInventoryPartialAndDoNotHoldItUp(t *testing.T) {
-	play(t, 1000, 10, func(t *testing.T, w *world) {
-		for _, name := range w.names[:500] {
+func TestManySilentPeersMakeTheInventoryPartialAndHoldUpOnlyTheFirst(t *testing.T) {
+	play(t, 1000, 50, func(t *testing.T, w *world) {
+		for _, name := range w.names[:200] {
 			w.faults[name] = hangs
 		}
+		inventory, _, err := w.follower.Read(t.Context(), nil)
+		require.NoError(t, err)
+		assert.True(t, inventory.Partial)
+		assert.Len(t, inventory.Images, 50)
+
+		time.Sleep(maxAge)
 		began := time.Now()
 		inventory, unfinished, err := w.follower.Read(t.Context(), nil)
 		require.NoError(t, err)
-		assert.True(t, inventory.Partial)
+		assert.Len(t, inventory.Images, 50)
 		assert.True(t, unfinished)
 		assert.LessOrEqual(t, time.Since(began), startLimit+3*time.Second)
 	})

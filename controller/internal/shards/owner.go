@@ -18,8 +18,6 @@ const (
 	// catchUpTime is how long a new peer may still lack the records of its shards.
 	catchUpTime = time.Minute
 	peersAtOnce = 32
-	// startLimit is how long one step of a read goes on starting requests, so that many silent peers do not hold up the inventory.
-	startLimit = 2 * time.Second
 )
 
 var backoff = loop.Backoff{Initial: time.Second, Max: maxAge}
@@ -142,9 +140,9 @@ func (o *owner) fail(err error) {
 	o.shards = nil
 }
 
-// forEach calls ask for the owners, a few at a time and in order. It reports whether it got to all of them within startLimit.
-func forEach(ctx context.Context, owners []*owner, ask func(*owner)) bool {
-	starting, cancel := context.WithTimeout(ctx, startLimit)
+// forEach calls ask for the owners, a few at a time and in order. It reports whether it got to all of them within the limit.
+func forEach(ctx context.Context, limit time.Duration, owners []*owner, ask func(*owner)) bool {
+	starting, cancel := context.WithTimeout(ctx, limit)
 	defer cancel()
 	var asking sync.WaitGroup
 	defer asking.Wait()

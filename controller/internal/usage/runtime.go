@@ -28,13 +28,14 @@ func (d *Demands) RuntimeImages(ctx context.Context, demand Demand) []RuntimeIma
 	}
 	policy := d.Settings.Get().Policy
 	var found []RuntimeImage
+	nodes := map[string]bool{}
 	for i := range pods.Items {
 		pod := &pods.Items[i]
 		for _, status := range slices.Concat(pod.Status.InitContainerStatuses, pod.Status.ContainerStatuses) {
-			if runningDigest(policy.Endpoint(), demand.Image.Repository, status.ImageID, nil) != demand.Image.Digest ||
-				slices.ContainsFunc(found, func(r RuntimeImage) bool { return r.Node == pod.Spec.NodeName }) {
+			if nodes[pod.Spec.NodeName] || runningDigest(policy.Endpoint(), demand.Image.Repository, status.ImageID, nil) != demand.Image.Digest {
 				continue
 			}
+			nodes[pod.Spec.NodeName] = true
 			onNode := RuntimeImage{Node: pod.Spec.NodeName, Image: demand.Image}
 			// Only the tag in the status is known to have this digest. A pod whose spec has a new tag still reports the old digest.
 			known, routed := policy.Route(status.Image)
