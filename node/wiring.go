@@ -52,7 +52,8 @@ func (p *Peer) wire(keychain *login.Keychain, diskSize int64, tokenKey []byte) *
 
 	// What the mesh has.
 	records := metadata.Open(metadata.Config{
-		Path: p.dir.Path("records.db"), Disk: p.disk, Mesh: p.mesh, PeerTimeout: cfg.Patience, OnChange: p.changes.AddEntry, Log: cfg.Log,
+		Path: p.dir.Path("records.db"), Disk: p.disk, Mesh: p.mesh, PeerTimeout: cfg.Patience, Expiry: cfg.Expiry,
+		OnChange: p.changes.AddEntry, Log: cfg.Log,
 	})
 	assessor := replica.NewAssessor(policy, p.mesh, records)
 	replicas := replica.NewLocal(assessor, p.mesh, records, p.blobs, p.changes)

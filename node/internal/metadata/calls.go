@@ -25,6 +25,9 @@ type calls struct {
 	publish, push  mesh.Method[[]record.Entry, struct{}]
 	summary        mesh.Method[summaryRequest, summaryReply]
 	difference     mesh.Method[differenceRequest, differenceReply]
+	read           mesh.Method[readRequest, readReply]
+	relay          mesh.Method[[]record.Entry, struct{}]
+	enlist         mesh.Method[enlistRequest, []record.Entry]
 }
 
 func newCalls(peerTimeout time.Duration) calls {
@@ -35,6 +38,10 @@ func newCalls(peerTimeout time.Duration) calls {
 	c.push = mesh.Method[[]record.Entry, struct{}]{Name: c.publish.Name, Patience: bulkTimeout}
 	c.summary = mesh.Method[summaryRequest, summaryReply]{Name: "records.summary", Patience: 2 * time.Second}
 	c.difference = mesh.Method[differenceRequest, differenceReply]{Name: "records.difference", Patience: bulkTimeout}
+	c.read = mesh.Method[readRequest, readReply]{Name: "records.read", Patience: peerTimeout}
+	// The owner itself waits up to one peer timeout, for the other owners.
+	c.relay = mesh.Method[[]record.Entry, struct{}]{Name: "records.relay", Patience: 2 * peerTimeout}
+	c.enlist = mesh.Method[enlistRequest, []record.Entry]{Name: "records.enlist", Patience: bulkTimeout}
 	return c
 }
 

@@ -121,7 +121,7 @@ func readAll(path string, load func(record.Entry)) error {
 
 // encodeValue puts a CRC-32 before the encoded entry, since bbolt checks only its own header pages.
 func encodeValue(e record.Entry) []byte {
-	data := e.Encode()
+	data := e.EncodeForDisk()
 	value := binary.BigEndian.AppendUint32(make([]byte, 0, checksumSize+len(data)), crc32.ChecksumIEEE(data))
 	return append(value, data...)
 }

@@ -27,12 +27,12 @@ func (s *Store) CollectGarbage(ctx context.Context, expiry time.Duration) {
 	now := time.Now()
 	for repo, entries := range s.removeObsolete(now, expiry) {
 		if s.handOff(ctx, repo, entries) {
-			s.removeUnlessModified(repo, now, entries)
+			s.releaseUnlessModified(repo, now)
 		}
 	}
 }
 
-// removeObsolete also returns the entries of the shards that this peer does not follow.
+// removeObsolete also returns the entries of the shards that this peer does not follow, and must hand off.
 func (s *Store) removeObsolete(now time.Time, expiry time.Duration) (unfollowed map[string][]record.Entry) {
 	unfollowed = map[string][]record.Entry{}
 	view := s.mesh.View()
@@ -49,7 +49,14 @@ func (s *Store) removeObsolete(now time.Time, expiry time.Duration) (unfollowed 
 				s.remove(hashed.entry.Key())
 			}
 		}
-		if len(unfollowed) < maxHandOffs && now.Sub(shard.modified) > unfollowedLifetime && !shard.followedBy(s.mesh.Name(), view) {
+		switch {
+		case shard.followedBy(s.mesh.Name(), view):
+			shard.owed = true
+		case now.Sub(shard.modified) <= unfollowedLifetime:
+		case !shard.owed && (usesHomeOwners(view) || shard.hasUnlisted()):
+			// Every peer may have looked this shard up, or been flooded with a part of it.
+			s.release(shard)
+		case len(unfollowed) < maxHandOffs:
 			for _, hashed := range shard.entries {
 				unfollowed[repo] = append(unfollowed[repo], hashed.entry)
 			}
@@ -126,12 +133,21 @@ func (s *Store) handOff(ctx context.Context, repo string, entries []record.Entry
 	return true
 }
 
-func (s *Store) removeUnlessModified(repo string, since time.Time, entries []record.Entry) {
+func (s *Store) releaseUnlessModified(repo string, since time.Time) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if shard := s.shards[repo]; shard != nil && shard.modified.Before(since) {
-		for _, e := range entries {
-			s.remove(e.Key())
-		}
+		s.release(shard)
+	}
+}
+
+// release removes a shard that its owners have, unless an unlisted replica needs it. The caller holds mu.
+func (s *Store) release(shard *shard) {
+	shard.owed = false
+	if shard.hasUnlisted() {
+		return
+	}
+	for _, hashed := range shard.entries {
+		s.remove(hashed.entry.Key())
 	}
 }

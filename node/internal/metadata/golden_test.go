@@ -45,6 +45,10 @@ func TestGoldenCalls(t *testing.T) {
 	golden.Call[differenceRequest, differenceReply](t, "records.difference",
 		differenceRequest{Buckets: []byte{0, 255}, Have: []uint64{1 << 63}},
 		differenceReply{Entries: entries, Want: []uint64{1 << 62}, More: true})
+	golden.Call[readRequest, readReply](t, "records.read",
+		readRequest{Query: query, Have: []uint64{1 << 63}, Search: true}, readReply{Entries: entries, Authoritative: true})
+	golden.Call[[]record.Entry, struct{}](t, "records.relay", entries, struct{}{})
+	golden.Call[enlistRequest, []record.Entry](t, "records.enlist", enlistRequest{Update: entries[0], Have: []uint64{1 << 63}}, entries)
 }
 
 // openGolden opens the records in dir for a peer that never meets another.

@@ -53,8 +53,16 @@ type lookupRequest struct {
 // of them did not answer, or one has joined too recently to have all records.
 func (s *Store) Refresh(ctx context.Context, q Query) (authoritative bool) {
 	s.awaitJoin(ctx)
+	if owners, delegates := s.delegatesFor(q.Repo, s.mesh.View()); delegates {
+		authoritative, _ = s.read(ctx, owners, q, false)
+		return authoritative
+	}
+	return s.askOwners(ctx, q)
+}
+
+func (s *Store) askOwners(ctx context.Context, q Query) (authoritative bool) {
 	view := s.mesh.View()
-	owners := ownersOf(q.Repo, view)
+	owners := s.owners(q.Repo, view)
 	answered := s.lookup(ctx, s.calls.lookup, q, responsive(view, owners))
 	return 2*answered > len(owners) && caughtUp(view, owners)
 }
@@ -67,8 +75,17 @@ func caughtUp(view *mesh.View, owners []string) bool {
 // RefreshOrSearch is Refresh if that is authoritative, and Search otherwise.
 func (s *Store) RefreshOrSearch(ctx context.Context, q Query) {
 	s.awaitJoin(ctx)
+	owners, delegates := s.delegatesFor(q.Repo, s.mesh.View())
+	if !delegates {
+		s.askOwnersOrSearch(ctx, q)
+	} else if finished := s.readSearching(ctx, owners, q); !finished {
+		s.Search(ctx, q)
+	}
+}
+
+func (s *Store) askOwnersOrSearch(ctx context.Context, q Query) {
 	view := s.mesh.View()
-	if !caughtUp(view, ownersOf(q.Repo, view)) || !s.Refresh(ctx, q) {
+	if !caughtUp(view, s.owners(q.Repo, view)) || !s.askOwners(ctx, q) {
 		s.Search(ctx, q)
 	}
 }
@@ -106,8 +123,8 @@ func (s *Store) RefreshPins(ctx context.Context) bool {
 	return 2*s.lookup(ctx, s.calls.search, Query{}, responsive(view, owners)) > len(owners)
 }
 
-// Announce lets Search find this peer for a repository, in a mesh that is too large to ask everybody.
-func (s *Store) Announce(repo string) {
+// announce lets Search find this peer for a repository, in a mesh that is too large to ask everybody.
+func (s *Store) announce(repo string) {
 	if len(s.mesh.View().Live) > searchWidth/2 {
 		s.mesh.Announce(repo)
 	}
@@ -143,14 +160,19 @@ func hashesOf(entries []*hashedEntry, schema record.Schema) []uint64 {
 }
 
 func (s *Store) handleLookup(_ context.Context, from mesh.Member, request lookupRequest) ([]record.Entry, error) {
-	var reply []record.Entry
-	slices.Sort(request.Have)
-	for _, hashed := range s.matching(request.Query) {
-		if _, have := slices.BinarySearch(request.Have, hashed.hashes[schemaWith(from)]); !have {
-			reply = append(reply, hashed.entry)
+	return missingFrom(request.Have, s.matching(request.Query), schemaWith(from)), nil
+}
+
+// missingFrom returns the entries whose hashes are not among those that a peer has. It sorts have.
+func missingFrom(have []uint64, entries []*hashedEntry, schema record.Schema) []record.Entry {
+	var missing []record.Entry
+	slices.Sort(have)
+	for _, hashed := range entries {
+		if _, found := slices.BinarySearch(have, hashed.hashes[schema]); !found {
+			missing = append(missing, hashed.entry)
 		}
 	}
-	return reply, nil
+	return missing
 }
 
 func (s *Store) matching(q Query) []*hashedEntry {

@@ -95,7 +95,7 @@ func (s *Store) pinnedDigests(pin record.Pin) []digest.Digest {
 	}
 	complete, found := tag.Newest(func(d digest.Digest) bool {
 		image := s.image(pin.Repo, d)
-		return image != nil && slices.ContainsFunc(image.Replicas, record.ReplicaStatus.CoversAny)
+		return image != nil && slices.ContainsFunc(image.Statuses(), record.ReplicaStatus.CoversAny)
 	})
 	if !found {
 		return []digest.Digest{tag.Head().Digest}

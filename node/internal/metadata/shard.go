@@ -31,6 +31,10 @@ type shard struct {
 	entries  map[entryID]*hashedEntry
 	images   int // how many of the entries are images
 	modified time.Time
+	// owed is set if the shard owners may lack some of these entries, since this peer has followed the shard or failed to reach them.
+	owed bool
+	// partners are the owners that this peer syncs the shard with.
+	partners []string
 
 	// The rest is derived when needed, and nil when outdated.
 	owners       []string
@@ -44,29 +48,24 @@ func ownersOf(repo string, view *mesh.View) []string {
 }
 
 func (sh *shard) ownersIn(view *mesh.View) []string {
-	if sh.owners == nil || sh.ownersEpoch != view.Epoch {
+	if sh.owners == nil || sh.ownersEpoch != view.PlacementEpoch {
 		sh.owners = ownersOf(sh.repo, view)
-		sh.ownersEpoch = view.Epoch
+		sh.ownersEpoch = view.PlacementEpoch
 	}
 	return sh.owners
 }
 
-// peersWithReplicas returns the peers that have any of the repository's images, sorted.
+// peersWithReplicas returns the listed peers that have any of the repository's images, sorted.
 func (sh *shard) peersWithReplicas() []string {
 	if sh.replicaPeers != nil {
 		return sh.replicaPeers
 	}
 	sh.replicaPeers = []string{}
 	for _, hashed := range sh.entries {
-		if hashed.entry.Image == nil {
-			continue
-		}
-		for _, status := range hashed.entry.Image.Replicas {
-			if at, found := slices.BinarySearch(sh.replicaPeers, status.Peer); status.Present && !found {
-				sh.replicaPeers = slices.Insert(sh.replicaPeers, at, status.Peer)
-			}
-		}
+		sh.replicaPeers = append(sh.replicaPeers, listedPeers(hashed.entry.Image)...)
 	}
+	slices.Sort(sh.replicaPeers)
+	sh.replicaPeers = append([]string{}, slices.Compact(sh.replicaPeers)...) // without the spare capacity
 	return sh.replicaPeers
 }
 
@@ -77,6 +76,35 @@ func (sh *shard) followedBy(peer string, view *mesh.View) bool {
 	}
 	_, hasReplica := slices.BinarySearch(sh.peersWithReplicas(), peer)
 	return hasReplica
+}
+
+// hasUnlisted reports whether this peer has an unlisted replica of one of the repository's images.
+func (sh *shard) hasUnlisted() bool {
+	for _, hashed := range sh.entries {
+		if image := hashed.entry.Image; image != nil && image.Unlisted != nil && image.Unlisted.Present {
+			return true
+		}
+	}
+	return false
+}
+
+// owners is ownersOf, from the shard's cache if there is one. The result must not be modified.
+func (s *Store) owners(repo string, view *mesh.View) []string {
+	s.mu.Lock()
+	if shard := s.shards[repo]; shard != nil {
+		defer s.mu.Unlock()
+		return shard.ownersIn(view)
+	}
+	s.mu.Unlock()
+	return ownersOf(repo, view)
+}
+
+func (s *Store) markOwed(repo string) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if shard := s.shards[repo]; shard != nil {
+		shard.owed = true
+	}
 }
 
 // OwnsShard reports whether this peer is one of the repository's shard owners.

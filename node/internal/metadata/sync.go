@@ -5,20 +5,13 @@ import (
 	"maps"
 	"math/rand/v2"
 	"slices"
-	"time"
 
 	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
 	"github.com/kuik-mesh/kuik-mesh/p2p/mesh"
 )
 
 const (
-	bucketCount = 256
-	// A peer syncs with one partner every syncInterval. After a change of membership
-	// it first syncs with catchUpPartners of them, one every catchUpInterval.
-	syncInterval    = 2 * time.Second
-	catchUpInterval = 50 * time.Millisecond
-	catchUpPartners = 16
-
+	bucketCount  = 256
 	maxHashes    = 1 << 15 // in one request
 	maxSummaries = 64      // in the cache
 	maxRounds    = 64      // with one partner in a row
@@ -51,75 +44,14 @@ type summary struct {
 	sum     uint64
 }
 
-func (s *Store) syncLoop() {
-	var queue []string
-	var epoch uint64
-	catchUpsLeft := 0
-	next := time.Now()
-	for {
-		view := s.mesh.View()
-		if view.Epoch != epoch {
-			epoch = view.Epoch
-			queue = s.partners(view)
-			catchUpsLeft = catchUpPartners
-			next = time.Now().Add(catchUpInterval)
-		}
-		select {
-		case <-s.ctx.Done():
-			return
-		case <-view.Outdated:
-			if time.Now().Before(next) {
-				continue
-			}
-		case <-time.After(time.Until(next)):
-		}
-		if len(queue) == 0 {
-			queue = s.partners(view)
-			catchUpsLeft = 0
-		}
-		if len(queue) > 0 {
-			s.syncWith(view.Member(queue[0]))
-			queue = queue[1:]
-		}
-		catchUpsLeft--
-		next = time.Now().Add(syncInterval)
-		if catchUpsLeft > 0 && len(queue) > 0 {
-			next = time.Now().Add(catchUpInterval)
-		}
-	}
-}
-
-// partners lists the peers to sync with, shuffled: first those that follow one of our repositories, then a few others for the pins.
-func (s *Store) partners(view *mesh.View) []string {
-	follows := map[string]bool{}
-	s.mu.Lock()
-	for _, shard := range s.shards {
-		if len(follows) >= len(view.Members) {
-			break
-		}
-		for _, peer := range slices.Concat(shard.ownersIn(view), shard.peersWithReplicas()) {
-			follows[peer] = true
-		}
-	}
-	s.mu.Unlock()
-	var first, others []string
-	for _, i := range rand.Perm(len(view.Live)) {
-		switch peer := view.Live[i]; {
-		case peer == s.mesh.Name():
-		case follows[peer]:
-			first = append(first, peer)
-		case len(others) < catchUpPartners:
-			others = append(others, peer)
-		}
-	}
-	return append(first, others...)
-}
-
 func (s *Store) syncWith(partner mesh.Member) {
 	for round := 0; partner.Responsive() && round < maxRounds; round++ {
 		more, err := s.syncRound(partner)
 		if err != nil {
 			s.log.Debug("cannot compare records", "error", err)
+			s.mu.Lock()
+			s.syncSoon(partner.Name, distantInterval)
+			s.mu.Unlock()
 		}
 		if err != nil || !more {
 			return

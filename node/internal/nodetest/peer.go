@@ -187,7 +187,7 @@ func (p *Peer) wire(o Options, changes *replica.Changes, m *metrics.Metrics) {
 	log := slog.New(slog.DiscardHandler)
 	p.Records = metadata.Open(metadata.Config{
 		Path: filepath.Join(p.Dir, "records.db"), Disk: p.Disk.Monitor, Mesh: p.Mesh, PeerTimeout: peerTimeout,
-		OnChange: changes.AddEntry, Log: log,
+		Expiry: o.Policy.Expiry, OnChange: changes.AddEntry, Log: log,
 	})
 	p.Assessor = replica.NewAssessor(o.Policy, p.Mesh, p.Records)
 	p.Replicas = replica.NewLocal(p.Assessor, p.Mesh, p.Records, p.Blobs, changes)

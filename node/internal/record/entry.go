@@ -116,11 +116,32 @@ func (e Entry) Encode() []byte {
 	return data
 }
 
-// Decode is the inverse of Encode, and validates.
+// diskEntry is an Entry as it is stored. An unlisted status is among the listed ones, where the
+// first release finds it after a rollback, and a field that it ignores names that status.
+type diskEntry struct {
+	Entry
+	UnlistedPeer string `cbor:"100,keyasint,omitempty"`
+}
+
+// EncodeForDisk is Encode that keeps an image's unlisted status.
+func (e Entry) EncodeForDisk() []byte {
+	stored := diskEntry{Entry: e, UnlistedPeer: e.unlisted().Peer}
+	if e.Image != nil {
+		stored.Image = e.Image.Listed()
+	}
+	data, _ := cbor.Marshal(stored) // plain fields always encode
+	return data
+}
+
+// Decode is the inverse of Encode and of EncodeForDisk, and validates.
 func Decode(data []byte) (Entry, error) {
-	var e Entry
-	if err := cbor.Unmarshal(data, &e); err != nil {
+	var stored diskEntry
+	if err := cbor.Unmarshal(data, &stored); err != nil {
 		return Entry{}, err
+	}
+	e := stored.Entry
+	if e.Image != nil && stored.UnlistedPeer != "" {
+		e.Image = e.Image.WithUnlisted(e.Image.Replica(stored.UnlistedPeer))
 	}
 	return e, e.Validate()
 }

@@ -79,6 +79,8 @@ func TestGoldenSamples(t *testing.T) {
 	golden.CBOR(t, "image-trim", entry)
 	golden.Equal(t, "image-trim-hashes", fmt.Sprintf("%016x", entry.Hashes()))
 	assert.Equal(t, bare.Hash(), entry.Hash(), "a released peer would never agree")
+	bare.Image = bare.Image.WithUnlisted(ReplicaStatus{Peer: "node-1", Updated: 1_700_000_000_000, Present: true})
+	golden.Equal(t, "image-unlisted-on-disk", bare.EncodeForDisk())
 }
 
 func TestGoldenMerges(t *testing.T) {

@@ -33,7 +33,11 @@ func randomEntry(r *rand.Rand, kind Kind) Entry {
 			Listings: []Listing{{Of: d(name(3)), Items: []Item{{Digest: d("a"), Verified: coin()}, {Digest: d(name(2)), Verified: coin()}}}},
 			Replicas: []ReplicaStatus{{Peer: name(3), Updated: stamp(), Present: coin(), Platforms: name(2), Migrating: coin()}},
 			Absences: []Absence{{Digest: d(name(3)), CheckedAt: stamp()}},
+			SoughtAt: stamp(),
 			unknown:  unknown,
+		}
+		if coin() {
+			e.Image.Trim = &Trim{Before: stamp(), Except: []string{name(3)}}
 		}
 	case KindTag:
 		e.Tag = &Tag{Name: "t", CheckedAt: stamp(), unknown: unknown}

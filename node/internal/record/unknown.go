@@ -147,7 +147,14 @@ func (e Entry) unknownFields() unknownFields {
 	}
 }
 
-// SameUnknownFields reports whether two versions of an entry agree on the fields that no hash covers.
-func (e Entry) SameUnknownFields(other Entry) bool {
-	return maps.EqualFunc(e.unknownFields(), other.unknownFields(), slices.Equal)
+// SameUnhashedFields reports whether two versions of an entry agree on the fields that no hash covers.
+func (e Entry) SameUnhashedFields(other Entry) bool {
+	return maps.EqualFunc(e.unknownFields(), other.unknownFields(), slices.Equal) && e.unlisted() == other.unlisted()
+}
+
+func (e Entry) unlisted() ReplicaStatus {
+	if e.Image == nil || e.Image.Unlisted == nil {
+		return ReplicaStatus{}
+	}
+	return *e.Image.Unlisted
 }

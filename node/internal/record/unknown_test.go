@@ -46,7 +46,7 @@ func TestAnUnknownFieldSurvivesAMergeAndChangesNoHash(t *testing.T) {
 		assert.Equal(t, "kept", laterField(t, Merge(plain, later)), "kind %d", kind)
 		assert.Equal(t, "kept", laterField(t, Merge(later, plain)), "kind %d", kind)
 		assert.Equal(t, plain.Hashes(), later.Hashes(), "kind %d", kind)
-		assert.False(t, plain.SameUnknownFields(later), "kind %d", kind)
+		assert.False(t, plain.SameUnhashedFields(later), "kind %d", kind)
 	}
 }
 

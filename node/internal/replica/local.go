@@ -23,7 +23,7 @@ type Records interface {
 	Image(record.ImageID) *record.Image
 	All(record.Kind) []record.Entry
 	Write(...record.Entry)
-	Announce(repo string)
+	WriteStatus(record.Entry)
 }
 
 // Blobs is what Local needs of the blob store.
@@ -109,7 +109,9 @@ func (l *Local) MarkPresent(id record.ImageID) {
 }
 
 // Recheck corrects this peer's status from the blob store, and reports whether the replica is less complete than the status said.
+// It also trims the image's record, if that is due and falls to this peer.
 func (l *Local) Recheck(id record.ImageID) (degraded bool) {
+	defer l.trimIfOversized(id)
 	return l.update(id, func(*record.ReplicaStatus) {})
 }
 
@@ -181,12 +183,9 @@ func (l *Local) updateLocked(id record.ImageID, change func(*record.ReplicaStatu
 	if status == old && (!status.Present || now.Sub(old.Updated.Time()) < statusRenewal) {
 		return false
 	}
-	status.Updated = max(old.Updated, image.ReplicaCutoff).Next(now)
+	status.Updated = max(old.Updated, image.OldestStatus()).Next(now)
 	update := &record.Image{Root: image.Root, Replicas: []record.ReplicaStatus{status}, ReplicaCutoff: l.cutoff(image, now)}
-	l.records.Write(record.Entry{Repo: id.Repo, Image: update})
-	if status.Present && !old.Present {
-		l.records.Announce(id.Repo)
-	}
+	l.records.WriteStatus(record.Entry{Repo: id.Repo, Image: update})
 	return degraded
 }
 

@@ -93,7 +93,11 @@ func (r *Resolver) fallBack(ctx context.Context, name ref.Image, authoritative b
 		return Content{}
 	}
 	cached, complete := r.cachedManifest(name, result)
-	if !complete || !authoritative && name.Tag != "" {
+	if complete && !authoritative && name.Tag != "" {
+		r.cfg.Records.RefreshOrSearch(ctx, metadata.QueryFor(name))
+		cached, complete = r.cachedManifest(name, result)
+	}
+	if !complete {
 		r.cfg.Records.Search(ctx, metadata.QueryFor(name))
 		cached, _ = r.cachedManifest(name, result)
 	}
@@ -112,7 +116,7 @@ func (r *Resolver) cachedManifest(name ref.Image, result registries.Result) (_ C
 			return tags.Absent
 		case r.cfg.Assessor.Servable(candidate.Image):
 			return tags.Whole
-		case slices.ContainsFunc(candidate.Image.Replicas, record.ReplicaStatus.IsPresent):
+		case slices.ContainsFunc(candidate.Image.Statuses(), record.ReplicaStatus.IsPresent):
 			return tags.Partial
 		default:
 			return tags.Absent
