@@ -100,7 +100,7 @@ func Listen(ctx context.Context, cfg Config) (*Node, error) {
 		cfg: cfg, keyring: keyring, transport: transport, introduced: introduced.Done(), closeIntroduced: closeIntroduced,
 		broadcasting: make(chan struct{}, 1), selfChanged: loop.NewSignal(), warnings: rate.NewLimiter(rate.Every(warnInterval), 1),
 		messages: &memberlist.TransmitLimitedQueue{NumNodes: cfg.Members.Size, RetransmitMult: memberlist.DefaultLANConfig().RetransmitMult},
-		deaths:   newDeaths(cfg.Members), exchanges: rate.NewLimiter(rate.Every(minExchangeInterval), exchangeBurst),
+		deaths:   newDeaths(cfg.Members, &transport.stalls), exchanges: rate.NewLimiter(rate.Every(minExchangeInterval), exchangeBurst),
 		changeLines: rate.NewLimiter(1, changeLineBurst),
 	}, nil
 }

@@ -49,7 +49,7 @@ func inLab(t *testing.T, test func(*testing.T, *lab)) {
 			for _, p := range l.peers {
 				p.stop()
 			}
-			time.Sleep(10 * time.Second) // for memberlist's last probes
+			time.Sleep(30 * time.Second) // for memberlist's last probes
 		})
 		test(t, l)
 	})

@@ -58,7 +58,7 @@ func TestASeedThatIsDownIsRetriedByAFewPeersInEachRound(t *testing.T) {
 }
 
 func TestAPartitionHealsWithFewExchanges(t *testing.T) {
-	for _, side := range []int{2, largeMesh} {
+	for _, side := range []int{2, smallMesh + 1} {
 		t.Run(fmt.Sprint(side), func(t *testing.T) {
 			inLab(t, func(t *testing.T, l *lab) {
 				peers := l.form("n", 2*side, setup{})

@@ -20,40 +20,57 @@ const (
 	maxGrace      = time.Minute
 )
 
-// deaths passes memberlist's verdicts to the member list. A process that is short of CPU, or was paused, misses acks and
-// refutations that were sent in time. If it believed its verdicts, it would add repairs and joins to its load, and miss more.
-// So while it has been stalling, a member is only suspect for a while, in which it can still refute its death.
-type deaths struct {
-	members *membership.List
-
+// stalls measures how late this process has lately been in running, for lack of CPU or because it was paused.
+type stalls struct {
 	mu       sync.Mutex
 	tickedAt time.Time
-	stalls   time.Duration        // as of tickedAt
-	held     map[string]time.Time // by name, until when
+	total    time.Duration // as of tickedAt
 }
 
-func newDeaths(members *membership.List) *deaths {
-	return &deaths{members: members, held: map[string]time.Time{}}
-}
-
-// stallsAt includes a stall that has not ended in a tick yet, because memberlist's timers may be the first to run after it.
-func (d *deaths) stallsAt(now time.Time) time.Duration {
-	if d.tickedAt.IsZero() {
+// recent includes a stall that has not ended in a tick yet, because memberlist's timers may be the first to run after it.
+func (s *stalls) recent(now time.Time) time.Duration {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.tickedAt.IsZero() {
 		return 0
 	}
-	elapsed := now.Sub(d.tickedAt)
-	stalls := time.Duration(float64(d.stalls) * math.Exp2(-elapsed.Seconds()/stallHalfLife.Seconds()))
+	elapsed := now.Sub(s.tickedAt)
+	total := time.Duration(float64(s.total) * math.Exp2(-elapsed.Seconds()/stallHalfLife.Seconds()))
 	if late := elapsed - tickInterval; late > minStall {
-		stalls += late
+		total += late
 	}
-	return stalls
+	return total
+}
+
+// tick is to be called tickInterval after the last call.
+func (s *stalls) tick(now time.Time) {
+	total := s.recent(now)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.total = total
+	s.tickedAt = now
+}
+
+// deaths passes memberlist's verdicts to the member list. A process that stalls misses acks and refutations
+// that were sent in time. If it believed its verdicts, it would add repairs and joins to its load, and miss more.
+// So after stalls a member is only suspect for a while, in which it can still refute its death.
+type deaths struct {
+	members *membership.List
+	stalls  *stalls
+
+	mu   sync.Mutex
+	held map[string]time.Time // by name, until when
+}
+
+func newDeaths(members *membership.List, stalls *stalls) *deaths {
+	return &deaths{members: members, stalls: stalls, held: map[string]time.Time{}}
 }
 
 // declare is called when memberlist has lost a member.
 func (d *deaths) declare(name string, now time.Time) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	grace := min(maxGrace, gracePerStall*d.stallsAt(now))
+	grace := min(maxGrace, gracePerStall*d.stalls.recent(now))
 	if grace < tickInterval {
 		d.members.SetGone(name)
 		return
@@ -69,12 +86,10 @@ func (d *deaths) refute(name string) {
 	delete(d.held, name)
 }
 
-// tick is to be called tickInterval after the last call.
-func (d *deaths) tick(now time.Time) {
+// release passes on the deaths whose grace has ended.
+func (d *deaths) release(now time.Time) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	d.stalls = d.stallsAt(now)
-	d.tickedAt = now
 	for name, until := range d.held {
 		if now.After(until) {
 			delete(d.held, name)
@@ -87,7 +102,8 @@ func (d *deaths) tick(now time.Time) {
 func (n *Node) tickLoop(ctx context.Context) {
 	for {
 		n.backlog.Load().Prune(maxBacklog)
-		n.deaths.tick(time.Now())
+		n.deaths.release(time.Now())
+		n.transport.stalls.tick(time.Now())
 		if !loop.Sleep(ctx, tickInterval) {
 			return
 		}

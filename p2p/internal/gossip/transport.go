@@ -29,6 +29,7 @@ type transport struct {
 	advertised netip.AddrPort
 	tcp        net.Listener
 	udp        net.PacketConn
+	stalls     stalls
 
 	streams chan net.Conn
 	packets chan *memberlist.Packet
@@ -54,7 +55,7 @@ func listen(ctx context.Context, cfg Config) (*transport, error) {
 		if err != nil {
 			return nil, err
 		}
-		return admission.wrap(open, &stream{Conn: conn}), nil
+		return admission.wrap(open, &stream{Conn: conn, extra: t.extraTime()}), nil
 	}
 	t.readers.Go(func() { forward(open, cfg.Log, accept, t.streams, func(conn net.Conn) { _ = conn.Close() }) })
 	t.readers.Go(func() { forward(open, cfg.Log, t.packetReader(), t.packets, func(*memberlist.Packet) {}) })
@@ -123,14 +124,18 @@ func (t *transport) WriteTo(packet []byte, address string) (time.Time, error) {
 	return time.Now(), err
 }
 
+// extraTime is added to the timeouts of streams. A probe that gets no ack in time falls back on a stream,
+// so a peer that is short of CPU waits longer before it suspects another.
+func (t *transport) extraTime() time.Duration { return min(maxExtraTime, t.stalls.recent(time.Now())) }
+
 func (t *transport) DialTimeout(address string, timeout time.Duration) (net.Conn, error) {
-	ctx, cancel := context.WithTimeout(t.ctx, timeout)
+	ctx, cancel := context.WithTimeout(t.ctx, timeout+t.extraTime())
 	defer cancel()
 	conn, err := t.network.Dial(ctx, address, nil)
 	if err != nil {
 		return nil, err
 	}
-	return interruptibleConn{&stream{Conn: conn}, context.AfterFunc(t.ctx, func() { _ = conn.Close() })}, nil
+	return interruptibleConn{&stream{Conn: conn, extra: t.extraTime()}, context.AfterFunc(t.ctx, func() { _ = conn.Close() })}, nil
 }
 
 func (t *transport) Shutdown() error {
