@@ -140,7 +140,9 @@ func (d *download) complete() {
 	}
 	if d.storage != passedThrough {
 		d.place(d.ticket, true)
-		d.report(d.schedule.Report(wave.Complete), func(wave.Advice) {})
+		if d.schedule.ReportsCompletion() {
+			d.report(d.schedule.Report(wave.Complete), func(wave.Advice) {})
+		}
 	}
 	d.tellWaiters(succeeded)
 }

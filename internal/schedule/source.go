@@ -9,6 +9,9 @@ import (
 // ErrRateLimited marks the failure of a transfer whose source has asked for fewer requests.
 var ErrRateLimited = errors.New("rate limited")
 
+// ErrBusy marks the failure of a transfer whose peer has no room for another child.
+var ErrBusy = errors.New("busy")
+
 // role is the reason why a source is in use.
 type role uint8
 
@@ -98,6 +101,7 @@ func (d *Download) Received(now time.Time, id ID, offset int64) (end int64) {
 	d.received += count
 	d.peer.received += count
 	d.tree.searches = 0
+	d.tree.busy = nil
 	d.tree.fedByPeer = d.tree.fedByPeer || s.isPeer()
 	if t.firstByteAt.IsZero() {
 		t.firstByteAt = now
@@ -144,6 +148,9 @@ func (d *Download) Ended(now time.Time, id ID, err error) {
 		d.otherFailed(s, err)
 	case !s.isPeer():
 		d.upstreamFailed(err)
+	case errors.Is(err, ErrBusy) && now.Sub(d.progressAt) < busyPatience:
+		d.tree.busy = append(d.tree.busy, s.name)
+		d.dropPrimary()
 	case t.firstByteAt.IsZero():
 		d.avoidParent()
 	default:

@@ -9,6 +9,13 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/p2p/wave"
 )
 
+const (
+	// A download waits this long for a busy parent, if the only other source is upstream.
+	busyPatience = 10 * time.Second
+	// It tries that parent again after one to two times busyDelay.
+	busyDelay = 250 * time.Millisecond
+)
+
 // position is a download's place in its distribution tree, and its search for one.
 type position struct {
 	ticket wave.Ticket
@@ -18,6 +25,10 @@ type position struct {
 	// stalledParent is a parent that waits for upstream, although upstream answers this peer. It is
 	// avoided only until there is another source, as it may well be a good parent again later.
 	stalledParent string
+	// busy are the parents that have had no room for it since its last byte. They are avoided only while there are others.
+	busy []string
+	// quiet is Advice.Quiet of the last advice.
+	quiet bool
 	// candidates are tried before the coordinator is asked.
 	candidates []string
 	fedByPeer  bool
@@ -42,11 +53,12 @@ func (d *Download) findPrimary() {
 	case d.primary != nil || tree.report != 0 || tree.search != 0:
 	case d.now.Sub(d.progressAt) > pacing.GiveUpAfter:
 		d.fail(fmt.Errorf("no source has sent any of it for %s", pacing.GiveUpAfter))
+	case !d.due(tree.reportAt):
 	case len(tree.candidates) > 0:
 		d.place(tree.ticket, false)
 		d.setPrimary(tree.candidates[0])
 		tree.candidates = tree.candidates[1:]
-	case d.due(tree.reportAt):
+	default:
 		d.report(wave.Seeking)
 	}
 }
@@ -88,12 +100,18 @@ func (d *Download) Report(state wave.State) wave.Report {
 		Passing: d.cfg.PassThrough, Unable: d.tree.unable != nil, Avoid: slices.Clone(d.tree.avoid),
 		Parallel: parallel, Ahead: d.have.Len() - (d.Offset() - d.cfg.Span.Start), Slow: d.trials.upstreamUse == requested,
 	}
+	if state == wave.Seeking {
+		report.Avoid = append(report.Avoid, d.tree.busy...)
+	}
 	if d.tree.stalledParent != "" {
 		report.ParentStalled = true
 		report.Avoid = append(report.Avoid, d.tree.stalledParent)
 	}
 	return report
 }
+
+// ReportsCompletion is false in a tree so large that its coordinator does not want to hear of every download's end.
+func (d *Download) ReportsCompletion() bool { return !d.tree.quiet }
 
 // Advised is the event that a coordinator has answered a report, or that none could.
 func (d *Download) Advised(now time.Time, id ID, advice wave.Advice, err error) {
@@ -102,6 +120,9 @@ func (d *Download) Advised(now time.Time, id ID, advice wave.Advice, err error) 
 		return
 	}
 	d.tree.report = 0
+	if err == nil {
+		d.tree.quiet = advice.Quiet
+	}
 	switch {
 	case d.primary == nil && err != nil:
 		d.followFirstAdvice(wave.Advice{Ticket: d.tree.ticket}) // having no coordinator must not fail the pull
@@ -125,6 +146,13 @@ func (d *Download) followFirstAdvice(advice wave.Advice) {
 		d.place(advice.Ticket, false)
 		d.setPrimary(advice.Parent)
 		d.noteOffers(advice)
+		d.delayReport(advice)
+	case len(d.tree.busy) > 0:
+		d.place(advice.Ticket, false)
+		d.tree.candidates = d.tree.busy
+		d.tree.busy = nil
+		// The time of issue differs between downloads, which keeps them from returning together.
+		d.tree.reportAt = d.now.Add(busyDelay + time.Duration(advice.Ticket.Start)%busyDelay)
 	case unable != nil:
 		d.place(advice.Ticket, false)
 		d.searchBeforeFailing(unable)
@@ -148,9 +176,17 @@ func (d *Download) followLaterAdvice(advice wave.Advice) {
 		d.dropPrimary()
 		d.setPrimary(advice.Parent)
 		d.noteOffers(advice)
+		d.delayReport(advice)
 	default:
 		d.place(advice.Ticket, false)
 		d.noteOffers(advice)
+	}
+}
+
+// delayReport spares a large tree the early report that follows a change of parent.
+func (d *Download) delayReport(advice wave.Advice) {
+	if advice.Quiet {
+		d.tree.reportAt = d.now.Add(max(advice.Next, pacing.FirstReportAfter))
 	}
 }
 

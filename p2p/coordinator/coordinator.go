@@ -3,16 +3,16 @@
 package coordinator
 
 import (
+	"cmp"
 	"context"
 	"errors"
-	"slices"
 	"sync"
 	"time"
 
+	lru "github.com/hashicorp/golang-lru/v2"
 	"golang.org/x/sync/singleflight"
 
 	"github.com/kuik-mesh/kuik-mesh/p2p/mesh"
-	"github.com/kuik-mesh/kuik-mesh/p2p/rank"
 	"github.com/kuik-mesh/kuik-mesh/p2p/wave"
 )
 
@@ -36,17 +36,19 @@ type request struct {
 type Coordinator struct {
 	mesh   *mesh.Mesh
 	method mesh.Method[request, wave.Advice]
+	// rankings is keyed by digest.
+	rankings *lru.Cache[string, ranking]
 
 	mu      sync.Mutex
 	trees   map[Key]*tree
 	sweptAt time.Time
+	// view is the member list with which the trees were last compared.
+	view *mesh.View
 }
 
 // tree is guarded by Coordinator.mu.
 type tree struct {
-	wave wave.Wave
-	// epoch is that of the member list with which the tree was last compared.
-	epoch  uint64
+	wave   wave.Wave
 	lookup singleflight.Group
 	// waiting counts the reports that wait for the lookup. The tree must not be dropped meanwhile.
 	waiting int
@@ -55,6 +57,7 @@ type tree struct {
 // New registers the coordinator's call. A coordinator that does not respond within timeout is skipped.
 func New(m *mesh.Mesh, timeout time.Duration) *Coordinator {
 	c := &Coordinator{mesh: m, trees: map[Key]*tree{}, method: mesh.Method[request, wave.Advice]{Name: "wave.advise", Patience: timeout}}
+	c.rankings, _ = lru.New[string, ranking](rememberedRankings) // fails only for a size below 1
 	mesh.Handle(m, c.method, func(ctx context.Context, _ mesh.Member, r request) (wave.Advice, error) {
 		return c.advise(ctx, r.Key, r.Report)
 	})
@@ -68,37 +71,19 @@ func (c *Coordinator) Announce(key Key, size int64) {
 	}
 }
 
-// Report sends the state of a download to its tree's coordinator, and returns that coordinator's advice.
-// If the peers that rank first do not respond, this peer acts as the coordinator.
-func (c *Coordinator) Report(ctx context.Context, key Key, report wave.Report) (wave.Advice, error) {
-	method := c.method
-	method.Patience = report.Patience(method.Patience)
-	view := c.mesh.View()
-	responsive := slices.DeleteFunc(slices.Clone(view.Live), func(name string) bool { return !view.Member(name).Responsive() })
-	for _, name := range rank.First(key.Digest, responsive, wave.Successors) {
-		if name == c.mesh.Name() {
-			break
-		}
-		advice, err := mesh.Call(ctx, c.mesh, name, method, request{key, report})
-		if err == nil || ctx.Err() != nil {
-			return advice, err
-		}
-	}
-	return c.advise(ctx, key, report)
-}
-
 func (c *Coordinator) advise(ctx context.Context, key Key, report wave.Report) (wave.Advice, error) {
-	view := c.mesh.View()
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	t, err := c.treeOf(key, view)
+	view := c.mesh.View()
+	c.forgetDeparted(view)
+	t, err := c.treeOf(key)
 	if err != nil {
 		return wave.Advice{}, err
 	}
-	for _, member := range view.Members {
+	for _, name := range view.Suspects {
 		// A suspect holder is avoided. A suspect peer that is still downloading is not, because its own reports show whether it works.
-		if member.State == mesh.Suspect && member.Name != report.Parent && member.Name != report.Peer && t.wave.Holds(member.Name) {
-			report.Avoid = append(report.Avoid, member.Name)
+		if name != report.Parent && name != report.Peer && t.wave.Holds(name) {
+			report.Avoid = append(report.Avoid, name)
 		}
 	}
 	if t.wave.NeedsLookup(time.Now(), report) {
@@ -107,8 +92,23 @@ func (c *Coordinator) advise(ctx context.Context, key Key, report wave.Report) (
 	return t.wave.Advise(time.Now(), report), nil
 }
 
-// treeOf finds or creates a tree, and removes from it the peers that are no longer live. The caller holds mu.
-func (c *Coordinator) treeOf(key Key, view *mesh.View) (*tree, error) {
+// forgetDeparted removes from all trees the peers that are no longer live. The caller holds mu.
+func (c *Coordinator) forgetDeparted(view *mesh.View) {
+	if c.view != nil && c.view.Epoch != view.Epoch {
+		for before, after := range view.ChangesSince(c.view) {
+			if after.Live() {
+				continue
+			}
+			for _, t := range c.trees {
+				t.wave.Forget(cmp.Or(before.Name, after.Name))
+			}
+		}
+	}
+	c.view = view
+}
+
+// treeOf finds or creates a tree. The caller holds mu.
+func (c *Coordinator) treeOf(key Key) (*tree, error) {
 	now := time.Now()
 	if now.Sub(c.sweptAt) > sweepInterval || len(c.trees) >= maxTrees {
 		c.sweep(now)
@@ -118,16 +118,8 @@ func (c *Coordinator) treeOf(key Key, view *mesh.View) (*tree, error) {
 		if len(c.trees) >= maxTrees {
 			return nil, errors.New("this peer coordinates too many downloads")
 		}
-		t = &tree{epoch: view.Epoch}
+		t = &tree{}
 		c.trees[key] = t
-	}
-	if t.epoch != view.Epoch {
-		t.epoch = view.Epoch
-		for _, member := range view.Members {
-			if !member.Live() {
-				t.wave.Forget(member.Name)
-			}
-		}
 	}
 	return t, nil
 }

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -88,7 +89,7 @@ func TestEachRegistryHasItsOwnLeaseForABlob(t *testing.T) {
 }
 
 func TestUnreachableCoordinatorsCostOneTimeoutEachAndOnlyOnce(t *testing.T) {
-	for _, test := range []struct{ unreachable, coordinator int }{{1, 1}, {wave.Successors, 3}} {
+	for _, test := range []struct{ unreachable, coordinator int }{{1, 1}, {wave.Successors, 2}} {
 		meshtest.Run(t, func(t *testing.T, c *meshtest.Cluster) {
 			peers := add(c, ranked()...)
 			for _, p := range peers[:test.unreachable] {
@@ -105,6 +106,71 @@ func TestUnreachableCoordinatorsCostOneTimeoutEachAndOnlyOnce(t *testing.T) {
 			assert.Less(t, time.Since(start), timeout)
 		})
 	}
+}
+
+func TestPeersAgreeOnAStandInAtNoCostBeyondTwoTimeouts(t *testing.T) {
+	names := rank.Order(layer.Digest, []string{"a", "b", "c", "d", "e", "f"})
+	for name, lose := range map[string]func(*meshtest.Cluster, peer){
+		"unreachable": func(c *meshtest.Cluster, p peer) { c.Network.Isolate(p.Host) },
+		"stopped":     func(_ *meshtest.Cluster, p peer) { p.Close(false) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			meshtest.Run(t, func(t *testing.T, c *meshtest.Cluster) {
+				peers := add(c, names...)
+				for _, p := range peers[:3] {
+					lose(c, p)
+				}
+				start := time.Now()
+				assert.Equal(t, 1, countLeases(t, peers[3:]))
+				assert.Less(t, time.Since(start), 2*timeout+2*wave.LookupPatience)
+				assert.Equal(t, 1, peers[3].coordinated())
+			})
+		})
+	}
+}
+
+// countLeases has the peers seek together.
+func countLeases(t *testing.T, peers []peer) int {
+	var leases atomic.Int32
+	var reports sync.WaitGroup
+	for _, p := range peers {
+		reports.Go(func() {
+			if p.seek(t).Lease {
+				leases.Add(1)
+			}
+		})
+	}
+	reports.Wait()
+	return int(leases.Load())
+}
+
+func TestABusyCoordinatorIsWaitedForButNotForEver(t *testing.T) {
+	meshtest.Run(t, func(t *testing.T, c *meshtest.Cluster) {
+		var busy atomic.Bool
+		first := c.Add(ranked()[0], func(m *mesh.Mesh) {
+			coordinator := New(m, timeout)
+			mesh.Handle(m, coordinator.method, func(ctx context.Context, _ mesh.Member, r request) (wave.Advice, error) {
+				if busy.Load() {
+					return wave.Advice{}, mesh.ErrBusy
+				}
+				return coordinator.advise(ctx, r.Key, r.Report)
+			})
+		})
+		peers := add(c, ranked()[1:]...)
+		busy.Store(true)
+		time.AfterFunc(10*timeout, func() { busy.Store(false) })
+		assert.Equal(t, 1, countLeases(t, peers))
+
+		busy.Store(true)
+		advice, err := peers[1].coordinator.Report(t.Context(), layer, wave.Report{Peer: peers[1].Name(), State: wave.Following})
+		require.ErrorIs(t, err, mesh.ErrBusy)
+		assert.Equal(t, busyInterval, advice.Next)
+		assert.Zero(t, peers[0].coordinated())
+		assert.Equal(t, mesh.Alive, peers[1].View().Member(first.Name()).State)
+
+		assert.Equal(t, 1, countLeases(t, peers))
+		assert.Equal(t, 1, peers[0].coordinated())
+	})
 }
 
 func TestAnAnnouncedHolderBecomesTheParentUnlessTheBlobIsSmall(t *testing.T) {

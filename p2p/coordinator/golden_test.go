@@ -27,4 +27,5 @@ func TestGoldenAdviceOfFurtherSources(t *testing.T) {
 	})
 	golden.CBOR(t, "report.stalled", wave.Report{Peer: "node-1", Parent: "node-2", Avoid: []string{"node-2"}, ParentStalled: true})
 	golden.CBOR(t, "advice.sources", wave.Advice{Parent: "node-2", Spare: [3]string{"node-3", "node-4"}, UseUpstream: true})
+	golden.CBOR(t, "advice.quiet", wave.Advice{Parent: "node-2", Next: time.Second, Quiet: true})
 }

@@ -78,11 +78,17 @@ func (m *Mesh) recheckSuspects(ctx context.Context) {
 	})
 }
 
+// Ping makes a call that does nothing.
+func (m *Mesh) Ping(ctx context.Context, name string) error {
+	_, err := Call(ctx, m, name, ping, struct{}{})
+	return err
+}
+
 // pingAll pings the named members and waits for the results, which Call records in the member list.
 func (m *Mesh) pingAll(ctx context.Context, names []string) {
 	var pings sync.WaitGroup
 	for _, name := range names {
-		pings.Go(func() { _, _ = Call(ctx, m, name, ping, struct{}{}) })
+		pings.Go(func() { _ = m.Ping(ctx, name) })
 	}
 	pings.Wait()
 }

@@ -56,6 +56,7 @@ func (c *Client) CloseIdle() { c.transport.CloseIdleConnections() }
 
 // Open starts to read from a peer. A parent that is waiting for its own source may send nothing
 // for a long time, so there is no timeout: the caller watches for stalls and cancels ctx.
+// A peer that is at its limit of uploads gives mesh.ErrBusy.
 func (c *Client) Open(ctx context.Context, from mesh.Member, request Request) (About, io.ReadCloser, error) {
 	if from.State == mesh.Incompatible {
 		return About{}, nil, mesh.ErrIncompatible
@@ -88,6 +89,8 @@ func describe(response *http.Response, request Request) (About, error) {
 			return About{}, ErrAbsent
 		case http.StatusConflict:
 			return About{}, ErrOutOfTurn
+		case http.StatusServiceUnavailable:
+			return About{}, fmt.Errorf("%w: %q", mesh.ErrBusy, text)
 		default:
 			return About{}, fmt.Errorf("it responded with %d: %q", response.StatusCode, text)
 		}

@@ -200,6 +200,7 @@ func TestUploadsAreBoundedAndEndWithTheirChildren(t *testing.T) {
 		last := p.open(t)
 		_, err := p.read(t, p.member(), blobSize)
 		require.ErrorContains(t, err, "limit of 256 uploads")
+		require.ErrorIs(t, err, mesh.ErrBusy)
 
 		require.NoError(t, last.Close())
 		time.Sleep(time.Second)

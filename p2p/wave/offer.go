@@ -32,7 +32,7 @@ func (w *Wave) offerSources(m *member, r Report, advice *Advice) {
 	}
 	advice.UseUpstream = r.Slow && w.upstreamUser == m.name
 	spare := advice.Spare[:0]
-	for _, holder := range w.members {
+	for _, holder := range w.shortlist(m.zone) {
 		idle := holder.state == Complete && len(holder.children) == 0 && holder.failures == 0 && holder.oldest == 0 && !w.busy(holder)
 		near := holder.zone == m.zone || m.parent.zone != m.zone
 		if idle && near && !slices.Contains(r.Avoid, holder.name) && len(spare) < cap(spare) {
@@ -75,6 +75,7 @@ func (w *Wave) followUpstreamUser(m *member, r Report) bool {
 		w.upstreamFaster = true
 		for _, holder := range w.members {
 			holder.outrun = holder.state == Complete
+			holder.rerank()
 		}
 	}
 	return true

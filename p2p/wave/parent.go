@@ -36,7 +36,11 @@ func (w *Wave) findSource(m *member, r Report) {
 	if w.upstreamFaster && m.sequence.Zone < w.zones[m.zone] {
 		w.moveToEnd(w.now, m, false) // its zone has moved behind the user of upstream
 	}
-	m.setParent(w.bestParent(m, r.Avoid))
+	if m.sequence.Start == w.lastStart {
+		m.setParent(w.parentForNewcomer(m, r.Avoid))
+	} else {
+		m.setParent(w.bestParent(m, r.Avoid))
+	}
 	if m.parent != nil {
 		w.setState(m, Following)
 		w.followUpstreamUser(m, r)
@@ -105,7 +109,7 @@ func (w *Wave) endSecondLease(now time.Time, m *member, r Report) bool {
 func (w *Wave) improve(now time.Time, m *member, r Report) {
 	if m.parent == nil {
 		// A parent whose reports do not get through is likely the one with the congested link.
-		best := w.bestParent(m, r.Avoid)
+		best := w.bestAmong(w.shortlist(m.zone), nil, m, r.Avoid)
 		if best != nil && now.Sub(w.startedAt) > reportGrace && (best.state == Complete || best.offset > m.offset) {
 			m.setParent(best)
 		}
@@ -128,7 +132,11 @@ func (w *Wave) improve(now time.Time, m *member, r Report) {
 	if allowed && current.crossZone == 0 && current.load == 0 {
 		return
 	}
-	best := w.bestParent(m, r.Avoid)
+	candidates := w.members
+	if allowed {
+		candidates = w.shortlist(m.zone) // the move is optional
+	}
+	best := w.bestAmong(candidates, nil, m, r.Avoid)
 	if best == nil {
 		if !allowed && m.parent.state == Following && m.parent.gaveUpLease && !r.Unable {
 			// Give m the lease now. Waiting for its parent to disconnect it would take a round trip over the link that may be slow.
@@ -205,7 +213,7 @@ func (w *Wave) demote(now time.Time, m *member, avoid []string, behindAll bool) 
 	w.reclaimUpstream(m)
 	w.moveToEnd(now, m, behindAll)
 	m.setParent(nil)
-	parent := cmp.Or(w.bestParentBut(old, m, avoid), old)
+	parent := cmp.Or(w.bestAmong(w.members, old, m, avoid), old)
 	// A slow member stays last. It finds that it has a sibling, and moves behind that.
 	slow := parent != old && (parent.lagged || parent.lags())
 	if above := parent.parent; slow && above != nil && above.mayServe(m) && above.suits(m, avoid) {
@@ -251,7 +259,7 @@ func (w *Wave) costOf(parent, child *member, avoid []string) cost {
 			c.load++
 		}
 	}
-	c.load /= w.fanOut
+	c.load /= max(w.fanOut, 1) // it is 0 until the first report
 	if w.fanOut > 1 || c.load > 0 && int64(w.active) > w.maxDepth {
 		c.depth = parent.depth
 	}
@@ -271,15 +279,24 @@ func (c cost) compare(o cost) int {
 		cmp.Compare(c.busy, o.busy), cmp.Compare(c.unfinished, o.unfinished), cmp.Compare(c.depth, o.depth))
 }
 
+// bestParent looks at every member. A child in the middle of a chain needs that, as most of the shortlist comes after it.
 func (w *Wave) bestParent(child *member, avoid []string) *member {
-	return w.bestParentBut(nil, child, avoid)
+	return w.bestAmong(w.members, nil, child, avoid)
 }
 
-// bestParentBut leaves out one more member. Unlike those to avoid, it still counts as a load on its own parent.
-func (w *Wave) bestParentBut(except, child *member, avoid []string) *member {
+// parentForNewcomer is bestParent for a child that comes last in its zone. It looks beyond the shortlist only to avoid a second lease.
+func (w *Wave) parentForNewcomer(child *member, avoid []string) *member {
+	if parent := w.bestAmong(w.shortlist(child.zone), nil, child, avoid); parent != nil {
+		return parent
+	}
+	return w.bestParent(child, avoid)
+}
+
+// bestAmong leaves out except, which may be nil. Unlike the members to avoid, that still counts as a load on its own parent.
+func (w *Wave) bestAmong(candidates []*member, except, child *member, avoid []string) *member {
 	var best *member
 	var least cost
-	for _, m := range w.members {
+	for _, m := range candidates {
 		if m == except || !m.mayServe(child) || !m.suits(child, avoid) {
 			continue
 		}

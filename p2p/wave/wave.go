@@ -22,6 +22,8 @@ const (
 	takeoverTime = 3 * minInterval
 	// holderLifetime is how long a holder is remembered after it was last mentioned.
 	holderLifetime = time.Minute
+	// Members that join a tree of quietFrom are advised to be quiet.
+	quietFrom = 128
 )
 
 // State is the phase of a download.
@@ -87,9 +89,14 @@ type Advice struct {
 	Spare [3]string `cbor:"Spare,omitzero"`
 	// UseUpstream allows the peer to read from upstream beside its parent.
 	UseUpstream bool `cbor:"UseUpstream,omitempty"`
+	// Quiet means that the tree is large: make even the first progress report only after Next, and do not report completion.
+	// A download that is over by then has cost the coordinator one report. It stays a parent until it is forgotten.
+	Quiet bool `cbor:"Quiet,omitempty"`
 }
 
 type member struct {
+	tree       *Wave // nil once it has been forgotten
+	entry      heapEntry
 	name, zone string
 	state      State
 	sequence   Ticket
@@ -107,6 +114,7 @@ type member struct {
 	gaveUpLease                 bool      // it had the lease, and was told to give it up
 	lagged                      bool      // it has been moved for lagging behind its parent
 	outrun                      bool      // it was a holder when upstream was found faster
+	quiet                       bool      // it joined a tree that was large already
 	failures                    int       // how many children have reported that it failed them
 	speed                       speed
 	experiments                 experiments // with its children
@@ -116,6 +124,7 @@ type member struct {
 type Wave struct {
 	members            []*member // in order of arrival, which makes every decision repeatable
 	byName             map[string]*member
+	heaps              []*zoneHeap
 	zones              map[string]uint32
 	upstream           experiments // with the lease
 	lastZone           uint32
@@ -168,13 +177,21 @@ func (w *Wave) Forget(peer string) {
 	if m == nil {
 		return
 	}
+	w.detach(m)
+	at := slices.Index(w.members, m)
+	w.members = slices.Delete(w.members, at, at+1)
+}
+
+// detach removes m from everything but w.members.
+func (w *Wave) detach(m *member) {
+	w.unrank(m)
+	m.tree = nil
 	m.setParent(nil)
 	for _, child := range m.children {
 		child.parent = nil
 	}
 	w.setState(m, Complete)
-	delete(w.byName, peer)
-	w.members = slices.DeleteFunc(w.members, func(other *member) bool { return other == m })
+	delete(w.byName, m.name)
 }
 
 // Advise takes a report and says where that peer should read from.
@@ -198,6 +215,7 @@ func (w *Wave) Advise(now time.Time, r Report) Advice {
 		failed := w.byName[r.Parent]
 		if failed != nil && slices.Contains(r.Avoid, r.Parent) && failed.mayServe(&member{sequence: r.Ticket}) && !r.ParentStalled {
 			failed.failures++
+			failed.rerank()
 		}
 	}
 	switch {
@@ -208,7 +226,7 @@ func (w *Wave) Advise(now time.Time, r Report) Advice {
 		// Nobody reads from it, so it comes after all others and may read from any.
 		passThrough := &member{name: r.Peer, zone: r.Zone, offset: r.Offset, sequence: Ticket{Zone: rearZone + 1, Peer: r.Peer}}
 		advice := Advice{Ticket: passThrough.sequence}
-		if parent := w.bestParent(passThrough, r.Avoid); parent != nil {
+		if parent := w.parentForNewcomer(passThrough, r.Avoid); parent != nil {
 			advice.Parent = parent.name
 		}
 		return advice
@@ -217,7 +235,7 @@ func (w *Wave) Advise(now time.Time, r Report) Advice {
 	switch r.State {
 	case Seeking:
 		// The last coordinator's lease holder may still be running, and would then report soon.
-		if w.inherited && now.Sub(w.startedAt) < takeoverTime && w.bestParent(m, r.Avoid) == nil {
+		if w.inherited && now.Sub(w.startedAt) < takeoverTime && w.parentForNewcomer(m, r.Avoid) == nil {
 			return Advice{Ticket: m.sequence, Wait: true, Next: takeoverTime / 8}
 		}
 		w.findSource(m, r)
@@ -233,6 +251,7 @@ func (w *Wave) Advise(now time.Time, r Report) Advice {
 	} else if m.state == Following {
 		advice.Parent = r.Parent // the parent works, although it has not reported to this coordinator
 	}
+	advice.Quiet = m.quiet && m.state == Following
 	w.offerSources(m, r, &advice)
 	return advice
 }
@@ -246,7 +265,7 @@ func (w *Wave) add(now time.Time, name, zone string, state State) *member {
 		w.byName = map[string]*member{}
 		w.zones = map[string]uint32{}
 	}
-	m := &member{name: name, zone: zone, state: Complete, reportedAt: now}
+	m := &member{tree: w, name: name, zone: zone, state: Complete, reportedAt: now, quiet: len(w.members) >= quietFrom}
 	w.setState(m, state)
 	w.members = append(w.members, m)
 	w.byName[name] = m
@@ -261,6 +280,7 @@ func (w *Wave) setState(m *member, state State) {
 	if state != Complete {
 		w.active++
 	}
+	m.rerank()
 }
 
 func (w *Wave) update(now time.Time, r Report) *member {
@@ -313,12 +333,14 @@ func (w *Wave) assignSequence(now time.Time, m *member, behindAll bool) {
 	if behindAll {
 		m.sequence.Zone = rearZone
 	}
+	m.rerank()
 }
 
 func (m *member) setParent(parent *member) {
 	if parent == m {
 		return
 	}
+	defer m.rerank()
 	m.depth = 0
 	if parent != nil && parent.zone == m.zone {
 		m.depth = parent.depth + 1
@@ -328,10 +350,12 @@ func (m *member) setParent(parent *member) {
 	}
 	if m.parent != nil {
 		m.parent.children = slices.DeleteFunc(m.parent.children, func(c *member) bool { return c == m })
+		m.parent.rerank()
 	}
 	m.parent = parent
 	if parent != nil {
 		parent.children = append(parent.children, m)
+		parent.rerank()
 	}
 	m.speed.restart()
 }
@@ -342,9 +366,10 @@ func (w *Wave) sweep(now time.Time) {
 	}
 	w.sweptAt = now
 	timeout := missedReports*w.interval() + reportGrace
-	for _, m := range slices.Clone(w.members) {
+	for _, m := range w.members {
 		if age := now.Sub(m.reportedAt); age > holderLifetime || m.state != Complete && age > timeout {
-			w.Forget(m.name)
+			w.detach(m)
 		}
 	}
+	w.members = slices.DeleteFunc(w.members, func(m *member) bool { return m.tree == nil })
 }

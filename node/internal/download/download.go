@@ -178,7 +178,7 @@ func (d *download) complete(disk *saver) {
 		d.linger()
 		return
 	}
-	// Each announcement is some twenty calls, which a rollout to every node can do without.
+	// Each announcement is a call to each of three peers, which a rollout to every node can do without.
 	if d.want.Background || !advice.Common {
 		e.coordinator.Announce(d.want.key(), d.want.Item.Size)
 	}

@@ -41,10 +41,11 @@ func (d *download) peersToAvoid(view *mesh.View, parent string) (names []string)
 	for _, peer := range d.engine.cfg.Peers.Unreachable() {
 		names = append(names, peer.Name)
 	}
-	for _, member := range view.Members {
-		if member.State != mesh.Suspect || member.Name == parent {
+	for _, name := range view.Suspects {
+		if name == parent {
 			continue
 		}
+		member := view.Member(name)
 		// A suspect that may hold the lease gets a moment to answer again, as passing it over means a second download.
 		if time.Since(member.Since) > d.engine.cfg.PeerTimeout/2 || slices.Contains(d.want.Holders, member.Name) {
 			names = append(names, member.Name)
@@ -59,11 +60,16 @@ func (d *download) lastReport(state wave.State) (report wave.Report) {
 	return report
 }
 
-// sendLastReport tells the coordinator how the download ended, if that has heard of it.
+// sendLastReport tells the coordinator how the download ended, if that has heard of it and wants to know.
 func (d *download) sendLastReport(state wave.State) wave.Advice {
 	report := d.lastReport(state)
 	if report.State != state || d.engine.ctx.Err() != nil {
 		return wave.Advice{}
+	}
+	wanted := true
+	d.withSchedule(func(s *schedule.Download, _ time.Time) { wanted = state != wave.Complete || s.ReportsCompletion() })
+	if !wanted {
+		return wave.Advice{Common: true}
 	}
 	advice, _ := d.report(d.engine.ctx, report) // a silent member is forgotten anyway
 	return advice

@@ -59,6 +59,9 @@ func (d *download) transfer(t *task, open schedule.Open) error {
 	if open.Extra && oci.StatusOf(err) == http.StatusTooManyRequests {
 		return errors.Join(schedule.ErrRateLimited, err)
 	}
+	if errors.Is(err, mesh.ErrBusy) {
+		return errors.Join(schedule.ErrBusy, err)
+	}
 	return err
 }
 
