@@ -43,3 +43,9 @@ func TestAQuietDownloadReportsOnlyAtTheAdvisedIntervalAndNotItsCompletion(t *tes
 	assert.Len(t, w.reports, 1)
 	assert.True(t, w.download.ReportsCompletion(), "this coordinator has not asked for quiet")
 }
+
+func TestASilentParentThatIsTooBusyToAnswerIsLeftOnlyInTheEnd(t *testing.T) {
+	w := newWorld(t, map[string]*host{Upstream: {}, "a": {silent: true, progressErr: ErrBusy}}, "a")
+	w.begin(mib)
+	assert.InDelta(t, busyPatience, w.finish(), float64(2*askAfter))
+}

@@ -9,7 +9,7 @@ import (
 // ErrRateLimited marks the failure of a transfer whose source has asked for fewer requests.
 var ErrRateLimited = errors.New("rate limited")
 
-// ErrBusy marks the failure of a transfer whose peer has no room for another child.
+// ErrBusy marks the failure of a transfer or a question for which the peer has no room now.
 var ErrBusy = errors.New("busy")
 
 // role is the reason why a source is in use.

@@ -1,6 +1,7 @@
 package schedule
 
 import (
+	"errors"
 	"math"
 	"slices"
 	"time"
@@ -168,6 +169,9 @@ func (d *Download) Answered(now time.Time, id ID, answer Progress, err error) {
 	t := d.primary.transfer
 	if t == nil || now.Sub(t.heardAt) < askAfter || !t.heardAt.Equal(w.silentSince) {
 		return
+	}
+	if errors.Is(err, ErrBusy) && now.Sub(t.heardAt) < busyPatience {
+		return // it is running, and is asked again
 	}
 	switch {
 	case w.unchangedSince.IsZero():

@@ -24,8 +24,9 @@ type host struct {
 	rate, connectionRate float64
 	response             Response
 	// silent hosts accept requests and send nothing. progress is their answer when asked.
-	silent   bool
-	progress Progress
+	silent      bool
+	progress    Progress
+	progressErr error
 	// refusal, unless it is nil, fails the requests beyond the first maxOpen at a time.
 	refusal error
 	maxOpen int
@@ -120,7 +121,7 @@ func (w *world) perform(action Action) {
 		w.reports = append(w.reports, a.Report)
 		w.download.Advised(w.now, a.ID, w.advise(a.Report), nil)
 	case Ask:
-		w.download.Answered(w.now, a.ID, w.hosts[a.Peer].progress, nil)
+		w.download.Answered(w.now, a.ID, w.hosts[a.Peer].progress, w.hosts[a.Peer].progressErr)
 	case Search:
 		w.download.Found(w.now, a.ID, w.found)
 	case Fail:

@@ -12,13 +12,20 @@ import (
 	"net/url"
 	"strconv"
 	"sync"
+	"sync/atomic"
 	"time"
+
+	"golang.org/x/net/netutil"
 
 	"github.com/kuik-mesh/kuik-mesh/p2p/mesh"
 )
 
 const (
 	maxUploads = 256
+	// Beyond maxConnections, children wait in the kernel's backlog. That is brief, because beyond
+	// maxKept a connection is closed after its response, and the uploads are fewer than that.
+	maxConnections = 1024
+	maxKept        = 384
 	// writeTimeout disconnects a child that reads nothing for this long.
 	writeTimeout   = time.Minute
 	headerTimeout  = 10 * time.Second
@@ -34,8 +41,10 @@ type Server struct {
 	content Content
 	http    *http.Server
 	uploads chan struct{}
-	buffers sync.Pool
-	serving sync.WaitGroup
+	// connections counts those that are open.
+	connections atomic.Int32
+	buffers     sync.Pool
+	serving     sync.WaitGroup
 	// abort ends the contexts of all requests.
 	abort   context.CancelFunc
 	closing sync.Once
@@ -55,6 +64,7 @@ func Serve(m *mesh.Mesh, content Content, log *slog.Logger) *Server {
 		Handler: routes, ReadHeaderTimeout: headerTimeout, IdleTimeout: 2 * idleTimeout, MaxHeaderBytes: maxHeaderBytes,
 		ErrorLog:    slog.NewLogLogger(log.Handler(), slog.LevelDebug),
 		BaseContext: func(net.Listener) context.Context { return base },
+		ConnState:   s.countConnection,
 		ConnContext: func(ctx context.Context, conn net.Conn) context.Context {
 			if secured, ok := conn.(*tls.Conn); ok {
 				conn = secured.NetConn()
@@ -62,13 +72,23 @@ func Serve(m *mesh.Mesh, content Content, log *slog.Logger) *Server {
 			return context.WithValue(ctx, connKey{}, conn)
 		},
 	}
-	listener := tls.NewListener(gatheringListener{m.BlobListener()}, m.TLS(nil))
+	listener := tls.NewListener(gatheringListener{netutil.LimitListener(m.BlobListener(), maxConnections)}, m.TLS(nil))
 	s.serving.Go(func() {
 		if err := s.http.Serve(listener); !errors.Is(err, http.ErrServerClosed) {
 			log.Error("stopped serving blobs to peers", "error", err)
 		}
 	})
 	return s
+}
+
+func (s *Server) countConnection(_ net.Conn, state http.ConnState) {
+	switch state {
+	case http.StateNew:
+		s.connections.Add(1)
+	case http.StateClosed:
+		s.connections.Add(-1)
+	default:
+	}
 }
 
 // Close aborts the transfers in progress. Their children continue from other parents.
@@ -87,6 +107,9 @@ func (s *Server) upload(w http.ResponseWriter, r *http.Request) {
 	// The handshake may have been verified with a secret that has been retired since.
 	if _, err := s.mesh.Admit(*r.TLS); err != nil {
 		panic(http.ErrAbortHandler)
+	}
+	if s.connections.Load() > maxKept {
+		w.Header().Set("Connection", "close")
 	}
 	select {
 	case s.uploads <- struct{}{}:

@@ -256,3 +256,26 @@ func TestAResponseOfTheWrongLengthIsRefused(t *testing.T) {
 	_, err = describe(response, Request{End: 4})
 	require.ErrorContains(t, err, "malformed headers")
 }
+
+func TestWithManyConnectionsNoneIsKeptAndAtTheLimitChildrenWait(t *testing.T) {
+	runPair(t, func(t *testing.T, p *pair) {
+		hold := func(count int) {
+			for range count {
+				conn, err := p.child.DialBlobs(t.Context(), p.member())
+				require.NoError(t, err)
+				time.AfterFunc(3*time.Second, func() { _ = conn.Close() })
+			}
+		}
+		start := time.Now()
+		hold(maxKept)
+		_, err := p.read(t, p.member(), blobSize)
+		require.NoError(t, err)
+		time.Sleep(10 * time.Millisecond)
+		assert.Equal(t, maxKept, p.parent.Host.Stats(meshtest.BlobPort).Open)
+
+		hold(maxConnections - maxKept)
+		_, err = p.read(t, p.member(), blobSize)
+		require.NoError(t, err)
+		assert.Greater(t, time.Since(start), 3*time.Second)
+	})
+}

@@ -152,7 +152,7 @@ func (v *driver) perform(ctx context.Context, action schedule.Action) error {
 	case schedule.Ask:
 		v.start(ctx, a.ID, func(t *task) {
 			answer, err := mesh.Call(t.ctx, e.cfg.Mesh, a.Peer, e.progress, d.want.key())
-			d.event(func(s *schedule.Download, now time.Time) { s.Answered(now, a.ID, answer, err) })
+			d.event(func(s *schedule.Download, now time.Time) { s.Answered(now, a.ID, answer, markBusy(err)) })
 		})
 	case schedule.Search:
 		v.start(ctx, a.ID, func(t *task) {

@@ -59,6 +59,11 @@ func (d *download) transfer(t *task, open schedule.Open) error {
 	if open.Extra && oci.StatusOf(err) == http.StatusTooManyRequests {
 		return errors.Join(schedule.ErrRateLimited, err)
 	}
+	return markBusy(err)
+}
+
+// markBusy lets the schedule tell a busy peer from one that has failed.
+func markBusy(err error) error {
 	if errors.Is(err, mesh.ErrBusy) {
 		return errors.Join(schedule.ErrBusy, err)
 	}
