@@ -60,6 +60,9 @@ func (s *scene) join(t *testing.T) {
 		pulls.Go(func() error { return s.pull(t.Context(), image) })
 	}
 	require.NoError(t, pulls.Wait())
+	for _, image := range s.images {
+		s.awaitReplicas(t, image)
+	}
 }
 
 // idle measures the peer while nothing changes. A routine exchange of member lists comes too seldom for a short test to
@@ -120,43 +123,48 @@ func (s *scene) pinChange(t *testing.T) {
 	assert.Len(t, all.Sets, namespaces+1)
 }
 
-// rollOut has every member do its part of a rollout. The default rate is twice what Kubernetes' scheduler manages.
-func (s *scene) rollOut(t *testing.T, part func(*membertest.Member) error) {
+// rollOut has every member do its part of a rollout, and returns how many of them had to ask upstream.
+// The default rate is twice what Kubernetes' scheduler manages.
+func (s *scene) rollOut(t *testing.T, part func(*membertest.Member) (upstream bool, _ error)) int64 {
 	members := s.played.Mesh.Members()
+	var asked atomic.Int64
 	s.underLoad(t, func() {
 		start := time.Now()
 		var parts errgroup.Group
 		for member := range membertest.Paced(t.Context(), members, setting(t, "KUIK_SCALE_RATE", 200)) {
-			parts.Go(func() error { return part(member) })
+			parts.Go(func() error {
+				upstream, err := part(member)
+				if upstream {
+					asked.Add(1)
+				}
+				return err
+			})
 		}
-		t.Logf("%d members arrived, %.0f a second", len(members), float64(len(members))/time.Since(start).Seconds())
+		rate := float64(len(members)) / time.Since(start).Seconds()
 		assert.NoError(t, parts.Wait())
+		t.Logf("%d members arrived, %.0f a second; %d had to ask upstream", len(members), rate, asked.Load())
 	})
+	return asked.Load()
 }
 
 func (s *scene) rolloutAsCoordinator(t *testing.T) {
-	var copies atomic.Int64
-	s.rollOut(t, func(member *membertest.Member) error {
-		upstream, err := s.played.Download(t.Context(), member, s.layer)
-		if upstream {
-			copies.Add(1)
-		}
-		return err
-	})
-	t.Logf("%d were sent upstream", copies.Load())
+	copies := s.rollOut(t, func(member *membertest.Member) (bool, error) { return s.played.Download(t.Context(), member, s.layer) })
 	if isFull() {
-		assert.EqualValues(t, 1, copies.Load(), "members that were sent upstream")
+		assert.EqualValues(t, 1, copies, "members that were sent upstream")
 	}
 }
 
 func (s *scene) rolloutAsShardOwner(t *testing.T) {
 	image := s.upstream.PushNew(rolloutRepository, "v2", 100<<10)
 	require.NoError(t, s.pull(t.Context(), image))
-	_, err := s.peer.AwaitHolders(t.Context(), time.Minute, image.Digest, 1)
-	require.NoError(t, err)
-	s.rollOut(t, func(member *membertest.Member) error {
-		return s.played.Pull(t.Context(), member, s.repository(rolloutRepository), image.Tag)
+	s.awaitReplicas(t, image)
+	s.rollOut(t, func(member *membertest.Member) (bool, error) {
+		return s.played.Pull(t.Context(), member, s.tagOf(image))
 	})
+	listed, err := s.played.Listed(t.Context(), s.tagOf(image))
+	require.NoError(t, err)
+	assert.Greater(t, listed, replicas, "the members' replicas have reached the record")
+	t.Logf("the record lists %d replicas", listed)
 }
 
 // status asks for all that kuik-peer status, kuik-peer images, the status page and Prometheus read.

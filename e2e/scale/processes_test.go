@@ -46,7 +46,7 @@ func TestScaleProcesses(t *testing.T) {
 
 	rare := upstream.PushNew("rare", "v1", 1<<20, 200<<10)
 	pullOnAll(t, m.Peers[size-1:], upstream, rare)
-	holders, err := m.Peers[0].AwaitHolders(t.Context(), time.Minute, rare.Digest, 3)
+	holders, err := m.Peers[0].AwaitHolders(t.Context(), time.Minute, rare.Digest, replicas)
 	require.NoError(t, err)
 
 	upstream.ResetCounts()

@@ -98,6 +98,22 @@ func nameThatRanksHigh(keys []string) string {
 // repository returns the name under which the mesh knows one of upstream's.
 func (s *scene) repository(path string) string { return s.upstream.Address() + "/" + path }
 
+func (s *scene) tagOf(image origin.Image) peertest.Tag {
+	return peertest.Tag{Repo: s.repository(image.Repository), Name: image.Tag}
+}
+
+// awaitReplicas waits until the real peer has made the default number of replicas of an image.
+func (s *scene) awaitReplicas(t *testing.T, image origin.Image) {
+	t.Helper()
+	require.NoError(t, poll.Until(t.Context(), time.Minute, func(ctx context.Context) error {
+		listed, err := s.played.Listed(ctx, s.tagOf(image))
+		if err == nil && listed < replicas {
+			return fmt.Errorf("%s lists %d replicas of %s", s.peer, listed, image.Repository)
+		}
+		return err
+	}))
+}
+
 func (s *scene) pull(ctx context.Context, image origin.Image) error {
 	return s.peer.Client(s.upstream.Address(), image.Repository).Expect(ctx, image.Tag, image.Digest)
 }
@@ -144,7 +160,7 @@ func (s *scene) underLoad(t *testing.T, event func()) {
 	background.Go(func() {
 		for ctx.Err() == nil {
 			background.Go(func() {
-				_, _ = s.played.LookUp(t.Context(), s.played.Mesh.Random(), s.repository(s.images[0].Repository), s.images[0].Tag) // it is recorded
+				_, _ = s.played.LookUp(t.Context(), s.played.Mesh.Random(), s.tagOf(s.images[0])) // it is recorded
 			})
 			membertest.Pause(ctx, 100*time.Millisecond)
 		}

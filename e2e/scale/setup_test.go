@@ -18,8 +18,9 @@ import (
 
 const (
 	chart = "../../charts/kuik-mesh"
-	// peerTimeout is the default of --peer-timeout.
+	// These are the defaults of --peer-timeout and --replicas.
 	peerTimeout = 400 * time.Millisecond
+	replicas    = 3
 )
 
 var (

@@ -3,7 +3,10 @@
 package peertest
 
 import (
+	"crypto/sha256"
+
 	"github.com/fxamacker/cbor/v2"
+	"github.com/opencontainers/go-digest"
 
 	"github.com/kuik-mesh/kuik-mesh/node/internal/metadata"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
@@ -16,6 +19,11 @@ import (
 var (
 	lookupCall  = mesh.Method[lookupRequest, []record.Entry]{Name: "records.lookup"}
 	pushCall    = mesh.Method[[]record.Entry, struct{}]{Name: "records.push"}
+	readCall    = mesh.Method[readRequest, readReply]{Name: "records.read"}
+	relayCall   = mesh.Method[[]record.Entry, struct{}]{Name: "records.relay"}
+	enlistCall  = mesh.Method[enlistRequest, []record.Entry]{Name: "records.enlist"}
+	joinCall    = mesh.Method[joinRequest, joinReply]{Name: "tags.join"}
+	reportCall  = mesh.Method[batchReport, struct{}]{Name: "tags.report"}
 	summaryCall = mesh.Method[cbor.RawMessage, struct{}]{Name: "records.summary"}
 	offerCall   = mesh.Method[[]offer, []offerReply]{Name: "copy.offer"}
 	adviseCall  = mesh.Method[adviseRequest, wave.Advice]{Name: "wave.advise"}
@@ -23,6 +31,40 @@ var (
 
 type lookupRequest struct {
 	Query metadata.Query `cbor:"Query"`
+}
+
+type readRequest struct {
+	Query metadata.Query `cbor:"1,keyasint"`
+}
+
+type readReply struct {
+	Entries       []record.Entry `cbor:"1,keyasint,omitempty"`
+	Authoritative bool           `cbor:"2,keyasint,omitempty"`
+}
+
+type enlistRequest struct {
+	Update record.Entry `cbor:"1,keyasint"`
+}
+
+type joinRequest struct {
+	Subject [sha256.Size]byte `cbor:"1,keyasint"`
+}
+
+// joinReply is empty for a caller that is to ask upstream for itself alone.
+type joinReply struct {
+	Answer *tagAnswer `cbor:"1,keyasint,omitempty"`
+	Batch  uint64     `cbor:"2,keyasint,omitempty"`
+}
+
+type batchReport struct {
+	Batch  uint64    `cbor:"1,keyasint"`
+	Answer tagAnswer `cbor:"2,keyasint"`
+}
+
+type tagAnswer struct {
+	Digest    digest.Digest `cbor:"1,keyasint"`
+	Size      int64         `cbor:"2,keyasint"`
+	MediaType string        `cbor:"3,keyasint"`
 }
 
 type offer struct {

@@ -4,87 +4,106 @@ package peertest
 
 import (
 	"context"
+	"crypto/sha256"
 	"fmt"
 	"slices"
 	"time"
 
+	"github.com/kuik-mesh/kuik-mesh/node/internal/capability"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/metadata"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
-	"github.com/kuik-mesh/kuik-mesh/p2p/coordinator"
 	"github.com/kuik-mesh/kuik-mesh/p2p/membertest"
-	"github.com/kuik-mesh/kuik-mesh/p2p/wave"
 )
 
-// LookUp reads the records of a tag from the real peer, and returns that of the image. The real peer must have pulled it.
-func (p *Peers) LookUp(ctx context.Context, member *membertest.Member, repo, tag string) (record.Entry, error) {
-	entries, err := membertest.Call(ctx, member, lookupCall, lookupRequest{metadata.Query{Repo: repo, Tag: tag}})
+// upstreamLatency is how long a played request for a manifest takes.
+const upstreamLatency = 50 * time.Millisecond
+
+// Tag names an image that the real peer has pulled.
+type Tag struct{ Repo, Name string }
+
+// LookUp reads the records of a tag from the real peer, as from any peer that has the image, and returns that of the image.
+func (p *Peers) LookUp(ctx context.Context, member *membertest.Member, tag Tag) (record.Entry, error) {
+	entries, err := membertest.Call(ctx, member, lookupCall, lookupRequest{tag.query()})
 	if err != nil {
 		return record.Entry{}, err
 	}
+	return tag.imageIn(entries)
+}
+
+// Listed returns how many complete replicas the real peer's record of an image lists.
+func (p *Peers) Listed(ctx context.Context, tag Tag) (count int, _ error) {
+	e, err := p.LookUp(ctx, p.Mesh.Random(), tag)
+	if err != nil {
+		return 0, err
+	}
+	for _, status := range e.Image.Replicas {
+		if status.CoversAny() {
+			count++
+		}
+	}
+	return count, nil
+}
+
+func (t Tag) query() metadata.Query { return metadata.Query{Repo: t.Repo, Tag: t.Name} }
+
+func (t Tag) imageIn(entries []record.Entry) (record.Entry, error) {
 	at := slices.IndexFunc(entries, func(e record.Entry) bool { return e.Image != nil })
 	if at < 0 {
-		return record.Entry{}, fmt.Errorf("the real peer has no record of %s:%s", repo, tag)
+		return record.Entry{}, fmt.Errorf("the real peer has no record of %s:%s", t.Repo, t.Name)
 	}
 	return entries[at], nil
 }
 
-// Pull makes the calls that one pull of a tag makes to a shard owner, which is the real peer.
-func (p *Peers) Pull(ctx context.Context, member *membertest.Member, repo, tag string) error {
-	e, err := p.LookUp(ctx, member, repo, tag)
+// Pull makes every call that a pull of a tag can make to its first shard owner, which is the real peer. In a real
+// mesh only a fifth of the peers would read and write there, and fewer would ask for their replica to be listed.
+// It returns whether the member had to ask upstream about the tag.
+func (p *Peers) Pull(ctx context.Context, member *membertest.Member, tag Tag) (upstream bool, _ error) {
+	if !p.Mesh.PeerHas(capability.SampledRecords | capability.Coalescing) {
+		return true, p.pullAsFirstRelease(ctx, member, tag)
+	}
+	read, err := membertest.Call(ctx, member, readCall, readRequest{tag.query()})
+	if err != nil {
+		return false, err
+	}
+	e, err := tag.imageIn(read.Entries)
+	if err != nil {
+		return false, err
+	}
+	upstream, err = resolve(ctx, member, tag, e.Image.Root)
+	if err != nil {
+		return upstream, err
+	}
+	used := record.Entry{Repo: e.Repo, Image: e.Image.UsedUpdate(time.Now())}
+	if _, err := membertest.Call(ctx, member, relayCall, []record.Entry{used}); err != nil {
+		return upstream, err
+	}
+	_, err = membertest.Call(ctx, member, enlistCall, enlistRequest{completeReplica(e, member)})
+	return upstream, err
+}
+
+// resolve shares another member's request for the tag, or makes one for the others.
+func resolve(ctx context.Context, member *membertest.Member, tag Tag, root record.Item) (upstream bool, _ error) {
+	role, err := membertest.Call(ctx, member, joinCall, joinRequest{sha256.Sum256([]byte(tag.Repo + ":" + tag.Name))})
+	if err != nil || role.Answer != nil {
+		return false, err
+	}
+	membertest.Pause(ctx, upstreamLatency)
+	if role.Batch != 0 {
+		_, err = membertest.Call(ctx, member, reportCall, batchReport{role.Batch, tagAnswer{root.Digest, root.Size, root.MediaType}})
+	}
+	return true, err
+}
+
+// pullAsFirstRelease is for measuring an older program. Its peers publish the whole record, and each lists its replica.
+func (p *Peers) pullAsFirstRelease(ctx context.Context, member *membertest.Member, tag Tag) error {
+	e, err := p.LookUp(ctx, member, tag)
 	if err != nil {
 		return err
 	}
-	used := record.Entry{Repo: repo, Image: e.Image.UsedUpdate(time.Now())}
-	if _, err := membertest.Call(ctx, member, pushCall, []record.Entry{used}); err != nil {
+	e.Image = e.Image.Merge(e.Image.UsedUpdate(time.Now()))
+	if _, err := membertest.Call(ctx, member, pushCall, []record.Entry{e}); err != nil {
 		return err
 	}
-	_, err = membertest.Call(ctx, member, pushCall, []record.Entry{p.completeReplica(e, member)})
+	_, err = membertest.Call(ctx, member, pushCall, []record.Entry{completeReplica(e, member)})
 	return err
-}
-
-// Blob is a layer that played peers download. No bytes of it move.
-type Blob struct {
-	Key  coordinator.Key
-	Size int64
-	// Takes is how long a download lasts once it has a source.
-	Takes time.Duration
-}
-
-// Download makes the reports of one download to its coordinator, which is the real peer. It returns whether it was sent upstream.
-func (p *Peers) Download(ctx context.Context, member *membertest.Member, blob Blob) (upstream bool, _ error) {
-	report := wave.Report{Peer: member.Name, Zone: member.Zone, State: wave.Seeking, Size: blob.Size}
-	var started time.Time
-	for {
-		advice, err := membertest.Call(ctx, member, adviseCall, adviseRequest{blob.Key, report})
-		if err != nil || report.State == wave.Complete {
-			return upstream, err
-		}
-		report.Ticket = advice.Ticket
-		report.Parent = advice.Parent
-		switch {
-		case advice.Parent != "":
-			report.State = wave.Following
-		case advice.Wait:
-			report.State = wave.Seeking
-		default:
-			report.State = wave.Leading
-			upstream = true
-		}
-		if report.State == wave.Seeking {
-			if !membertest.Pause(ctx, advice.Next) {
-				return upstream, ctx.Err()
-			}
-			continue
-		}
-		if started.IsZero() {
-			started = time.Now()
-		}
-		if !membertest.Pause(ctx, min(advice.Next, blob.Takes-time.Since(started))) {
-			return upstream, ctx.Err()
-		}
-		report.Offset = int64(float64(blob.Size) * min(1, float64(time.Since(started))/float64(blob.Takes)))
-		if report.Offset == blob.Size {
-			report.State = wave.Complete
-		}
-	}
 }

@@ -19,6 +19,7 @@ import (
 
 	"github.com/kuik-mesh/kuik-mesh/p2p/internal/gossip"
 	"github.com/kuik-mesh/kuik-mesh/p2p/internal/membership"
+	"github.com/kuik-mesh/kuik-mesh/p2p/mesh"
 )
 
 const (
@@ -236,6 +237,11 @@ func (m *Mesh) Suspicions() int { return int(m.gossip.suspicions.Load()) }
 
 // PeerIsLive reports whether the members consider the real peer live.
 func (m *Mesh) PeerIsLive() bool { return m.gossip.members.Member(m.cfg.PeerName).State.Live() }
+
+// PeerHas reports whether the real peer gossips a capability.
+func (m *Mesh) PeerHas(capability mesh.Capabilities) bool {
+	return m.gossip.members.Member(m.cfg.PeerName).Meta.Capabilities.Has(capability)
+}
 
 // DeclarePeerDead makes the members consider the real peer dead, as they would some time after it has stopped.
 func (m *Mesh) DeclarePeerDead() {
