@@ -3,12 +3,17 @@ package sim
 import (
 	"cmp"
 	"math"
+	"math/rand/v2"
 	"slices"
 	"time"
 
 	"github.com/kuik-mesh/kuik-mesh/sim/internal/flow"
 	"github.com/kuik-mesh/kuik-mesh/sim/scenario"
 )
+
+// deathsPerSecond is an estimate. A peer gossips about 700 small messages a second, each
+// message is sent 16 times in a large mesh, and a death takes a suspicion and a verdict.
+const deathsPerSecond = 20
 
 type zone struct {
 	name    string
@@ -145,17 +150,24 @@ func (w *world) kill(nodes []*node, processOnly bool) {
 		w.cache.stopped(n)
 	}
 	w.breakTransfers()
-	w.clock.After(w.detection(), func() {
-		var found []*node
-		for i, n := range nodes {
-			if !n.running && n.life == lives[i] {
-				n.seen.live = false
-				n.seen.since = w.now()
-				found = append(found, n)
+	// Gossip carries only so many deaths a second, in no particular order.
+	order := rand.New(rand.NewPCG(w.seed, uint64(w.now()))).Perm(len(nodes))
+	delay := w.detection()
+	for batch := range slices.Chunk(order, deathsPerSecond) {
+		slices.Sort(batch)
+		w.clock.After(delay, func() {
+			var found []*node
+			for _, i := range batch {
+				if n := nodes[i]; !n.running && n.life == lives[i] {
+					n.seen.live = false
+					n.seen.since = w.now()
+					found = append(found, n)
+				}
 			}
-		}
-		w.cache.membershipChanged(found)
-	})
+			w.cache.membershipChanged(found)
+		})
+		delay += time.Second
+	}
 }
 
 func (w *world) revive(nodes []*node, wiped bool) {

@@ -4,15 +4,17 @@ import (
 	"slices"
 	"time"
 
-	"github.com/kuik-mesh/kuik-mesh/p2p/rank"
 	"github.com/kuik-mesh/kuik-mesh/p2p/wave"
 )
 
 const (
-	// A coordinator goes through its member list and its distribution tree for each report.
-	callPerPeer = 20 * time.Nanosecond
-	// rankedAhead is how many peers are ranked for a blob before a caller's suspects are left out.
-	rankedAhead = 8
+	// A coordinator goes through its distribution tree, which may have every peer, to find a caller a source.
+	callPerPeer = 40 * time.Nanosecond
+	// maxCoordinators is how many peers in rendezvous order may coordinate a blob for one caller.
+	maxCoordinators = 6
+	// A download without a source waits for a busy coordinator for busyTimeouts timeouts. Others report again after busyInterval.
+	busyTimeouts = 25
+	busyInterval = 2 * time.Second
 )
 
 // hostedTree is a blob's distribution tree in its coordinator.
@@ -23,9 +25,9 @@ type hostedTree struct {
 	waiting []func()
 }
 
-// load is a peer's work as a coordinator.
+// load is a peer's work in answering calls.
 type load struct {
-	reports int
+	reports, handshakes int
 	// second is the second of simulated time that inSecond and busy are counted for.
 	second         time.Duration
 	inSecond, peak int
@@ -33,56 +35,57 @@ type load struct {
 	longestWait    time.Duration
 }
 
-func (l *load) count(at, cost, waited time.Duration) {
+func (l *load) spend(at, cost time.Duration) {
 	if second := at.Truncate(time.Second); second != l.second {
 		l.second = second
 		l.inSecond = 0
 		l.busy = 0
 	}
+	l.busy += cost
+	l.peakBusy = max(l.peakBusy, l.busy)
+}
+
+// countReport follows the spend for a report.
+func (l *load) countReport(waited time.Duration) {
 	l.reports++
 	l.inSecond++
-	l.busy += cost
 	l.peak = max(l.peak, l.inSecond)
-	l.peakBusy = max(l.peakBusy, l.busy)
 	l.longestWait = max(l.longestWait, waited)
 }
 
-// coordinators returns a blob's coordinator and its successors, among the peers that p does not suspect.
-func (m *mesh) coordinators(p *peer, b *blob) []string {
-	v := m.viewOf(p.seen.side)
-	if v.ranked[b] == nil {
-		v.ranked[b] = rank.First(b.digest, v.names, rankedAhead)
+// consult sends a report to the first of the candidates that answers, or to p itself if none does. tried counts those that have failed.
+func (m *mesh) consult(p *peer, candidates []string, tried int, b *blob, r wave.Report, then func(wave.Advice, error)) {
+	advised := func(advice wave.Advice) { then(advice, nil) }
+	if tried == wave.Successors {
+		// The other candidates were pinged meanwhile, and the first to answer stands in.
+		candidates = slices.DeleteFunc(slices.Clone(candidates), func(name string) bool { return !p.reaches(m.named(name).node) })
 	}
-	names := v.ranked[b]
-	if suspects := len(m.suspectsOf(p)); suspects > 0 {
-		if suspects+wave.Successors > rankedAhead {
-			names = rank.First(b.digest, v.names, suspects+wave.Successors)
-		}
-		names = slices.DeleteFunc(slices.Clone(names), func(name string) bool { return m.suspects(p, m.named(name)) })
-	}
-	return names[:min(len(names), wave.Successors)]
-}
-
-// consult sends a report to the first of the coordinators that answers in time, or to p itself if none does.
-func (m *mesh) consult(p *peer, coordinators []string, b *blob, r wave.Report, then func(wave.Advice)) {
-	if len(coordinators) == 0 || coordinators[0] == p.name {
-		m.receive(p, b, r, then)
+	if len(candidates) == 0 || candidates[0] == p.name || tried > wave.Successors {
+		m.receive(p, b, r, advised)
 		return
 	}
-	c := m.named(coordinators[0])
-	call(m, p, c, r.Patience(m.world.scenario.Peer.Timeout),
-		func(reply func(wave.Advice)) { m.receive(c, b, r, reply) },
-		then,
-		func() { m.consult(p, coordinators[1:], b, r, then) })
+	c := m.named(candidates[0])
+	timeout := r.Patience(m.world.scenario.Peer.Timeout)
+	kind := method{timeout, timeout}
+	if r.State == wave.Seeking {
+		kind.busyPatience = busyTimeouts * timeout
+	}
+	call(m, p, c, kind, func(reply func(wave.Advice)) { m.receive(c, b, r, reply) }, advised, func(busy bool) {
+		if busy && r.State != wave.Seeking {
+			then(wave.Advice{Next: busyInterval}, errUnavailable)
+		} else {
+			m.consult(p, candidates[1:], tried+1, b, r, then)
+		}
+	})
 }
 
-// receive queues a report at a coordinator, which takes one at a time.
+// receive queues a report at a coordinator.
 func (m *mesh) receive(c *peer, b *blob, r wave.Report, reply func(wave.Advice)) {
-	cost := m.world.scenario.Model.Call + time.Duration(len(m.viewOf(c.seen.side).live))*callPerPeer
-	start := max(m.world.now(), c.busyUntil)
-	c.busyUntil = start + cost
-	c.load.count(start, cost, start-m.world.now())
-	m.world.after(c.node, c.busyUntil-m.world.now(), func() {
+	cost := m.world.scenario.Model.Call
+	if r.State == wave.Seeking {
+		cost += time.Duration(len(m.viewOf(c.seen.side).live)) * callPerPeer
+	}
+	waited := m.spend(c, cost, func() {
 		w := m.hosted(c, b)
 		for _, s := range m.suspectsOf(c) {
 			if s.name != r.Parent && s.name != r.Peer && w.Holds(s.name) {
@@ -99,6 +102,7 @@ func (m *mesh) receive(c *peer, b *blob, r wave.Report, reply func(wave.Advice))
 			m.lookUp(c, b, w)
 		}
 	})
+	c.load.countReport(waited)
 }
 
 func (m *mesh) hosted(c *peer, b *blob) *hostedTree {
@@ -119,13 +123,10 @@ func (m *mesh) hosted(c *peer, b *blob) *hostedTree {
 }
 
 func (m *mesh) lookUp(c *peer, b *blob, w *hostedTree) {
-	takes := m.lookupTime()
-	m.world.after(c.node, min(takes, wave.LookupPatience), func() {
-		if takes <= wave.LookupPatience {
-			for _, holder := range m.find(c, b) {
-				if c.sees(holder.node) {
-					w.AddHolders(m.world.clock.Time(), []wave.Holder{{Peer: holder.name, Zone: holder.zone.name}})
-				}
+	m.findInDHT(c, b, wave.LookupPatience, func(holders []*peer) {
+		for _, holder := range holders {
+			if c.sees(holder.node) {
+				w.AddHolders(m.world.clock.Time(), []wave.Holder{{Peer: holder.name, Zone: holder.zone.name}})
 			}
 		}
 		waiting := w.waiting

@@ -63,17 +63,17 @@ func (d *download) perform(action schedule.Action) {
 			r.close()
 		}
 	case schedule.Report:
-		d.report(a.Report, func(advice wave.Advice) {
+		d.report(a.Report, func(advice wave.Advice, err error) {
 			d.noteProgress()
-			d.schedule.Advised(d.now(), a.ID, advice, nil)
+			d.schedule.Advised(d.now(), a.ID, advice, err)
 			d.wake()
 		})
 	case schedule.Ask:
 		d.ask(a)
 	case schedule.Search:
-		d.m.world.after(d.p.node, d.m.lookupTime(), func() {
+		d.search(func(holders []*peer) {
 			var names []string
-			for _, holder := range d.m.find(d.p, d.blob) {
+			for _, holder := range holders {
 				names = append(names, holder.name)
 			}
 			d.schedule.Found(d.now(), a.ID, names)
@@ -90,6 +90,16 @@ func (d *download) perform(action schedule.Action) {
 	}
 }
 
+// search asks the DHT and, as a peer does, the record's holders and many others. So it finds a holder even if the DHT does not answer.
+func (d *download) search(then func(holders []*peer)) {
+	d.m.findInDHT(d.p, d.blob, d.m.world.scenario.Peer.Timeout, func(holders []*peer) {
+		if len(holders) == 0 {
+			holders = d.m.someHolders(d.p, d.blob)
+		}
+		then(holders)
+	})
+}
+
 func (d *download) stop() {
 	d.stopped = true
 	for len(d.requests) > 0 {
@@ -99,7 +109,7 @@ func (d *download) stop() {
 }
 
 // report adds what the peer knows of the mesh to a schedule's report, and sends it to the coordinator.
-func (d *download) report(r wave.Report, then func(wave.Advice)) {
+func (d *download) report(r wave.Report, then func(wave.Advice, error)) {
 	m, p := d.m, d.p
 	r.Peer = p.name
 	r.Zone = p.zone.name
@@ -116,7 +126,7 @@ func (d *download) report(r wave.Report, then func(wave.Advice)) {
 			}
 		}
 	}
-	m.consult(p, m.coordinators(p, d.blob), d.blob, r, then)
+	m.consult(p, m.firstFor(p, d.blob.digest, maxCoordinators), 0, d.blob, r, then)
 }
 
 func (d *download) ask(a schedule.Ask) {
@@ -126,10 +136,17 @@ func (d *download) ask(a schedule.Ask) {
 		d.schedule.Answered(d.now(), a.ID, progress, err)
 		d.wake()
 	}
-	call(d.m, d.p, parent, d.m.world.scenario.Peer.Timeout,
+	timeout := d.m.world.scenario.Peer.Timeout
+	call(d.m, d.p, parent, method{timeout, timeout},
 		func(reply func(schedule.Progress)) { reply(parent.progress(d.blob)) },
 		func(progress schedule.Progress) { answered(progress, nil) },
-		func() { answered(schedule.Progress{}, errUnavailable) })
+		func(busy bool) {
+			if busy {
+				answered(schedule.Progress{}, schedule.ErrBusy)
+			} else {
+				answered(schedule.Progress{}, errUnavailable)
+			}
+		})
 }
 
 func (p *peer) progress(b *blob) schedule.Progress {

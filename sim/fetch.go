@@ -135,13 +135,13 @@ func (d *download) complete() {
 	case relayed:
 		d.m.world.after(d.p.node, lingerFor, func() {
 			d.forget()
-			d.report(d.schedule.Report(wave.Abandoned), func(wave.Advice) {})
+			d.report(d.schedule.Report(wave.Abandoned), func(wave.Advice, error) {})
 		})
 	}
 	if d.storage != passedThrough {
 		d.place(d.ticket, true)
 		if d.schedule.ReportsCompletion() {
-			d.report(d.schedule.Report(wave.Complete), func(wave.Advice) {})
+			d.report(d.schedule.Report(wave.Complete), func(wave.Advice, error) {})
 		}
 	}
 	d.tellWaiters(succeeded)
@@ -155,7 +155,7 @@ func (d *download) fail(o outcome) {
 		return
 	}
 	// The coordinator hears first, so that the children are not sent back here.
-	d.report(d.schedule.Report(wave.Abandoned), func(wave.Advice) {
+	d.report(d.schedule.Report(wave.Abandoned), func(wave.Advice, error) {
 		for _, child := range slices.Clone(d.children) {
 			child.reset()
 		}

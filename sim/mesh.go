@@ -1,15 +1,12 @@
 package sim
 
 import (
-	"cmp"
-	"math"
 	"slices"
 	"time"
 
 	"github.com/kuik-mesh/kuik-mesh/internal/schedule"
 	"github.com/kuik-mesh/kuik-mesh/node/rules/breaker"
 	"github.com/kuik-mesh/kuik-mesh/node/rules/pacing"
-	"github.com/kuik-mesh/kuik-mesh/p2p/wave"
 	"github.com/kuik-mesh/kuik-mesh/sim/internal/clock"
 	"github.com/kuik-mesh/kuik-mesh/sim/internal/flow"
 )
@@ -63,8 +60,9 @@ type process struct {
 	scheduler *schedule.Peer
 	downloads []*download
 	reading   map[*blob]int
+	uploads   int
 	trees     map[*blob]*hostedTree
-	busyUntil time.Duration
+	endpoint
 
 	// foreground counts its transfers that a runtime waits for.
 	foreground       int
@@ -83,8 +81,8 @@ type suspect struct {
 type view struct {
 	live  []*peer
 	names []string
-	// ranked has the first few peers for each blob.
-	ranked map[*blob][]string
+	// ranked has the first few peers for each key.
+	ranked map[string][]string
 }
 
 func newMesh(w *world) *mesh {
@@ -103,7 +101,7 @@ func (m *mesh) named(name string) *peer { return m.peers[m.world.byName[name].in
 func (m *mesh) viewOf(side int) *view {
 	v := m.views[side]
 	if v == nil {
-		v = &view{ranked: map[*blob][]string{}}
+		v = &view{ranked: map[string][]string{}}
 		for _, p := range m.peers {
 			if p.seen.live && p.seen.side == side {
 				v.live = append(v.live, p)
@@ -169,40 +167,6 @@ func (m *mesh) suspect(p, other *peer) {
 	}
 }
 
-// call runs handle on the callee, and then either answered or failed on the caller, which suspects a callee that fails.
-func call[T any](m *mesh, caller, callee *peer, timeout time.Duration, handle func(reply func(T)), answered func(T), failed func()) {
-	over := false
-	latency := m.world.latency(caller.node, callee.node)
-	if refuses(callee.node, caller.node) {
-		timeout = 2 * latency
-	}
-	m.world.after(caller.node, timeout, func() {
-		if over {
-			return
-		}
-		over = true
-		if caller.reaches(callee.node) {
-			m.lateCalls++
-		}
-		m.suspect(caller, callee)
-		failed()
-	})
-	if !caller.reaches(callee.node) {
-		return
-	}
-	life := caller.life
-	m.world.after(callee.node, latency, func() {
-		handle(func(answer T) {
-			m.world.clock.After(latency, func() {
-				if !over && caller.life == life && caller.side == callee.side {
-					over = true
-					answered(answer)
-				}
-			})
-		})
-	})
-}
-
 // suspectsOf lists the peers that are live according to gossip, but have not responded to p.
 func (m *mesh) suspectsOf(p *peer) []suspect {
 	p.suspects = slices.DeleteFunc(p.suspects, func(s suspect) bool {
@@ -213,31 +177,6 @@ func (m *mesh) suspectsOf(p *peer) []suspect {
 
 func (m *mesh) suspects(p, other *peer) bool {
 	return slices.ContainsFunc(m.suspectsOf(p), func(s suspect) bool { return s.peer == other })
-}
-
-// lookupTime returns how long a DHT lookup takes: a new connection and a request for each of its rounds.
-func (m *mesh) lookupTime() time.Duration {
-	const bucketSize, roundTrips = 20, 4
-	latency := m.world.scenario.Model.Latency
-	if len(m.world.zones) > 1 {
-		latency = m.world.scenario.Model.ZoneLatency
-	}
-	rounds := 1 + math.Ceil(math.Log(float64(len(m.world.nodes)))/math.Log(bucketSize))
-	return cmp.Or(m.world.scenario.Model.Lookup, time.Duration(rounds)*(roundTrips*2*latency+time.Millisecond))
-}
-
-// find lists some of the peers that have a blob and that p can reach.
-func (m *mesh) find(p *peer, b *blob) (found []*peer) {
-	all := m.stored[b]
-	if len(all) == 0 {
-		return nil
-	}
-	for i, start := 0, m.world.chance.IntN(len(all)); i < len(all) && len(found) < wave.EnoughHolders; i++ {
-		if other := all[(start+i)%len(all)]; p.reaches(other.node) {
-			found = append(found, other)
-		}
-	}
-	return found
 }
 
 // noteForeground counts a peer's foreground transfers, and slows its background traffic while there are any.

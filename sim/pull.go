@@ -106,8 +106,7 @@ type meshPull struct {
 
 func (m *mesh) pull(p *pull) {
 	through := meshPull{p, m, m.peers[p.node.index]}
-	// Reading the tag's record from its shard owners takes a round trip, which may cross zones.
-	m.world.after(p.node, 2*m.world.scenario.Model.ZoneLatency, func() { through.resolve(1) })
+	m.readRecords(through.p, p.image.repo, func() { through.resolve(1) })
 }
 
 func (p meshPull) resolve(attempt int) {

@@ -16,6 +16,8 @@ const (
 	requestTrips = 2
 	// retransmitAfter is how often TCP tries a peer that does not respond.
 	retransmitAfter = time.Second
+	// maxUploads is how many transfers a peer serves at a time.
+	maxUploads = 256
 )
 
 var errUnavailable = errors.New("the source has failed")
@@ -48,7 +50,7 @@ func (d *download) open(open schedule.Open) {
 	case connected:
 		r.after(requestTrips*r.latency(), r.askPeer)
 	default:
-		r.after(connectTrips*r.latency(), r.askPeer)
+		r.after(connectTrips*r.latency()+2*w.scenario.Model.Handshake, r.askPeer)
 	}
 }
 
@@ -73,6 +75,8 @@ func (r *request) askPeer() {
 		r.end(errUnavailable)
 	case !p.reaches(source.node):
 		r.after(retransmitAfter, r.askPeer)
+	case source.uploads >= maxUploads:
+		r.end(schedule.ErrBusy)
 	case source.blobs[r.d.blob]:
 		r.accepted(schedule.Response{Complete: true, Ranges: true}, nil)
 	case theirs == nil || !theirs.keeps(r.remaining.Start):
@@ -148,6 +152,9 @@ func (r *request) read(from *flow.Buffer) {
 		t.Links = append(t.Links, p.paceDown)
 	}
 	note := func(change int) {
+		for _, source := range ends[1:] {
+			source.uploads += change
+		}
 		for _, end := range ends {
 			end.reading[d.blob] += change
 			if end.reading[d.blob] == 0 {

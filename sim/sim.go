@@ -1,8 +1,8 @@
 // Package sim is a deterministic discrete-event simulator of a mesh.
 //
-// It runs the peer's own rule packages: internal/schedule for downloads, p2p/wave for distribution trees, p2p/rank
-// for hashing, and node/rules for placement, eviction, tags and the circuit breaker. Everything else is a model of
-// a peer and can differ from it. That includes sockets, disks, gossip and records, and accepting offers of replicas.
+// It runs the peer's own rule packages: internal/schedule for downloads, internal/planner for replication, p2p/wave for
+// distribution trees, p2p/rank for hashing, and node/rules for placement, eviction, tags and the circuit breaker. Everything
+// else is a model of a peer and can differ from it. That includes calls and their limits, disks, gossip and records.
 package sim
 
 import (
@@ -154,7 +154,7 @@ func (w *world) deadline() time.Duration {
 	case w.pulling > 0:
 		return w.demandAt + maxPulling
 	}
-	waits := 2 * (w.scenario.Peer.RepairDelay + w.detection())
+	waits := 2 * (w.scenario.Peer.RepairDelay + w.detection() + time.Duration(len(w.nodes)/deathsPerSecond)*time.Second)
 	if w.open > 0 {
 		return w.demandAt + waits + maxSettling
 	}

@@ -227,6 +227,7 @@ func (p *parser) model(_ *reader, n *yaml.Node) {
 		value("zoneLatency", &m.ZoneLatency, brief),
 		value("relay", &m.Relay, brief),
 		value("call", &m.Call, brief),
+		value("handshake", &m.Handshake, brief),
 		value("start", &m.Start, between(0, time.Minute)),
 		value("detection", &m.Detection, between(time.Millisecond, time.Hour)),
 		value("lookup", &m.Lookup, between(time.Microsecond, time.Minute)),

@@ -73,12 +73,14 @@ type Model struct {
 	Latency, ZoneLatency time.Duration
 	// Relay is the time that a peer takes to forward one piece of a blob.
 	Relay time.Duration
-	// Call is the fixed time that a coordinator spends on one report. The simulator adds a cost for each member.
+	// Call is the fixed time that a peer spends on answering one call. For finding a source, the simulator adds a cost for each member.
 	Call time.Duration
+	// Handshake is the time that each end spends on a new connection between peers.
+	Handshake time.Duration
 	// Start is what a runtime spends on a pull besides moving bytes.
 	Start time.Duration
 	// Detection is how long gossip takes to declare a peer dead, and Lookup how long the DHT takes to answer.
-	// If zero, they are derived from the size of the mesh.
+	// If zero, the first follows from the size of the mesh, and the second from calls to the blob's owners.
 	Detection, Lookup time.Duration
 	// Efficiency is the share of a link's rate that carries content.
 	Efficiency float64
@@ -223,7 +225,7 @@ func Default() Scenario {
 		Peer:     Peer{Replicas: 3, RepairDelay: 2 * time.Minute, Timeout: 400 * time.Millisecond, BackgroundRate: 50 << 20},
 		Model: Model{
 			Latency: 100 * time.Microsecond, ZoneLatency: 500 * time.Microsecond, Relay: 150 * time.Microsecond,
-			Call: 50 * time.Microsecond, Start: 100 * time.Millisecond, LayersAtOnce: 3,
+			Call: 50 * time.Microsecond, Handshake: time.Millisecond, Start: 100 * time.Millisecond, LayersAtOnce: 3,
 			Efficiency: 1448.0 / 1514, // TCP's payload in an Ethernet frame
 		},
 	}
