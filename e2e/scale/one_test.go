@@ -33,7 +33,9 @@ func TestScaleOneAmongMany(t *testing.T) {
 	t.Run("RolloutAsShardOwner", s.rolloutAsShardOwner)
 	t.Run("Status", s.status)
 	t.Run("Churn", s.churn)
-	t.Run("Return", s.comeBack)
+	// Three peers of this release try a dead address. Those of the first release all do, and the peer need only survive that.
+	t.Run("Return", func(t *testing.T) { s.underLoad(t, s.restart(t, 3)) })
+	t.Run("Rush", func(t *testing.T) { s.measure(t, s.restart(t, bySize(20, 200))) })
 
 	charged, err := s.cgroup.Peak()
 	require.NoError(t, err)
@@ -203,9 +205,8 @@ func (s *scene) churn(t *testing.T) {
 	s.awaitMembers(t)
 }
 
-// comeBack restarts the peer after the members have declared it dead. More of them then
-// reach it at once than peers of this release would, since those of the first release all try.
-func (s *scene) comeBack(t *testing.T) {
+// restart starts the peer again after the members have declared it dead. In the event that it returns, so many of them join it at once.
+func (s *scene) restart(t *testing.T, rush int) (event func()) {
 	played := s.played.Mesh
 	s.peer.Kill()
 	require.NoError(t, poll.Until(t.Context(), time.Minute, func(context.Context) error {
@@ -217,9 +218,8 @@ func (s *scene) comeBack(t *testing.T) {
 	}))
 	exchange := played.Exchange()
 	require.NoError(t, s.peer.Start(t.Context()))
-	s.underLoad(t, func() {
+	return func() {
 		start := time.Now()
-		rush := bySize(20, 200)
 		var served atomic.Int64
 		var exchanges sync.WaitGroup
 		for range rush {
@@ -234,6 +234,6 @@ func (s *scene) comeBack(t *testing.T) {
 		s.awaitMembers(t)
 		t.Logf("it served %d of %d simultaneous exchanges of member lists, and was a member again within %.1f s",
 			served.Load(), rush, time.Since(start).Seconds())
-		membertest.Pause(t.Context(), bySize(0, 10*time.Second))
-	})
+		membertest.Pause(t.Context(), bySize(0, 15*time.Second))
+	}
 }

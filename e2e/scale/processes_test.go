@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/kuik-mesh/kuik-mesh/e2e/internal/mesh"
+	"github.com/kuik-mesh/kuik-mesh/e2e/internal/netlab"
 	"github.com/kuik-mesh/kuik-mesh/e2e/internal/origin"
 	"github.com/kuik-mesh/kuik-mesh/p2p/membertest"
 )
@@ -31,7 +32,11 @@ const (
 // It then kills upstream and a tenth of the peers. Without a pause, every survivor pulls an image that it may not have.
 func TestScaleProcesses(t *testing.T) {
 	size := setting(t, "KUIK_SCALE_PROCESSES", bySize(10, 200))
-	_, hosts := mesh.Hosts(t, size+1)
+	network, err := netlab.NewRouted()
+	require.NoError(t, err)
+	t.Cleanup(network.Close)
+	hosts, err := network.AddMany(size+1, 0)
+	require.NoError(t, err)
 	upstream, err := origin.Start(hosts[size])
 	require.NoError(t, err)
 	closeUpstream := sync.OnceFunc(upstream.Close)

@@ -138,8 +138,18 @@ func (s *scene) awaitMembers(t *testing.T) {
 	}))
 }
 
-// underLoad measures the real peer during an event. Meanwhile its node pulls twice a second, and ten members a second read a record from it.
+// underLoad is measure, and at full size also requires that the peer answers in time.
 func (s *scene) underLoad(t *testing.T, event func()) {
+	t.Helper()
+	inTime := s.measure(t, event)
+	if isFull() {
+		assert.GreaterOrEqual(t, inTime, 99.0, "percent of calls answered within the peer timeout")
+	}
+}
+
+// measure checks the real peer's memory during an event, and returns what percentage of calls it answered in time.
+// Meanwhile its node pulls twice a second, and ten members a second read a record from it. None of that may fail.
+func (s *scene) measure(t *testing.T, event func()) float64 {
 	t.Helper()
 	s.played.Mesh.TakeAnswers()
 	meter := startMeter(t, s.peer)
@@ -174,11 +184,11 @@ func (s *scene) underLoad(t *testing.T, event func()) {
 		used.elapsed.Seconds(), mebibytes(used.peak), used.cpu.Seconds(), used.percentOfCore(),
 		100*(ownCPU(t)-driverCPU).Seconds()/used.elapsed.Seconds(), float64(used.bytes)/1e6, slowestPull.Round(time.Millisecond))
 	assert.Less(t, used.peak, int64(memoryBudget), "peak resident memory")
-	checkAnswers(t, answers, used)
+	return checkAnswers(t, answers, used)
 }
 
 // checkAnswers logs how the real peer answered. An answer that says "busy" does not count as one in time.
-func checkAnswers(t *testing.T, answers []membertest.Answer, used cost) {
+func checkAnswers(t *testing.T, answers []membertest.Answer, used cost) (percentInTime float64) {
 	t.Helper()
 	require.NotEmpty(t, answers)
 	var times []time.Duration
@@ -202,9 +212,7 @@ func checkAnswers(t *testing.T, answers []membertest.Answer, used cost) {
 		len(answers), float64(len(answers))/used.elapsed.Seconds(), (used.cpu / time.Duration(len(answers))).Round(time.Microsecond),
 		share, peerTimeout, busy, len(failures), percentile(50), percentile(99), percentile(100))
 	assert.Empty(t, failures[:min(len(failures), 3)], "the first of the calls that failed")
-	if isFull() {
-		assert.GreaterOrEqual(t, share, 99.0, "percent of calls answered within the peer timeout")
-	}
+	return share
 }
 
 // ownCPU is what the test's process has used. It runs the played members.

@@ -42,6 +42,8 @@ type gossiper struct {
 	socket  net.PacketConn
 
 	exchanges, suspicions atomic.Int64
+	// peerIncarnation is that of the real peer's last death.
+	peerIncarnation atomic.Uint32
 }
 
 func startGossiper(ctx context.Context, m *Mesh) (g *gossiper, err error) {
@@ -246,7 +248,8 @@ func (m *Mesh) PeerHas(capability mesh.Capabilities) bool {
 // DeclarePeerDead makes the members consider the real peer dead, as they would some time after it has stopped.
 func (m *Mesh) DeclarePeerDead() {
 	// A death counts only if its incarnation is not older than the peer's, which the members' list does not show.
-	const later = 1000
+	const step = 1000
+	later := m.gossip.peerIncarnation.Add(step)
 	m.gossip.send(m.gossip.node.Address(), deadType, message{Incarnation: later, Node: m.cfg.PeerName, From: m.gossip.self.Name})
 }
 
@@ -273,9 +276,9 @@ func (m *Mesh) Exchange() func(context.Context) error {
 		if _, err := conn.Write(request); err != nil {
 			return err
 		}
-		received, err := io.Copy(io.Discard, conn)
-		if err == nil && received < int64(len(request))/2 {
-			return fmt.Errorf("the peer answered a list of %d bytes with %d", len(request), received)
+		reply, err := io.ReadAll(conn)
+		if err == nil && !m.gossip.wire.isList(reply) {
+			return errors.New("the peer has not sent its member list")
 		}
 		return err
 	}

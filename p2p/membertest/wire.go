@@ -94,6 +94,16 @@ func (w wire) stream(encoded []byte) []byte {
 	return w.aead.Seal(append(bytes.Clone(header), encryptionVersion), nil, encoded, header)
 }
 
+// isList reports whether what was read from a TCP connection is a member list.
+func (w wire) isList(stream []byte) bool {
+	const headerSize = 5
+	if len(stream) <= headerSize {
+		return false
+	}
+	plain, err := w.aead.Open(nil, nil, stream[headerSize+1:], stream[:headerSize])
+	return err == nil && messageType(plain[0]) == pushPullType
+}
+
 // messagesIn returns the encoded messages of a datagram, or none if it is unreadable.
 func (w wire) messagesIn(packet []byte) [][]byte {
 	if len(packet) == 0 {

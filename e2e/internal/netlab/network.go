@@ -8,10 +8,14 @@ import (
 	"os"
 )
 
-// Network is a set of hosts on one bridge.
+// router is the hub's address in a routed network.
+const router = "198.18.91.1"
+
+// Network is a set of hosts on one bridge, or around one router.
 type Network struct {
-	hub   *Host
-	hosts []*Host
+	hub    *Host
+	hosts  []*Host
+	routed bool
 }
 
 // New makes a network with no hosts.
@@ -26,6 +30,22 @@ func New() (*Network, error) {
 			n.Close()
 			return nil, err
 		}
+	}
+	return n, nil
+}
+
+// NewRouted makes a network in which each host's only neighbour is a router. It cannot be split, and has no zones or routed subnets.
+// All namespaces share the kernel's neighbour table, whose usual limit of 1,024 entries is too few for 33 hosts on a bridge.
+func NewRouted() (*Network, error) {
+	n, err := New()
+	if err != nil {
+		return nil, err
+	}
+	n.routed = true
+	err = n.hub.Do(func() error { return os.WriteFile("/proc/sys/net/ipv4/ip_forward", []byte("1"), 0) })
+	if err != nil {
+		n.Close()
+		return nil, err
 	}
 	return n, nil
 }
@@ -50,16 +70,28 @@ func (n *Network) Add(mbit int) (*Host, error) {
 	// 198.18.0.0/15 is reserved for benchmarks.
 	h := &Host{Address: fmt.Sprintf("198.18.90.%d", number), namespace: namespace, port: fmt.Sprintf("h%d", number)}
 	n.hosts = append(n.hosts, h)
-	for _, step := range []struct {
+	type step struct {
 		on      *Host
 		command string
-	}{
-		{n.hub, fmt.Sprintf("ip link add name %s type veth peer name eth0 netns /proc/%d/fd/%d", h.port, os.Getpid(), namespace.Fd())},
-		{n.hub, "ip link set dev " + h.port + " master main up"},
+	}
+	steps := []step{
+		{n.hub, fmt.Sprintf("ip link add name %s up type veth peer name eth0 netns /proc/%d/fd/%d", h.port, os.Getpid(), namespace.Fd())},
 		{h, "ip link set dev lo up"},
 		{h, "ip link set dev eth0 up"},
-		{h, "ip address add " + h.Address + "/24 dev eth0"},
-	} {
+	}
+	if n.routed {
+		steps = append(steps,
+			step{n.hub, fmt.Sprintf("ip address add %s peer %s dev %s", router, h.Address, h.port)},
+			step{h, fmt.Sprintf("ip address add %s peer %s dev eth0", h.Address, router)},
+			step{h, "ip route add 198.18.90.0/24 via " + router},
+		)
+	} else {
+		steps = append(steps,
+			step{n.hub, "ip link set dev " + h.port + " master main"},
+			step{h, "ip address add " + h.Address + "/24 dev eth0"},
+		)
+	}
+	for _, step := range steps {
 		if _, err := step.on.run("%s", step.command); err != nil {
 			return nil, err
 		}
