@@ -94,8 +94,10 @@ func (d *DHT) Run(ctx context.Context) {
 	defer a.sending.Wait()
 	newLimit := rate.NewLimiter(newRate, newBurst)
 	repeatLimit := rate.NewLimiter(repeatRate, repeatBurst)
+	joined := false
 	loop.Every(ctx, tickInterval, func() <-chan struct{} {
-		if len(d.table().entries) < 2 {
+		joined = joined || len(d.table().entries) > 1
+		if !joined {
 			return nil
 		}
 		for _, key := range slices.Backward(d.takePending()) {
