@@ -75,7 +75,7 @@ type Mesh struct {
 	router   *dht.DHT
 	blobs    net.Listener
 	served   callCounter
-	linked   atomic.Pointer[neighbourList]
+	linked   neighbourhood
 
 	view     atomic.Pointer[View]
 	updating sync.Mutex // held while the next view is made

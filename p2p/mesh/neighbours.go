@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
+	"strings"
+	"sync"
 
 	"github.com/kuik-mesh/kuik-mesh/p2p/rank"
 )
@@ -15,84 +17,107 @@ const (
 	rings = 4
 )
 
-// neighbourList is the result of neighboursOf for one epoch.
-type neighbourList struct {
-	epoch uint64
-	names []string
-}
-
 // Neighbours names the live peers to which this one keeps a connection, in sorted order: all others in a mesh of up
 // to 33, and otherwise up to eight, most of them in its zone. A call to any other peer usually begins with a handshake.
 //
 // Peers with the same member list are each other's neighbours, and a path of about log N neighbours joins
 // any two. A member that comes or goes changes only the lists of its own neighbours. Do not modify the result.
 func (m *Mesh) Neighbours() []string {
-	view := m.View()
-	if last := m.linked.Load(); last != nil && last.epoch == view.Epoch {
-		return last.names
-	}
-	names := neighboursOf(m.cfg.Name, view)
-	m.linked.Store(&neighbourList{view.Epoch, names})
-	return names
+	m.linked.mu.Lock()
+	defer m.linked.mu.Unlock()
+	return m.linked.update(m.cfg.Name, m.View())
 }
 
-func neighboursOf(self string, view *View) []string {
+// neighbourhood is a peer's neighbours in the last view that they were asked for.
+type neighbourhood struct {
+	mu    sync.Mutex
+	view  *View
+	rings [rings]ring
+	names []string
+}
+
+// update looks only at the members that have changed, unless this peer or a neighbour has moved or gone. The caller holds mu.
+func (n *neighbourhood) update(self string, view *View) []string {
+	older := n.view
+	n.view = view
+	if older != nil && older.PlacementEpoch == view.PlacementEpoch {
+		return n.names
+	}
+	moved := func(name string) bool {
+		now := view.Member(name)
+		return !now.Live() || now.Zone != older.Member(name).Zone
+	}
+	if older == nil || moved(self) || slices.ContainsFunc(n.names, moved) {
+		older = nil
+		for i := range n.rings {
+			n.rings[i] = newRing(i, view.Member(self))
+		}
+	}
+	for _, member := range view.ChangesSince(older) {
+		if member.Live() && member.Name != self {
+			for i := range n.rings {
+				n.rings[i].consider(&member)
+			}
+		}
+	}
 	var names []string
 	if len(view.Live) <= fullMesh {
 		names = slices.Clone(view.Live)
 	} else {
-		for ring := range rings {
-			before, after := ringNeighbours(ring, self, view)
-			names = append(names, before, after)
+		for _, r := range n.rings {
+			names = append(names, r.before.name, r.after.name)
 		}
 	}
 	slices.Sort(names)
-	return slices.Clip(slices.DeleteFunc(slices.Compact(names), func(name string) bool { return name == self }))
+	n.names = slices.Clip(slices.DeleteFunc(slices.Compact(names), func(name string) bool { return name == self }))
+	return n.names
 }
 
-// ringPlace is a member's place on a ring.
+// ring finds the members on either side of this peer, in one order of the members.
+type ring struct {
+	key                rank.Key
+	byZone             bool
+	own, before, after ringPlace
+}
+
 type ringPlace struct {
 	zone  string
 	score uint64
 	name  string
 }
 
-func (p ringPlace) compare(other ringPlace) int {
-	return cmp.Or(cmp.Compare(p.zone, other.zone), cmp.Compare(p.score, other.score))
+func (p ringPlace) less(other ringPlace) bool {
+	return cmp.Or(strings.Compare(p.zone, other.zone), cmp.Compare(p.score, other.score)) < 0
 }
 
-// ringNeighbours returns the live members on either side of self.
-func ringNeighbours(ring int, self string, view *View) (before, after string) {
-	key := rank.KeyOf(fmt.Sprint("ring ", ring))
-	placeOf := func(member *Member) ringPlace {
-		place := ringPlace{score: key.Score(member.Name), name: member.Name}
-		if ring > 0 {
-			place.zone = member.Zone
-		}
-		return place
+func newRing(number int, self Member) ring {
+	r := ring{key: rank.KeyOf(fmt.Sprint("ring ", number)), byZone: number > 0}
+	r.own = r.placeOf(&self)
+	return r
+}
+
+func (r *ring) placeOf(member *Member) ringPlace {
+	place := ringPlace{score: r.key.Score(member.Name), name: member.Name}
+	if r.byZone {
+		place.zone = member.Zone
 	}
-	ownMember := view.Member(self)
-	own := placeOf(&ownMember)
-	// compareOnward orders places as they are met on the way round from own.
-	compareOnward := func(a, b ringPlace) int {
-		if (a.compare(own) > 0) != (b.compare(own) > 0) {
-			return b.compare(a)
-		}
-		return a.compare(b)
+	return place
+}
+
+func (r *ring) consider(member *Member) {
+	place := r.placeOf(member)
+	if r.after.name == "" || r.comesFirst(place, r.after) {
+		r.after = place
 	}
-	var first, last ringPlace
-	for i := range view.Members {
-		member := &view.Members[i]
-		if !member.Live() || member.Name == self {
-			continue
-		}
-		place := placeOf(member)
-		if first.name == "" || compareOnward(place, first) < 0 {
-			first = place
-		}
-		if last.name == "" || compareOnward(place, last) > 0 {
-			last = place
-		}
+	if r.before.name == "" || r.comesFirst(r.before, place) {
+		r.before = place
 	}
-	return last.name, first.name
+}
+
+// comesFirst reports whether a is met before b on the way round from this peer.
+func (r *ring) comesFirst(a, b ringPlace) bool {
+	if r.own.less(a) != r.own.less(b) {
+		return b.less(a)
+	}
+	return a.less(b)
 }

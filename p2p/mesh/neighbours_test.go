@@ -2,6 +2,7 @@ package mesh
 
 import (
 	"fmt"
+	"math/rand/v2"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -20,7 +21,7 @@ func TestNeighboursAreFewMutualMostlyInTheZoneAndJoinAllByShortPaths(t *testing.
 	view := m.View()
 	neighbours := map[string][]string{}
 	for _, name := range view.Live {
-		neighbours[name] = neighboursOf(name, view)
+		neighbours[name] = new(neighbourhood).update(name, view)
 	}
 	var links, crossZone int
 	for name, others := range neighbours {
@@ -46,4 +47,28 @@ func TestNeighboursAreFewMutualMostlyInTheZoneAndJoinAllByShortPaths(t *testing.
 		}
 	}
 	assert.Len(t, hops, size)
+}
+
+func TestNeighboursThatFollowTheChangesAreThoseOfTheWholeList(t *testing.T) {
+	const size = 50
+	random := rand.New(rand.NewPCG(1, 2))
+	m := listing(size)
+	defer m.members.Close()
+	var followed neighbourhood
+	largest := 0
+	smallest := size
+	for range 500 {
+		i := random.IntN(size)
+		if random.IntN(3) == 0 {
+			m.members.SetGone(numbered(i))
+		} else {
+			gossipOf(m, i, membership.Meta{Zone: fmt.Sprint(random.IntN(3)), Boot: random.Int64N(2)})
+		}
+		view := m.View()
+		require.Equal(t, new(neighbourhood).update("n0", view), followed.update("n0", view))
+		largest = max(largest, len(view.Live))
+		smallest = min(smallest, len(view.Live))
+	}
+	assert.Greater(t, largest, fullMesh)
+	assert.Less(t, smallest, fullMesh)
 }
