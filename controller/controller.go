@@ -107,8 +107,9 @@ func cacheOptions(config Config) cache.Options {
 		otherTypes = append(otherTypes, fields.OneTermNotEqualSelector("type", string(other)))
 	}
 	onlySettings := map[string]cache.Config{config.Namespace: {FieldSelector: named(config.settingsKey().Name)}}
+	transformer := transform.New()
 	return cache.Options{
-		NewInformer: transform.NewInformer, DefaultTransform: transform.Strip, ReaderFailOnMissingInformer: true,
+		NewInformer: transformer.NewInformer, DefaultTransform: transformer.Transform, ReaderFailOnMissingInformer: true,
 		ByObject: map[client.Object]cache.ByObject{
 			&corev1.Secret{}:                            {Field: fields.AndSelectors(otherTypes...)},
 			&corev1.ConfigMap{}:                         {Namespaces: onlySettings},

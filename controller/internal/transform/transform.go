@@ -25,7 +25,7 @@ const pageSize = 250
 
 // NewInformer returns an informer that lists page by page and strips each page at once.
 // An ordinary informer holds every object of its first list in full before it transforms any.
-func NewInformer(
+func (t *Transformer) NewInformer(
 	source cache.ListerWatcher, example runtime.Object, resync time.Duration, indexers cache.Indexers,
 ) cache.SharedIndexInformer {
 	full := cache.ToListerWatcherWithContext(source)
@@ -40,7 +40,7 @@ func NewInformer(
 				return nil, err
 			}
 			return page, meta.EachListItem(page, func(item runtime.Object) error {
-				_, err := Strip(item)
+				_, err := t.Transform(item)
 				return err
 			})
 		},

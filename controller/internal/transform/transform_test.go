@@ -11,6 +11,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/client-go/tools/cache"
 )
@@ -43,6 +44,25 @@ func TestAPodKeepsOnlyWhatTheControllerReads(t *testing.T) {
 	assert.Equal(t, want, strip(t, pod), "a listed object is stripped twice")
 }
 
+func TestPodsShareWhatTheyHaveInCommonAndNothingElse(t *testing.T) {
+	transformer := New()
+	cached := func(name, imageID string) *corev1.Pod {
+		pod := &corev1.Pod{
+			ObjectMeta: metav1.ObjectMeta{Name: name, UID: types.UID(name), ResourceVersion: name},
+			Spec:       corev1.PodSpec{NodeName: name, Containers: []corev1.Container{{Name: "app", Image: "nginx"}}},
+			Status:     corev1.PodStatus{StartTime: new(metav1.Unix(int64(len(name)), 0)), ContainerStatuses: []corev1.ContainerStatus{{ImageID: imageID}}},
+		}
+		want := strip(t, pod.DeepCopy())
+		_, err := transformer.Transform(pod)
+		require.NoError(t, err)
+		assert.Equal(t, want, pod)
+		return pod
+	}
+	first, second, other := cached("first", "id"), cached("second", "id"), cached("other", "another id")
+	assert.Same(t, &first.Spec.Containers[0], &second.Spec.Containers[0])
+	assert.NotSame(t, &first.Status.ContainerStatuses[0], &other.Status.ContainerStatuses[0])
+}
+
 func TestAnObjectThatHadAnnotationsStillHasOne(t *testing.T) {
 	assert.Empty(t, strip(t, &corev1.Pod{}).Annotations)
 	annotated := strip(t, &corev1.Pod{ObjectMeta: metav1.ObjectMeta{Annotations: map[string]string{"other": "large"}}})
@@ -61,7 +81,7 @@ func TestOnlyPullSecretsKeepTheirData(t *testing.T) {
 
 func TestTheInformerListsInPagesAndStripsEach(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		informer := NewInformer(&cache.ListWatch{
+		informer := New().NewInformer(&cache.ListWatch{
 			ListWithContextFunc: func(_ context.Context, options metav1.ListOptions) (runtime.Object, error) {
 				assert.Empty(t, options.ResourceVersion)
 				assert.EqualValues(t, pageSize, options.Limit)
