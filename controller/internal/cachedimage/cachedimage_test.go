@@ -2,7 +2,9 @@ package cachedimage
 
 import (
 	"fmt"
+	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -10,8 +12,10 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"k8s.io/apimachinery/pkg/api/equality"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/util/validation"
 	"k8s.io/client-go/tools/events"
 
@@ -157,4 +161,16 @@ func TestOneNodeRewritesFewOfTheImagesThatAllNodesKeep(t *testing.T) {
 	assert.Equal(t, images, rewritten(nodes[100:], 2000))
 	assert.Equal(t, "1900/2000", statuses[0].Copies)
 	assert.Equal(t, reasonUnderReplicated, meta.FindStatusCondition(statuses[0].Conditions, v1alpha1.ConditionReplicated).Reason)
+}
+
+func TestWritingStopsSoonOnceTheAPIServerFails(t *testing.T) {
+	var made atomic.Int32
+	failWith := func(err error) []func() error {
+		made.Store(0)
+		return slices.Repeat([]func() error{func() error { made.Add(1); return err }}, 1000)
+	}
+	require.NoError(t, writeAll(t.Context(), failWith(apierrors.NewConflict(schema.GroupResource{}, "app", assert.AnError))))
+	assert.EqualValues(t, 1000, made.Load(), "a conflict is no failure")
+	require.ErrorIs(t, writeAll(t.Context(), failWith(assert.AnError)), assert.AnError)
+	assert.LessOrEqual(t, int(made.Load()), maxFailures+writesAtOnce)
 }

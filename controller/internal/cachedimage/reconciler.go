@@ -6,8 +6,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync"
 	"time"
 
+	"golang.org/x/sync/errgroup"
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/equality"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -24,6 +26,8 @@ import (
 const (
 	// maxFailures is how many writes may fail before Sync gives up until the next poll, to spare an API server that is unwell.
 	maxFailures = 5
+	// writesAtOnce keeps the first Sync of a large cluster from holding up the next poll for minutes.
+	writesAtOnce = 8
 	// unlistedGrace is how long an object stays as it is while a partial inventory lacks its image. A peer may be silent for ever.
 	unlistedGrace = 10 * time.Minute
 )
@@ -45,17 +49,11 @@ func (r *Reconciler) Sync(ctx context.Context, inventory *peers.Inventory, deman
 		return err
 	}
 	known := observe(inventory, demands, problems)
-	var failures []error
-	record := func(err error) {
-		// These three errors mean that the cache is out of date. The next poll will try again.
-		if err != nil && !apierrors.IsConflict(err) && !apierrors.IsAlreadyExists(err) && !apierrors.IsNotFound(err) {
-			failures = append(failures, err)
-		}
-	}
+	var writes []func() error
 	hasObject := map[string]bool{}
 	now := time.Now()
 	unlistedSince := map[string]time.Time{}
-	for i := 0; i < len(list.Items) && len(failures) < maxFailures; i++ {
+	for i := range list.Items {
 		object := &list.Items[i]
 		name, seen := lookUp(object.Spec.Image, inventory, known, problems)
 		_, listed := known[name]
@@ -68,24 +66,50 @@ func (r *Reconciler) Sync(ctx context.Context, inventory *peers.Inventory, deman
 		switch generated := object.Name == objectName(object.Spec.Image); {
 		case inDoubt: // a peer that did not answer may have the image
 		case !listed && generated && !object.Spec.Retain:
-			record(r.Client.Delete(ctx, object, client.Preconditions{ResourceVersion: &object.ResourceVersion}))
+			unchanged := client.Preconditions{ResourceVersion: &object.ResourceVersion}
+			writes = append(writes, func() error { return r.Client.Delete(ctx, object, unchanged) })
 		default:
-			record(r.update(ctx, object, seen))
+			if next := nextStatus(&object.Status, seen, now); !equality.Semantic.DeepEqual(object.Status, next) {
+				writes = append(writes, func() error { return r.update(ctx, object, next) })
+			}
 		}
 	}
 	r.unlistedSince = unlistedSince
 	for name, seen := range known {
-		if hasObject[name] || len(failures) >= maxFailures {
-			continue
+		if !hasObject[name] {
+			writes = append(writes, func() error { return r.create(ctx, name, seen) })
 		}
-		object := &v1alpha1.CachedImage{ObjectMeta: metav1.ObjectMeta{Name: objectName(name)}, Spec: v1alpha1.CachedImageSpec{Image: name}}
-		err := r.Client.Create(ctx, object)
-		if err == nil {
-			err = r.update(ctx, object, seen)
-		}
-		record(err)
 	}
-	return errors.Join(failures...)
+	return writeAll(ctx, writes)
+}
+
+// writeAll makes the writes, a few at a time, until maxFailures of them have failed.
+func writeAll(ctx context.Context, writes []func() error) error {
+	var mu sync.Mutex
+	var failures []error
+	writing, givenUp := errgroup.WithContext(ctx)
+	writing.SetLimit(writesAtOnce)
+	for _, write := range writes {
+		if givenUp.Err() != nil {
+			break
+		}
+		writing.Go(func() error {
+			err := write()
+			// These three errors mean that the cache is out of date. The next poll will try again.
+			if err == nil || apierrors.IsConflict(err) || apierrors.IsAlreadyExists(err) || apierrors.IsNotFound(err) {
+				return nil
+			}
+			mu.Lock()
+			defer mu.Unlock()
+			failures = append(failures, err)
+			if len(failures) < maxFailures {
+				return nil
+			}
+			return err
+		})
+	}
+	_ = writing.Wait() // its error is among the failures
+	return cmp.Or(errors.Join(failures...), ctx.Err())
 }
 
 // observe returns an observation for every image that gets an object, by the image's name.
@@ -128,13 +152,17 @@ func lookUp(written string, inventory *peers.Inventory, known map[string]observa
 	return name, seen
 }
 
-// update writes an object's status if that has changed. cached may belong to the cache, and is left as it is.
-func (r *Reconciler) update(ctx context.Context, cached *v1alpha1.CachedImage, seen observation) error {
-	before := cached.Status
-	next := nextStatus(&before, seen, time.Now())
-	if equality.Semantic.DeepEqual(before, next) {
-		return nil
+func (r *Reconciler) create(ctx context.Context, name string, seen observation) error {
+	object := &v1alpha1.CachedImage{ObjectMeta: metav1.ObjectMeta{Name: objectName(name)}, Spec: v1alpha1.CachedImageSpec{Image: name}}
+	if err := r.Client.Create(ctx, object); err != nil {
+		return err
 	}
+	return r.update(ctx, object, nextStatus(&object.Status, seen, time.Now()))
+}
+
+// update writes an object's status. cached may belong to the cache, and is left as it is.
+func (r *Reconciler) update(ctx context.Context, cached *v1alpha1.CachedImage, next v1alpha1.CachedImageStatus) error {
+	before := cached.Status
 	object := cached.DeepCopyObject().(*v1alpha1.CachedImage)
 	object.Status = next
 	if err := r.Client.Status().Update(ctx, object); err != nil {
