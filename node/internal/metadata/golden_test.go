@@ -46,7 +46,8 @@ func TestGoldenCalls(t *testing.T) {
 		differenceRequest{Buckets: []byte{0, 255}, Have: []uint64{1 << 63}},
 		differenceReply{Entries: entries, Want: []uint64{1 << 62}, More: true})
 	golden.Call[readRequest, readReply](t, "records.read",
-		readRequest{Query: query, Have: []uint64{1 << 63}, Search: true}, readReply{Entries: entries, Authoritative: true})
+		readRequest{Query: query, Have: []uint64{1 << 63}, Reach: reachAuthoritative}, readReply{Entries: entries, Authoritative: true})
+	golden.CBOR(t, "reaches", []reach{reachOwners, reachAuthoritative, reachAll})
 	golden.Call[[]record.Entry, struct{}](t, "records.relay", entries, struct{}{})
 	golden.Call[enlistRequest, []record.Entry](t, "records.enlist", enlistRequest{Update: entries[0], Have: []uint64{1 << 63}}, entries)
 }

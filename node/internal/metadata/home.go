@@ -24,13 +24,21 @@ type (
 	readRequest struct {
 		Query Query    `cbor:"1,keyasint"`
 		Have  []uint64 `cbor:"2,keyasint,omitempty"`
-		// Search has the owner go beyond the other owners if their answer is not authoritative.
-		Search bool `cbor:"3,keyasint,omitempty"`
+		Reach reach    `cbor:"3,keyasint,omitempty"`
 	}
 	readReply struct {
 		Entries       []record.Entry `cbor:"1,keyasint,omitempty"`
 		Authoritative bool           `cbor:"2,keyasint,omitempty"`
 	}
+)
+
+// reach is whom a shard owner asks before it answers a read. The values are part of the peer protocol.
+type reach uint8
+
+const (
+	reachOwners        reach = iota // as for Refresh
+	reachAuthoritative              // as for RefreshOrSearch
+	reachAll                        // as for Search
 )
 
 // check is one lookup that a shard owner makes for all the peers that send it the same query.
@@ -53,25 +61,26 @@ func (s *Store) delegatesFor(repo string, view *mesh.View) (_ []string, delegate
 }
 
 // read merges what the first of the owners that answers has.
-func (s *Store) read(ctx context.Context, owners []string, q Query, search bool) (authoritative, reached bool) {
-	request := readRequest{Query: q, Have: hashesOf(s.matching(q), record.SchemaSamples), Search: search}
-	reply, reached := callHedged(ctx, s, owners, s.calls.read, request)
+func (s *Store) read(ctx context.Context, owners []string, q Query, reach reach) (authoritative, reached bool) {
+	request := readRequest{Query: q, Have: hashesOf(s.matching(q), record.SchemaSamples), Reach: reach}
+	reply, reached := callHedged(ctx, s, owners, s.calls.read, s.peerTimeout, request)
 	s.Receive(reply.Entries...)
 	return reply.Authoritative, reached
 }
 
-// readSearching has an owner search, and asks it again until it has finished. It reports whether it did.
-func (s *Store) readSearching(ctx context.Context, owners []string, q Query) bool {
-	for deadline := time.Now().Add(searchTimeout + 2*s.peerTimeout); time.Now().Before(deadline); {
-		if finished, reached := s.read(ctx, owners, q, true); finished || !reached {
-			return finished
-		}
+// searchThroughOwner has the home owner search, and asks it again until it has finished. If it does not, this peer searches.
+func (s *Store) searchThroughOwner(ctx context.Context, owners []string, q Query, reach reach) {
+	finished, reached := false, true
+	for deadline := time.Now().Add(searchTimeout + 2*s.peerTimeout); reached && !finished && time.Now().Before(deadline); {
+		finished, reached = s.read(ctx, owners, q, reach)
 	}
-	return false
+	if !finished {
+		s.askAll(ctx, q)
+	}
 }
 
 func (s *Store) handleRead(ctx context.Context, from mesh.Member, request readRequest) (readReply, error) {
-	c := s.startCheck(request.Query, request.Search)
+	c := s.startCheck(request.Query, request.Reach)
 	if c == nil {
 		return readReply{}, mesh.ErrBusy
 	}
@@ -82,14 +91,17 @@ func (s *Store) handleRead(ctx context.Context, from mesh.Member, request readRe
 	case <-time.After(s.peerTimeout / 4): // before the caller turns to another owner
 	case <-ctx.Done():
 	}
-	found := withoutOlderImages(s.matching(request.Query), request.Query, s.mesh.View())
+	found := s.matching(request.Query)
+	if request.Reach != reachAll {
+		found = withoutOlderImages(found, request.Query, s.mesh.View())
+	}
 	reply.Entries = missingFrom(request.Have, found, schemaWith(from))
 	return reply, nil
 }
 
 // startCheck returns the check that is under way or fresh, or starts one. It returns nil if there are too many.
-func (s *Store) startCheck(q Query, search bool) *check {
-	key := fmt.Sprintf("%q %t", q, search)
+func (s *Store) startCheck(q Query, reach reach) *check {
+	key := fmt.Sprintf("%q %d", q, reach)
 	now := time.Now()
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -105,10 +117,13 @@ func (s *Store) startCheck(q Query, search bool) *check {
 	s.workers.Go(func() {
 		defer close(c.done)
 		authoritative := true
-		if search {
-			s.askOwnersOrSearch(s.ctx, q)
-		} else {
+		switch reach {
+		case reachOwners:
 			authoritative = s.askOwners(s.ctx, q)
+		case reachAuthoritative:
+			s.askOwnersOrAll(s.ctx, q)
+		default:
+			s.askAll(s.ctx, q)
 		}
 		s.mu.Lock()
 		defer s.mu.Unlock()
@@ -157,9 +172,9 @@ func (s *Store) handleRelay(ctx context.Context, _ mesh.Member, updates []record
 }
 
 // callHedged calls the first peer, and returns the first reply. It calls the next when one fails or has taken half
-// the peer timeout, and all the rest a little later. A slow call runs on, so that its peer becomes suspect.
+// the timeout, and all the rest a little later. A slow call runs on, so that its peer becomes suspect.
 func callHedged[Request, Reply any](
-	ctx context.Context, s *Store, peers []string, method mesh.Method[Request, Reply], request Request,
+	ctx context.Context, s *Store, peers []string, method mesh.Method[Request, Reply], timeout time.Duration, request Request,
 ) (_ Reply, reached bool) {
 	type outcome struct {
 		reply Reply
@@ -180,8 +195,8 @@ func callHedged[Request, Reply any](
 			})
 		}
 	}
-	second := time.After(s.peerTimeout / 2)
-	rest := time.After(s.peerTimeout * 3 / 4)
+	second := time.After(timeout / 2)
+	rest := time.After(timeout * 3 / 4)
 	for start(1); pending > 0 && ctx.Err() == nil; {
 		select {
 		case got := <-outcomes:

@@ -92,11 +92,22 @@ func (m *testMesh) add(name string, capabilities mesh.Capabilities) *testPeer {
 }
 
 func (m *testMesh) remove(names ...string) {
+	defer m.checkCachedOwners()
 	for _, name := range names {
 		m.peer(name).stop()
 		m.peers = slices.DeleteFunc(m.peers, func(p *testPeer) bool { return p.name == name })
 	}
 	m.await("all have seen them go", func(p *testPeer) bool { return len(p.mesh.View().Live) == len(m.peers) })
+}
+
+// checkCachedOwners compares the owners that each peer has updated change by change with those that a ranking of all peers gives.
+func (m *testMesh) checkCachedOwners() {
+	for _, p := range m.peers {
+		for _, e := range p.All(record.KindImage) {
+			view := p.mesh.View()
+			assert.Equal(m.t, ownersOf(e.Repo, view), p.owners(e.Repo, view))
+		}
+	}
 }
 
 func (m *testMesh) peer(name string) *testPeer {
@@ -219,15 +230,38 @@ func TestRecordsInALargeMesh(t *testing.T) {
 	})
 }
 
+func TestAnUnlistedReplicaIsListedOnceTheMeshIsSmall(t *testing.T) {
+	inMesh(t, 2, func(t *testing.T, m *testMesh) {
+		p := m.peers[0]
+		id := versionOf("registry/app", 1)
+		putAged(p.Store, record.Entry{Repo: id.Repo, Image: (&record.Image{Root: rootOf(id)}).WithUnlisted(record.ReplicaStatus{Peer: p.name, Present: true})})
+		m.add("joined", capability.All)
+		m.await("it is listed", func(other *testPeer) bool { return other.Image(id) != nil && other.Image(id).Lists(p.name) })
+	})
+}
+
+func TestPinsThatAPartitionKeptApartAreExchangedWhenItHeals(t *testing.T) {
+	inMesh(t, 4, func(t *testing.T, m *testMesh) {
+		heal := m.network.Partition([]*memnet.Host{m.peers[0].host, m.peers[1].host}, []*memnet.Host{m.peers[2].host, m.peers[3].host})
+		m.await("the halves have parted", func(p *testPeer) bool { return len(p.mesh.View().Live) == 2 })
+		m.peers[0].Write(pinSet("left", 1, 0, record.Pin{Repo: "registry/app", Tag: "v"}))
+		m.peers[3].Write(pinSet("right", 1, 0, record.Pin{Repo: "registry/app", Tag: "v"}))
+		time.Sleep(time.Second)
+		heal()
+		m.await("the halves have met", func(p *testPeer) bool { return len(p.mesh.View().Live) == 4 })
+		took := m.await("all have both", func(p *testPeer) bool { return len(p.All(record.KindPins)) == 2 })
+		assert.Less(t, took, 5*time.Second) // a dial that began in the partition waits for TCP to try again
+	})
+}
+
 func checkPinsAreFlooded(t *testing.T, m *testMesh) {
-	const maxNeighbours = 8
 	busiest, _ := m.calls(func() {
 		m.peer(m.owners(pinShard)[0]).Publish(t.Context(), pinSet("shop", 1, 0, record.Pin{Repo: "registry/app", Tag: "v"}))
 		took := m.await("the pin is known", func(p *testPeer) bool { return p.PinSet("shop").Version == 1 })
 		assert.Less(t, took, 500*time.Millisecond)
 		time.Sleep(time.Second)
 	}, "records.push")
-	assert.LessOrEqual(t, busiest, maxNeighbours+2)
+	assert.LessOrEqual(t, busiest, floodWidth+2)
 
 	// One that is no longer news spreads by the syncs.
 	m.peers[7].Receive(pinSet("old", 1, time.Hour, record.Pin{Repo: "registry/app", Tag: "v"}))
@@ -364,8 +398,8 @@ func checkAJoinHurriesFewPeers(t *testing.T, m *testMesh) {
 		time.Sleep(watched)
 		assert.EqualValues(t, 1, joined.PinSet("shop").Version)
 	}, "records.summary")
-	routine := len(m.peers) * int(watched/syncInterval)
-	assert.Less(t, syncs, routine+40)
+	routine := (len(m.peers) + OwnerCount) * int(watched/syncInterval)
+	assert.Less(t, syncs, routine+len(m.peers), "every peer has hurried")
 }
 
 func checkUnlistedReplicasReplaceDeadOnes(t *testing.T, m *testMesh) {
@@ -408,6 +442,7 @@ func checkAReleasedPeerGetsPlainRecords(t *testing.T, m *testMesh) {
 		view := p.mesh.View()
 		return len(view.Live) == len(m.peers) && view.Shared == 0
 	})
+	m.checkCachedOwners()
 	repo := "registry/mixed"
 	for !released.OwnsShard(repo) {
 		repo += "x"

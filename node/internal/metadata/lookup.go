@@ -54,7 +54,7 @@ type lookupRequest struct {
 func (s *Store) Refresh(ctx context.Context, q Query) (authoritative bool) {
 	s.awaitJoin(ctx)
 	if owners, delegates := s.delegatesFor(q.Repo, s.mesh.View()); delegates {
-		authoritative, _ = s.read(ctx, owners, q, false)
+		authoritative, _ = s.read(ctx, owners, q, reachOwners)
 		return authoritative
 	}
 	return s.askOwners(ctx, q)
@@ -75,24 +75,31 @@ func caughtUp(view *mesh.View, owners []string) bool {
 // RefreshOrSearch is Refresh if that is authoritative, and Search otherwise.
 func (s *Store) RefreshOrSearch(ctx context.Context, q Query) {
 	s.awaitJoin(ctx)
-	owners, delegates := s.delegatesFor(q.Repo, s.mesh.View())
-	if !delegates {
-		s.askOwnersOrSearch(ctx, q)
-	} else if finished := s.readSearching(ctx, owners, q); !finished {
-		s.Search(ctx, q)
+	if owners, delegates := s.delegatesFor(q.Repo, s.mesh.View()); delegates {
+		s.searchThroughOwner(ctx, owners, q, reachAuthoritative)
+	} else {
+		s.askOwnersOrAll(ctx, q)
 	}
 }
 
-func (s *Store) askOwnersOrSearch(ctx context.Context, q Query) {
+func (s *Store) askOwnersOrAll(ctx context.Context, q Query) {
 	view := s.mesh.View()
 	if !caughtUp(view, s.owners(q.Repo, view)) || !s.askOwners(ctx, q) {
-		s.Search(ctx, q)
+		s.askAll(ctx, q)
 	}
 }
 
 // Search is Refresh for when the shard owners may be new or gone. It also asks the peers that
 // were shard owners before others joined, and those that have announced the repository in the DHT.
 func (s *Store) Search(ctx context.Context, q Query) {
+	if owners, delegates := s.delegatesFor(q.Repo, s.mesh.View()); delegates {
+		s.searchThroughOwner(ctx, owners, q, reachAll)
+	} else {
+		s.askAll(ctx, q)
+	}
+}
+
+func (s *Store) askAll(ctx context.Context, q Query) {
 	view := s.mesh.View()
 	peers := responsive(view, rank.First(q.Repo, view.Live, searchWidth))
 	if len(view.Live) > searchWidth {
@@ -121,6 +128,11 @@ func (s *Store) RefreshPins(ctx context.Context) bool {
 	view := s.mesh.View()
 	owners := ownersOf(pinShard, view)
 	return 2*s.lookup(ctx, s.calls.search, Query{}, responsive(view, owners)) > len(owners)
+}
+
+// RefreshPinsFrom merges the pin sets of one peer, and reports whether it answered.
+func (s *Store) RefreshPinsFrom(ctx context.Context, peer string) bool {
+	return s.lookup(ctx, s.calls.search, Query{}, []string{peer}) > 0
 }
 
 // announce lets Search find this peer for a repository, in a mesh that is too large to ask everybody.

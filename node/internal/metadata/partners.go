@@ -51,6 +51,8 @@ func (r *rotation) take(now time.Time, peers []string) string {
 type partners struct {
 	// neighbours have standing connections. In a small mesh they are all peers.
 	neighbours []string
+	// pinOwners are the other shard owners of the pins, if this peer is one. Syncing keeps their connections open for the next change.
+	pinOwners []string
 	// distant are the others that share a shard with this peer.
 	distant []string
 	// boots tells a partner that has restarted from one that has not.
@@ -62,6 +64,7 @@ func (s *Store) syncLoop() {
 	var epoch uint64
 	now := time.Now()
 	near := rotation{interval: syncInterval, due: now.Add(syncInterval)}
+	pins := near
 	far := rotation{interval: distantInterval, minCycle: distantCycle, due: now.Add(rand.N(distantCycle))}
 	for {
 		view := s.mesh.View()
@@ -70,7 +73,8 @@ func (s *Store) syncLoop() {
 			epoch = view.Epoch
 			current = s.updatePartners(current, view)
 		}
-		for _, peer := range []string{s.takeBehind(now, view), near.take(now, current.neighbours), far.take(now, current.distant)} {
+		due := []string{s.takeBehind(now, view), near.take(now, current.neighbours), pins.take(now, current.pinOwners), far.take(now, current.distant)}
+		for _, peer := range due {
 			s.syncWith(view.Member(peer))
 		}
 		if !loop.Sleep(s.ctx, catchUpInterval) {
@@ -93,6 +97,9 @@ func (s *Store) syncLoop() {
 // a partner that is new or has restarted, and one that has become an owner of a shard that this peer follows.
 func (s *Store) updatePartners(old partners, view *mesh.View) partners {
 	current := partners{neighbours: s.mesh.Neighbours(), boots: map[string]int64{}}
+	if s.OwnsShard(pinShard) {
+		current.pinOwners = without(without(s.PinOwners(), s.mesh.Name()), current.neighbours...)
+	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	sharing := map[string]bool{}
@@ -123,7 +130,8 @@ func (s *Store) shardPartners(shard *shard, view *mesh.View) []string {
 	if !shard.followedBy(self, view) {
 		return nil
 	}
-	shard.owed = true
+	// A peer that has yet to meet the mesh takes itself for an owner of every shard.
+	shard.owed = shard.owed || isLarge(view) || !shard.hasUnlisted()
 	switch {
 	case slices.Contains(owners, self):
 		return without(owners, self)

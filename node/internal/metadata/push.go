@@ -1,6 +1,7 @@
 package metadata
 
 import (
+	"cmp"
 	"context"
 	"math/rand/v2"
 	"slices"
@@ -13,6 +14,8 @@ import (
 const (
 	// maxRecipients bounds the followers that one change is pushed to. The others get it when they sync.
 	maxRecipients = 12
+	// floodWidth covers all neighbours in a large mesh. In a small one, every peer is a neighbour.
+	floodWidth = 8
 	// floodWindow is how long a change is passed from neighbour to neighbour. An older one is only a peer catching up.
 	floodWindow = 2 * time.Minute
 	// maxUseStep is how far LastUsed may lag in a large mesh, where not every pull can change a record.
@@ -40,7 +43,7 @@ func (s *Store) Publish(ctx context.Context, updates ...record.Entry) {
 		s.publishToOwners(ctx, changes)
 		return
 	}
-	if _, reached := callHedged(ctx, s, owners, s.calls.relay, messagesOf(changes, view)); !reached {
+	if _, reached := callHedged(ctx, s, owners, s.calls.relay, s.peerTimeout, messagesOf(changes, view)); !reached {
 		s.markOwed(repo)
 		s.spread(changes)
 	}
@@ -59,7 +62,8 @@ func (s *Store) publishToOwners(ctx context.Context, changes []applied) {
 	}
 }
 
-// withCoarseUse leaves out of the updates a use that follows closely on the recorded one.
+// withCoarseUse leaves out of the updates a use that follows closely on the recorded one, and
+// rounds any other to the second, so that peers that pull at the same moment record the same use.
 func (s *Store) withCoarseUse(updates []record.Entry) []record.Entry {
 	if !isLarge(s.mesh.View()) {
 		return updates
@@ -69,10 +73,14 @@ func (s *Store) withCoarseUse(updates []record.Entry) []record.Entry {
 		if update.Image == nil {
 			continue
 		}
-		old := s.Get(update.Key()).Image
-		if old != nil && !old.Tombstoned() && update.Image.LastUsed.Time().Sub(old.LastUsed.Time()) < s.useStep {
-			coarse := *update.Image
+		old := cmp.Or(s.Get(update.Key()).Image, &record.Image{})
+		coarse := *update.Image
+		coarse.LastUsed = record.TimestampOf(coarse.LastUsed.Time().Truncate(time.Second))
+		if coarse.LastUsed.Time().Sub(old.LastUsed.Time()) < s.useStep {
 			coarse.LastUsed = old.LastUsed
+		}
+		// A use that cancels a tombstone must stay later than it.
+		if !old.Tombstoned() && coarse.LastUsed >= coarse.EvictedAt {
 			updates[i].Image = &coarse
 		}
 	}
@@ -92,7 +100,7 @@ func (s *Store) Receive(entries ...record.Entry) {
 func (s *Store) handlePush(_ context.Context, from mesh.Member, entries []record.Entry) (struct{}, error) {
 	view := s.mesh.View()
 	for _, change := range s.merge(entries) {
-		if usesHomeOwners(view) && slices.Contains(s.owners(change.merged.Repo, view), s.mesh.Name()) {
+		if change.merged.Pins == nil && usesHomeOwners(view) && slices.Contains(s.owners(change.merged.Repo, view), s.mesh.Name()) {
 			s.push(change, s.recipients(change.merged, from.Name, view), view)
 		}
 		s.flood(change, []string{from.Name}, view)
@@ -156,7 +164,8 @@ func (s *Store) flood(change applied, except []string, view *mesh.View) {
 	default:
 		return
 	}
-	s.enqueue(without(s.mesh.Neighbours(), except...), message, promptly)
+	neighbours := shuffled(without(s.mesh.Neighbours(), except...))
+	s.enqueue(neighbours[:min(len(neighbours), floodWidth)], message, promptly)
 }
 
 func isRecent(at record.Timestamp) bool { return time.Since(at.Time()).Abs() < floodWindow }
@@ -165,7 +174,7 @@ func isRecent(at record.Timestamp) bool { return time.Since(at.Time()).Abs() < f
 func (s *Store) recipients(e record.Entry, from string, view *mesh.View) []string {
 	owners := s.owners(e.Repo, view)
 	switch {
-	case e.Pins != nil && len(view.Live) <= maxRecipients:
+	case e.Pins != nil && !isLarge(view):
 		return view.Live
 	case e.Pins != nil:
 		return nil // they are flooded

@@ -31,6 +31,7 @@ type shard struct {
 	entries  map[entryID]*hashedEntry
 	images   int // how many of the entries are images
 	modified time.Time
+	turnover *turnover
 	// owed is set if the shard owners may lack some of these entries, since this peer has followed the shard or failed to reach them.
 	owed bool
 	// partners are the owners that this peer syncs the shard with.
@@ -47,12 +48,47 @@ func ownersOf(repo string, view *mesh.View) []string {
 	return rank.First(repo, view.Live, OwnerCount)
 }
 
+// ownersIn returns the owners in a view, or in a newer one.
 func (sh *shard) ownersIn(view *mesh.View) []string {
-	if sh.owners == nil || sh.ownersEpoch != view.PlacementEpoch {
-		sh.owners = ownersOf(sh.repo, view)
-		sh.ownersEpoch = view.PlacementEpoch
+	if sh.owners != nil && sh.ownersEpoch >= view.PlacementEpoch {
+		return sh.owners
 	}
+	last := sh.turnover
+	last.advanceTo(view)
+	departed := func(peer string) bool { return slices.Contains(last.departed, peer) }
+	if sh.owners != nil && sh.ownersEpoch == last.fromEpoch && !slices.ContainsFunc(sh.owners, departed) {
+		sh.owners = rank.First(sh.repo, slices.Concat(sh.owners, last.arrived), OwnerCount)
+	} else {
+		sh.owners = ownersOf(sh.repo, last.view)
+	}
+	sh.ownersEpoch = last.view.PlacementEpoch
 	return sh.owners
+}
+
+// turnover is the last change of the live peers. All shards share one, so that such a change does not have each rank all peers again.
+type turnover struct {
+	fromEpoch         uint64
+	view              *mesh.View
+	arrived, departed []string
+}
+
+func (t *turnover) advanceTo(view *mesh.View) {
+	if t.view == nil {
+		t.view = view
+	}
+	if view.PlacementEpoch <= t.view.PlacementEpoch {
+		return
+	}
+	next := turnover{fromEpoch: t.view.PlacementEpoch, view: view}
+	for before, after := range view.ChangesSince(t.view) {
+		switch {
+		case after.Live() && !before.Live():
+			next.arrived = append(next.arrived, after.Name)
+		case before.Live() && !after.Live():
+			next.departed = append(next.departed, before.Name)
+		}
+	}
+	*t = next
 }
 
 // peersWithReplicas returns the listed peers that have any of the repository's images, sorted.

@@ -44,6 +44,7 @@ type Store struct {
 	mu       sync.Mutex
 	shards   map[string]*shard     // by repository
 	pinIndex map[string][]ownedPin // by repository; nil when outdated
+	turnover turnover
 	unsaved  map[record.Key]struct{}
 	unlisted map[record.ImageID]*unlistedReplica
 	outboxes map[string]*outbox   // by peer; present while the goroutine that sends to it runs
@@ -190,7 +191,7 @@ func (s *Store) get(key record.Key) record.Entry {
 func (s *Store) put(e record.Entry) bool {
 	key := e.Key()
 	if s.shards[key.Repo] == nil {
-		s.shards[key.Repo] = &shard{repo: key.Repo, entries: map[entryID]*hashedEntry{}}
+		s.shards[key.Repo] = &shard{repo: key.Repo, turnover: &s.turnover, entries: map[entryID]*hashedEntry{}}
 	}
 	shard := s.shards[key.Repo]
 	id := entryID{key.Kind, key.ID}

@@ -25,6 +25,9 @@ const (
 	minRoutine     = time.Hour
 )
 
+// memberListDelay is how long the member list of a large mesh may take to show all that a join has brought.
+const memberListDelay = 500 * time.Millisecond
+
 type (
 	// enlistRequest asks a shard owner to list a replica if the sample has room. The reply is as for a lookup of the image.
 	enlistRequest struct {
@@ -48,7 +51,7 @@ func (s *Store) WriteStatus(update record.Entry) {
 	view := s.mesh.View()
 	s.mu.Lock()
 	old := s.get(update.Key())
-	if old.Image == nil || old.Image.Lists(s.mesh.Name()) || !isLarge(view) {
+	if old.Image == nil || old.Image.Lists(s.mesh.Name()) || old.Image.Unlisted == nil && !isLarge(view) {
 		s.mu.Unlock()
 		s.Write(update)
 		return
@@ -168,6 +171,9 @@ func (s *Store) enlistLoop() {
 	case <-s.ctx.Done():
 		return
 	}
+	if !loop.Sleep(s.ctx, memberListDelay) {
+		return
+	}
 	s.catchUpAfterStart()
 	var reviewed *mesh.View
 	for s.ctx.Err() == nil {
@@ -196,7 +202,8 @@ func (s *Store) catchUpAfterStart() {
 	window := perPeer(calmWindowPerPeer, s.mesh.View())
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for id := range s.unlisted {
+	for id, replica := range s.unlisted {
+		replica.need = surplus // it was judged without the member list
 		s.enlistWithin(id, window)
 	}
 }
@@ -242,7 +249,7 @@ func (s *Store) enlist(id record.ImageID, view *mesh.View) {
 	case delegates:
 		request := enlistRequest{Update: s.ownStatusUpdate(e), Have: hashesOf(s.matching(query), record.SchemaSamples)}
 		var entries []record.Entry
-		entries, reached = callHedged(s.ctx, s, owners, s.calls.enlist, request)
+		entries, reached = callHedged(s.ctx, s, owners, s.calls.enlist, bulkTimeout, request)
 		s.Receive(entries...)
 	default:
 		// This peer decides: it is a shard owner itself, or the owners may be of a release that cannot.

@@ -33,6 +33,7 @@ const (
 // Records is what a Service needs of the metadata store.
 type Records interface {
 	RefreshPins(context.Context) bool
+	RefreshPinsFrom(ctx context.Context, peer string) bool
 	PinOwners() []string
 	PinSet(owner string) *record.PinSet
 	All(record.Kind) []record.Entry
@@ -115,8 +116,10 @@ func errNoQuorum() error {
 }
 
 func (s *Service) submit(ctx context.Context, c change) (api.PinSet, error) {
-	// This also finds out, within a second, if the writer has stopped answering.
-	if !s.records.RefreshPins(ctx) {
+	// This finds out, within a second, if the writer has stopped answering. Only then are the other shard owners called.
+	writer := s.writer(c.Owner)
+	writerAnswers := writer != s.mesh.Name() && s.records.RefreshPinsFrom(ctx, writer)
+	if !writerAnswers && !s.records.RefreshPins(ctx) {
 		return api.PinSet{}, errNoQuorum()
 	}
 	reply, err := mesh.Call(ctx, s.mesh, s.writer(c.Owner), changeCall, c)
