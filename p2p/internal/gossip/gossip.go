@@ -99,7 +99,7 @@ func Listen(ctx context.Context, cfg Config) (*Node, error) {
 	return &Node{
 		cfg: cfg, keyring: keyring, transport: transport, introduced: introduced.Done(), closeIntroduced: closeIntroduced,
 		broadcasting: make(chan struct{}, 1), selfChanged: loop.NewSignal(), warnings: rate.NewLimiter(rate.Every(warnInterval), 1),
-		messages: &memberlist.TransmitLimitedQueue{NumNodes: cfg.Members.Size, RetransmitMult: memberlist.DefaultLANConfig().RetransmitMult},
+		messages: &memberlist.TransmitLimitedQueue{NumNodes: cfg.Members.Size, RetransmitMult: messageRetransmitMult},
 		deaths:   newDeaths(cfg.Members, &transport.stalls), exchanges: rate.NewLimiter(rate.Every(minExchangeInterval), exchangeBurst),
 		changeLines: rate.NewLimiter(1, changeLineBurst),
 	}, nil
@@ -220,7 +220,12 @@ func (n *Node) Leave() {
 	defer func() { <-n.broadcasting }()
 	n.Update(func(self *membership.Meta) { self.Leaving = true })
 	// If either times out, the others find this peer dead, which is just as safe.
+	began := time.Now()
 	_ = n.memberlist.UpdateNode(broadcastTimeout)
+	if n.cfg.Members.Size() > 2 {
+		// The second message replaces the first wherever it catches up with it, so the first needs a lead.
+		time.Sleep(broadcastTimeout - time.Since(began))
+	}
 	_ = n.memberlist.Leave(broadcastTimeout)
 }
 

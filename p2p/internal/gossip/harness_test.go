@@ -128,6 +128,10 @@ func (l *lab) awaitMesh(limit time.Duration, peers ...*peer) time.Duration {
 
 func (p *peer) sees(other *peer) membership.Member { return p.cfg.Members.Member(other.cfg.Name) }
 
+func count(peers []*peer, holds func(*peer) bool) int {
+	return len(peers) - len(slices.DeleteFunc(slices.Clone(peers), holds))
+}
+
 func hostsOf(peers []*peer) (hosts []*memnet.Host) {
 	for _, p := range peers {
 		hosts = append(hosts, p.host)

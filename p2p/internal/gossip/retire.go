@@ -5,6 +5,9 @@ import (
 	"github.com/hashicorp/memberlist"
 )
 
+// messageRetransmitMult is half as much again as memberlist's own, because no exchange of lists makes up for a lost message.
+const messageRetransmitMult = 6
+
 // message is what peers gossip besides memberlist's own messages. A peer ignores one of which it knows no field.
 type message struct {
 	Retirement *retirement `cbor:"1,keyasint,omitempty"`

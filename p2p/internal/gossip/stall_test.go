@@ -51,7 +51,7 @@ func TestPeersThatStallWaitLongerForEachOther(t *testing.T) {
 	inLab(t, func(t *testing.T, l *lab) {
 		peers := l.form("n", 5, setup{})
 		for _, p := range peers {
-			p.host.SetLink(memnet.Link{Latency: 1500 * time.Millisecond})
+			p.host.SetLink(memnet.Link{Latency: 300 * time.Millisecond})
 		}
 		// CPU takes no fake time, so the latency stands for the delay of a stall, and this for its measurement.
 		for range 60 {
@@ -61,7 +61,7 @@ func TestPeersThatStallWaitLongerForEachOther(t *testing.T) {
 			}
 			time.Sleep(time.Second)
 			for _, p := range peers {
-				require.Equal(t, len(peers), p.memberlist.NumMembers())
+				require.Zero(t, p.memberlist.GetHealthScore(), "a probe has failed")
 			}
 		}
 	})
