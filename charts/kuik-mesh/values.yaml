@@ -234,9 +234,10 @@ peer:
   podLabels: {}
   # Added to the pods.
   podAnnotations: {}
-  # A node must have room for these twice during an upgrade.
+  # An idle peer uses about 10m. The request is its share of a busy node, where it must still answer the other peers in time.
+  # A node must have room for the requests twice during an upgrade. GOMEMLIMIT is set to 80% of the memory limit.
   resources:
-    requests: {cpu: 10m, memory: 64Mi}
+    requests: {cpu: 100m, memory: 96Mi}
     limits: {memory: 512Mi}
 
 controller:

@@ -65,7 +65,12 @@ func TestChartGivesGoFourFifthsOfTheMemoryLimit(t *testing.T) {
 		require.NoError(t, err, none)
 		assert.NotContains(t, rendered, "GOMEMLIMIT", none)
 	}
-	_, err := render(t, chart, withLimit("512MB"))
+	rendered, err := render(t, chart, "peer: {extraEnv: [{name: GOMEMLIMIT, value: 300MiB}]}", "--show-only", "templates/peer.yaml")
+	require.NoError(t, err)
+	assert.Len(t, submatches("(GOMEMLIMIT)", rendered), 1, "the operator's value replaces the chart's")
+	assert.Contains(t, rendered, "300MiB")
+
+	_, err = render(t, chart, withLimit("512MB"))
 	assert.ErrorContains(t, err, `"512MB", which is not a quantity`)
 }
 

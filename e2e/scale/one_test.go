@@ -192,7 +192,8 @@ func (s *scene) churn(t *testing.T) {
 	defer played.Reciprocate(false)
 	s.underLoad(t, func() {
 		replace := false
-		for member := range membertest.Paced(t.Context(), played.Members()[1:][:bySize(6, 80)], 4) {
+		others := played.Members()[1:]
+		for member := range membertest.Paced(t.Context(), others[:min(len(others), bySize(6, 80))], 4) {
 			if replace {
 				played.Kill(member)
 				played.Join()

@@ -64,10 +64,12 @@ func newScene(t *testing.T, members int) *scene {
 
 	s := &scene{upstream: upstream, cgroup: cgroup}
 	s.layer = peertest.Blob{
-		Key: coordinator.Key{Scope: upstream.Address(), Digest: digest.FromString("layer").String()}, Size: 200 << 20, Takes: bySize(time.Second, 4*time.Second),
+		Key:  coordinator.Key{Scope: upstream.Address(), Digest: digest.FromString("layer").String()},
+		Size: 200 << 20, Takes: bySize(time.Second, 4*time.Second),
 	}
 	roles := []string{peertest.PinShard, pinOwner, s.repository(rolloutRepository), s.layer.Key.Digest}
-	s.peer = mesh.Prepare(t, mesh.Config{Binary: peerBinary, Hosts: hosts[:1], Zones: zones, PlainHTTP: []string{upstream.Address()}, Env: env}).Peers[0]
+	config := mesh.Config{Binary: peerBinary, Hosts: hosts[:1], Zones: zones, PlainHTTP: []string{upstream.Address()}, Env: env}
+	s.peer = mesh.Prepare(t, config).Peers[0]
 	s.peer.Cgroup = cgroup
 	s.peer.Name = nameThatRanksHigh(roles)
 	s.peer.DropFlag("--name")

@@ -65,7 +65,8 @@ func (m *Mesh) AnswerLikeThePeer(method string) {
 }
 
 // Call sends a request from a member to the real peer, and records how it answered.
-func Call[Request, Reply any](ctx context.Context, from *Member, method mesh.Method[Request, Reply], request Request) (reply Reply, _ error) {
+func Call[Request, Reply any](ctx context.Context, from *Member, method mesh.Method[Request, Reply], request Request) (Reply, error) {
+	var reply Reply
 	body, err := cbor.Marshal(request)
 	if err == nil {
 		body, err = from.call(ctx, method.Name, body)

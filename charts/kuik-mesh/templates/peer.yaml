@@ -136,7 +136,11 @@ spec:
             - {name: {{ $variable }}, value: {{ quote $value }}}
             {{- end }}
             {{- end }}
+            {{- $extraNames := list }}
+            {{- range $peer.extraEnv }}{{ $extraNames = append $extraNames .name }}{{ end }}
+            {{- if not (has "GOMEMLIMIT" $extraNames) }}
             {{- include "kuik.memoryLimit" $peer.resources | nindent 12 }}
+            {{- end }}
             {{- range $peer.extraEnv }}
             - {{ toJson . }}
             {{- end }}
