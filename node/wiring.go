@@ -84,7 +84,7 @@ func (p *Peer) wire(keychain *login.Keychain, diskSize int64, tokenKey []byte) *
 	grants := authz.NewGrantTable(p.dir.Grants())
 	saveGrants := func(ctx context.Context) { grants.SaveChanges(ctx, p.dir.SaveGrants) }
 	authorizer := authz.New(authz.Config{Mesh: p.mesh, Records: records, Registries: client, Table: grants, PeerTimeout: cfg.Patience})
-	coalescer := coalesce.New(p.mesh, cfg.Patience)
+	coalescer := coalesce.New(p.mesh, cfg.Patience, coalesce.MinPeers)
 	resolver := resolve.New(resolve.Config{
 		Self: cfg.Name, Records: records, Registries: client, Authorizer: authorizer, Assessor: assessor, Replicas: replicas,
 		Fetcher: fetcher, Completer: replicator, Coalescer: coalescer, TagTTL: cfg.TagTTL,

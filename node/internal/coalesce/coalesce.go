@@ -22,6 +22,9 @@ import (
 )
 
 const (
+	// MinPeers is the size of mesh from which requests are shared. In a smaller one that would spare upstream little, and it has
+	// a cost: the first caller begins to download before the others, whose calls to it then queue behind its layers.
+	MinPeers = 16
 	// HedgeDelay is how long a caller waits before it also asks upstream itself.
 	// It is half of the time after which the mesh answers in upstream's place.
 	HedgeDelay = time.Second
@@ -49,10 +52,11 @@ type SendFunc func(ctx context.Context, forOthers bool) (upstream.Resolved, erro
 
 // Coalescer is safe for concurrent use.
 type Coalescer struct {
-	mesh    *mesh.Mesh
-	join    mesh.Method[joinRequest, joinReply]
-	report  mesh.Method[report, struct{}]
-	batches *batches
+	mesh     *mesh.Mesh
+	join     mesh.Method[joinRequest, joinReply]
+	report   mesh.Method[report, struct{}]
+	batches  *batches
+	minPeers int
 
 	// Calls outlive the requests that they were made for. These fields own them.
 	mu      sync.Mutex
@@ -62,13 +66,14 @@ type Coalescer struct {
 	workers sync.WaitGroup
 }
 
-// New registers the calls, and returns a Coalescer that must be closed.
-func New(m *mesh.Mesh, peerTimeout time.Duration) *Coalescer {
+// New registers the calls, and returns a Coalescer that must be closed. Its own callers share nothing while fewer than minPeers are live.
+func New(m *mesh.Mesh, peerTimeout time.Duration, minPeers int) *Coalescer {
 	c := &Coalescer{
-		mesh:    m,
-		join:    mesh.Method[joinRequest, joinReply]{Name: "tags.join", Patience: batchLifetime + peerTimeout},
-		report:  mesh.Method[report, struct{}]{Name: "tags.report", Patience: peerTimeout},
-		batches: newBatches(),
+		mesh:     m,
+		join:     mesh.Method[joinRequest, joinReply]{Name: "tags.join", Patience: batchLifetime + peerTimeout},
+		report:   mesh.Method[report, struct{}]{Name: "tags.report", Patience: peerTimeout},
+		batches:  newBatches(),
+		minPeers: minPeers,
 	}
 	c.ctx, c.stop = context.WithCancel(context.Background())
 	mesh.Handle(m, c.join, func(ctx context.Context, _ mesh.Member, request joinRequest) (joinReply, error) {
@@ -122,6 +127,9 @@ func (c *Coalescer) Resolve(ctx context.Context, q Question, send SendFunc) (_ u
 
 // awaitRole waits for no longer than HedgeDelay. An answer that comes after that goes to onLate.
 func (c *Coalescer) awaitRole(ctx context.Context, q Question, onLate func(*answer)) role {
+	if len(c.mesh.View().Live) < c.minPeers {
+		return role{}
+	}
 	roles := make(chan role)
 	abandoned := make(chan struct{})
 	defer close(abandoned)

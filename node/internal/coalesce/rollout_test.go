@@ -35,10 +35,13 @@ const (
 
 func withoutCoalescing(o *nodetest.Options) { o.Capabilities &^= capability.Coalescing }
 
+func atTheDefaultSize(o *nodetest.Options) { o.CoalesceFrom = coalesce.MinPeers }
+
 // start returns the peers in the repository's rendezvous order, so the first is the one that keeps the batches.
 func start(c *nodetest.Cluster, peers int, adjust ...func(*nodetest.Options)) []*nodetest.Peer {
 	c.UpstreamHost.SetLink(memnet.Link{Latency: roundTrip / 2})
-	added := c.AddPeers(peers, adjust...)
+	atAnySize := func(o *nodetest.Options) { o.CoalesceFrom = 1 }
+	added := c.AddPeers(peers, slices.Insert(adjust, 0, atAnySize)...)
 	order := rank.Order(nodetest.Repo, added[0].Mesh.View().Live)
 	slices.SortFunc(added, func(a, b *nodetest.Peer) int { return slices.Index(order, a.Name) - slices.Index(order, b.Name) })
 	return added
@@ -84,6 +87,7 @@ func TestARolloutSendsFewRequestsUpstream(t *testing.T) {
 		{name: "anonymous", minHeads: 1, maxHeads: 2},
 		{name: "by digest", byDigest: true, minHeads: 1, maxHeads: 2},
 		{name: "pull secret", credential: alice, minHeads: 1, maxHeads: 3},
+		{name: "in a small mesh", adjust: []func(*nodetest.Options){atTheDefaultSize}, minHeads: peers, maxHeads: peers},
 		{name: "without the capability", adjust: []func(*nodetest.Options){withoutCoalescing}, minHeads: peers, maxHeads: peers},
 	} {
 		t.Run(test.name, func(t *testing.T) {

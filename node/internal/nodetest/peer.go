@@ -58,6 +58,8 @@ type Options struct {
 	TagTTL              time.Duration
 	UpstreamConnections int
 	MeteredUpstream     bool
+	// CoalesceFrom is the size of mesh from which requests to upstream are shared.
+	CoalesceFrom int
 }
 
 // Replicas sets the default number of replicas.
@@ -153,6 +155,7 @@ func (c *Cluster) start(name, seed string, adjust []func(*Options)) *Peer {
 	options := Options{
 		Policy:   replica.Policy{Replicas: 3, RepairDelay: 2 * time.Minute, Expiry: 720 * time.Hour},
 		Platform: Platform, Capabilities: capability.All, MaxSize: 64 << 20, UpstreamConnections: 8,
+		CoalesceFrom: coalesce.MinPeers,
 	}
 	for _, change := range adjust {
 		change(&options)
@@ -212,7 +215,7 @@ func (p *Peer) wire(o Options, changes *replica.Changes, m *metrics.Metrics) {
 	p.Authorizer = authz.New(authz.Config{
 		Mesh: p.Mesh, Records: p.Records, Registries: p.Registries, Table: authz.NewGrantTable(nil), PeerTimeout: peerTimeout,
 	})
-	p.Coalescer = coalesce.New(p.Mesh, peerTimeout)
+	p.Coalescer = coalesce.New(p.Mesh, peerTimeout, o.CoalesceFrom)
 	p.Resolver = resolve.New(resolve.Config{
 		Self: p.Name, Records: p.Records, Registries: p.Registries, Authorizer: p.Authorizer, Assessor: p.Assessor, Replicas: p.Replicas,
 		Fetcher: p.Fetcher, Completer: p.Replicator, Coalescer: p.Coalescer, TagTTL: o.TagTTL,
