@@ -212,15 +212,21 @@ func TestOnlyAFewHoldersOfACommonKeyAnnounceItAndOthersTakeOverWhenTheyAreGone(t
 	})
 }
 
-func TestAnAnnouncementLastsOnlyWhileItsKeyIsHeld(t *testing.T) {
-	run(t, 2, func(t *testing.T, c *cluster) {
-		holder := c.peers[0]
-		c.hold(holder)
-		time.Sleep(announcementLifetime + time.Hour)
-		assert.Equal(t, []peer.ID{holder.id}, c.peers[1].find(t, key))
-		c.change(func() { clear(c.held) })
-		time.Sleep(announcementLifetime)
-		assert.Empty(t, c.peers[1].find(t, key))
+func TestAnAnnouncementLastsOnlyIfItIsRepeated(t *testing.T) {
+	memnet.Bubble(t, func(t *testing.T) {
+		// A peer alone is its keys' owner, and once stopped has no timers to run for a day.
+		c := &cluster{t: t, network: memnet.New(), held: map[peer.ID][]string{}}
+		c.add(c.network.AddHost("alone", memnet.Link{}))
+		p := c.peers[0]
+		p.stop()
+		state := p.dht.send(t.Context(), key, announcement{}, true)
+		require.Less(t, time.Until(state.dueAt), announcementLifetime)
+		time.Sleep(time.Until(state.dueAt))
+		p.dht.send(t.Context(), key, state, false)
+		time.Sleep(announcementLifetime - time.Minute)
+		assert.Equal(t, []peer.ID{p.id}, p.find(t, key))
+		time.Sleep(time.Minute)
+		assert.Empty(t, p.find(t, key))
 	})
 }
 

@@ -142,8 +142,10 @@ func TestTheFirstReleaseAndThisOneFindEachOthersKeys(t *testing.T) {
 			time.Sleep(30 * time.Second) // long enough for this release to close their idle streams
 			found, err := released[0].FindProviders(t.Context(), contentID(ourKey))
 			require.NoError(t, err)
-			require.Len(t, found, 1)
-			assert.Equal(t, ours.id, found[0].ID)
+			require.NotEmpty(t, found)
+			for _, provider := range found { // the library repeats one that it had first without an address
+				assert.Equal(t, ours.id, provider.ID)
+			}
 			assert.Equal(t, []peer.ID{released[1].PeerID()}, c.peers[1].find(t, theirKey))
 		}
 	})
