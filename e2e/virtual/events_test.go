@@ -22,9 +22,11 @@ const (
 
 	// drainTime is how long a node that is taken away in good order is given.
 	drainTime = 5 * time.Second
-	// upgradeSteps and upgradeInterval restart a tenth of the peers at a time.
-	upgradeSteps    = 10
+	// An upgrade restarts a tenth of the peers at a time and at most maxSurge, as the chart does. A kubelet needs longer for each step.
+	maxSurge        = 50
 	upgradeInterval = 2 * time.Second
+	// idleConnectionLife is how long a peer may keep a connection for calls that it no longer uses.
+	idleConnectionLife = 15 * time.Second
 	// afterEffects is how long an event is still counted after its last step.
 	afterEffects = 5 * time.Second
 )
@@ -35,24 +37,62 @@ type event struct {
 	run  func(*cluster)
 	// replicas is how many of each image must be left.
 	replicas int
+	// budget is the most that it may cost any peer among budgetSize, which is about twice what it does cost.
+	budget cost
+	// perNode is all the growth that is permitted beyond log N.
+	perNode allowance
 }
 
-// events happen to one cluster in this order.
+// These are the costs that must grow with the cluster, in bytes of gossip for each node.
+const (
+	// memberList is four exchanges of the list, in both directions, at 250 bytes a member.
+	memberList = 2_000
+	// memberNews is for an event that changes a share of all the members. Every peer sends and receives the news
+	// of each change up to 16 times, so for these events gossip is in effect counted for each node that changed.
+	memberNews = 8_000
+)
+
+// events happen to one cluster in this order. The first cannot be left out.
 func events() []event {
+	fewChange := allowance{gossipBytes: memberList}
+	manyChange := allowance{gossipBytes: memberList + memberNews}
+	// Each node that pulls connects once to a blob's coordinator and to one of the repository's shard owners. The
+	// first owner serves two small calls for each: one to share the request for the tag, and on average one about records.
+	allPull := allowance{calls: 2, handshakes: 1, connections: 1, callBytes: 6_000, gossipBytes: memberList}
 	return []event{
-		{name: "idle", run: func(*cluster) { time.Sleep(afterEffects) }, replicas: wantedReplicas},
-		{name: "rollout", run: (*cluster).rollOut, replicas: wantedReplicas},
-		{name: "deploys", run: (*cluster).deploy, replicas: wantedReplicas},
-		{name: "return", run: (*cluster).reboot, replicas: wantedReplicas},
-		{name: "replace", run: (*cluster).replaceAFifth, replicas: wantedReplicas},
-		{name: "upgrade", run: (*cluster).upgrade, replicas: wantedReplicas},
-		{name: "zone-loss", run: (*cluster).loseZoneAndUpstream, replicas: 1},
+		{
+			name: "install", run: (*cluster).installWithServices, replicas: wantedReplicas, perNode: manyChange,
+			budget: cost{calls: 500, handshakes: 200, connections: 200, callBytes: 1100e3, blobBytes: 3000e3, gossipBytes: 1000e3},
+		},
+		{
+			name: "idle", run: func(*cluster) { time.Sleep(afterEffects) }, replicas: wantedReplicas, perNode: fewChange,
+			budget: cost{calls: 25, handshakes: 15, connections: 170, callBytes: 70e3, blobBytes: 1e3, gossipBytes: 100e3},
+		},
+		{
+			name: "rollout", run: (*cluster).rollOut, replicas: wantedReplicas, perNode: allPull,
+			budget: cost{calls: 450, handshakes: 240, connections: 260, callBytes: 1200e3, blobBytes: 2000e3, gossipBytes: 100e3},
+		},
+		{
+			name: "deploys", run: (*cluster).deploy, replicas: wantedReplicas, perNode: fewChange,
+			budget: cost{calls: 230, handshakes: 120, connections: 140, callBytes: 700e3, blobBytes: 2000e3, gossipBytes: 120e3},
+		},
+		{
+			name: "return", run: (*cluster).reboot, replicas: wantedReplicas, perNode: fewChange,
+			budget: cost{calls: 70, handshakes: 50, connections: 130, callBytes: 250e3, blobBytes: 800e3, gossipBytes: 300e3},
+		},
+		{
+			name: "replace", run: (*cluster).replaceAFifth, replicas: wantedReplicas, perNode: manyChange,
+			budget: cost{calls: 180, handshakes: 120, connections: 110, callBytes: 650e3, blobBytes: 2000e3, gossipBytes: 1000e3},
+		},
+		{
+			name: "upgrade", run: (*cluster).upgrade, replicas: wantedReplicas, perNode: manyChange,
+			budget: cost{calls: 240, handshakes: 180, connections: 110, callBytes: 950e3, blobBytes: 2000e3, gossipBytes: 1200e3},
+		},
+		{
+			name: "zone-loss", run: (*cluster).loseZoneAndUpstream, replicas: 1, perNode: manyChange,
+			budget: cost{calls: 300, handshakes: 130, connections: 120, callBytes: 850e3, blobBytes: 3000e3, gossipBytes: 800e3},
+		},
 	}
-}
-
-// setUp comes before the events.
-func setUp() event {
-	return event{name: "install", run: (*cluster).installWithServices, replicas: wantedReplicas}
 }
 
 // installWithServices starts the mesh, and gives it images that few nodes run and that the events could therefore lose.
@@ -70,9 +110,12 @@ func (c *cluster) deployService(service, pods int) {
 	c.pull(c.sample(c.running(), pods), pushed)
 }
 
-// rollOut has every node pull a new image at the same moment.
+// rollOut has every node pull a new image at the same moment. It lasts until
+// the connections that it opened are closed, so that they are not counted for the next event.
 func (c *cluster) rollOut() {
 	c.pull(c.running(), c.push("platform/agent"))
+	c.pulls.wait()
+	time.Sleep(idleConnectionLife)
 }
 
 // deploy changes one namespace's pins every deployInterval, and has some nodes pull its new image.
@@ -123,7 +166,7 @@ func (c *cluster) replaceAFifth() {
 // upgrade hands every peer over to a new one on the same data, while the nodes that are not in a handover pull.
 func (c *cluster) upgrade() {
 	all := c.sample(c.running(), c.size)
-	for step := range slices.Chunk(all, (len(all)+upgradeSteps-1)/upgradeSteps) {
+	for step := range slices.Chunk(all, min((len(all)+9)/10, maxSurge)) {
 		together(step, (*machine).release)
 		c.start(step)
 		c.keepPulling(c.running(), upgradeInterval)

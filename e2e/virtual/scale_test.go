@@ -21,8 +21,12 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/internal/network/memnet"
 )
 
-// maxUpstreamCopies is how many times upstream may send an image.
-const maxUpstreamCopies = 1.05
+const (
+	// maxUpstreamCopies is how many times upstream may send an image.
+	maxUpstreamCopies = 1.05
+	// budgetSize is the size of the usual run, for which the events have budgets.
+	budgetSize = 100
+)
 
 func TestScaleInVirtualTime(t *testing.T) {
 	var results []result
@@ -31,9 +35,14 @@ func TestScaleInVirtualTime(t *testing.T) {
 		debug.FreeOSMemory()
 	}
 	var byEvent []result
-	for _, e := range append([]event{setUp()}, events()...) {
+	for _, e := range events() {
 		ofEvent := slices.DeleteFunc(slices.Clone(results), func(r result) bool { return r.event != e.name })
 		byEvent = append(byEvent, ofEvent...)
+		for at := 1; at < len(ofEvent); at++ {
+			for _, excess := range excessGrowth(ofEvent[0], ofEvent[at], e.perNode) {
+				t.Error(excess)
+			}
+		}
 	}
 	t.Logf("the busiest peer's costs, and in brackets the mean:\n%s", table(byEvent))
 }
@@ -45,7 +54,7 @@ func runEvents(t *testing.T, size int) (results []result) {
 	log := chosenLog(t)
 	memnet.Bubble(t, func(t *testing.T) {
 		c := newCluster(t, size, log)
-		for _, e := range append([]event{setUp()}, events()...) {
+		for _, e := range events() {
 			if len(results) > 0 && !chosen.MatchString(e.name) {
 				continue
 			}
@@ -53,22 +62,27 @@ func runEvents(t *testing.T, size int) (results []result) {
 			r := c.measure(e)
 			results = append(results, r)
 			t.Logf("%s took %s of CPU\n%s\ncalls: %s", e.name, (cpuTime() - before).Round(time.Second), table([]result{r}), r.frequentCalls())
-			checkPromises(t, e, r)
+			checkResult(t, e, r)
 		}
 	})
 	return results
 }
 
-func checkPromises(t *testing.T, e event, r result) {
+func checkResult(t *testing.T, e event, r result) {
 	t.Helper()
 	failures := r.pulls.failures
 	assert.Empty(t, failures[:min(len(failures), 3)], "%s: %d of %d pulls failed", e.name, len(failures), r.pulls.count)
 	assert.GreaterOrEqual(t, r.replicas, e.replicas, "%s: an image has too few replicas", e.name)
 	assert.LessOrEqual(t, float64(r.upstreamBytes), maxUpstreamCopies*float64(r.pushedBytes), "%s: upstream sent too many bytes", e.name)
+	if r.size == budgetSize {
+		for kind := range measures {
+			assert.LessOrEqual(t, r.busiest[kind], e.budget[kind], "%s: the busiest peer's %s are over budget", e.name, kind)
+		}
+	}
 }
 
 func chosenSizes(t *testing.T) []int {
-	usual := "100"
+	usual := strconv.Itoa(budgetSize)
 	if os.Getenv("KUIK_SCALE") == "full" {
 		usual = "250,500,1000"
 	}
