@@ -43,12 +43,7 @@ func (c *Collector) removeUnwanted(ctx context.Context) {
 			continue
 		}
 		c.scheduleExpiry() // some may be in use now, and are tried again
-		// An image may have been pinned or used on another peer while this one was away.
-		if !c.cfg.Records.RefreshPins(ctx) {
-			continue
-		}
-		unwanted = slices.DeleteFunc(unwanted, func(id record.ImageID) bool { return !c.stillUnwanted(ctx, id) })
-		if count := c.cfg.Replicas.Remove(unwanted, nil); count > 0 {
+		if count := c.cfg.Replicas.Remove(c.removable(ctx, unwanted), nil); count > 0 {
 			c.cfg.Metrics.Evicted.Add(float64(count))
 			c.cfg.Log.Info("removed expired or evicted images", "images", count)
 		}
@@ -65,6 +60,32 @@ func (c *Collector) observedUnwanted() []record.ImageID {
 		}
 	}
 	return unwanted
+}
+
+// removable returns those of the images that are still unwanted. One may have been pinned or used on another peer
+// while this one was away, so the shard owners are asked, but not for a replica that is only cache: every peer would ask at once.
+func (c *Collector) removable(ctx context.Context, ids []record.ImageID) (removable []record.ImageID) {
+	var toCheck []record.ImageID
+	for _, id := range ids {
+		if c.isUnwantedCache(id) {
+			removable = append(removable, id)
+		} else {
+			toCheck = append(toCheck, id)
+		}
+	}
+	if len(toCheck) == 0 || !c.cfg.Records.RefreshPins(ctx) {
+		return removable
+	}
+	return append(removable, slices.DeleteFunc(toCheck, func(id record.ImageID) bool { return !c.stillUnwanted(ctx, id) })...)
+}
+
+// isUnwantedCache reports whether this peer's replica is unlisted, and its image has been evicted or has expired with another holder.
+func (c *Collector) isUnwantedCache(id record.ImageID) bool {
+	image := c.cfg.Records.Image(id)
+	if image == nil || image.Unlisted == nil || !c.cfg.Assessor.Unwanted(id.Repo, image) {
+		return false
+	}
+	return image.Tombstoned() || len(c.cfg.Assessor.OtherHolders(image)) > 0
 }
 
 func (c *Collector) stillUnwanted(ctx context.Context, id record.ImageID) bool {
