@@ -14,7 +14,10 @@ import (
 // Live yields the live peers, in any order.
 type Live = iter.Seq[placement.Peer]
 
-// Cause is why a holder is not live.
+// RecountGrace is how long a holder is waited for that is Recounting.
+const RecountGrace = 3 * time.Second
+
+// Cause is why a holder does not count.
 type Cause uint8
 
 // The causes.
@@ -22,9 +25,11 @@ const (
 	Died  Cause = iota // it stopped answering
 	Left               // it said that it was stopping
 	Unmet              // the reviewing peer has not met it since that peer started
+	// Recounting is a live holder that has yet to hear what a complete replica has now, and to correct its status.
+	Recounting
 )
 
-// Vanished is a holder that is not live.
+// Vanished is a holder that does not count now, but may again.
 type Vanished struct {
 	placement.Vanished
 	Cause Cause

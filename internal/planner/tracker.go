@@ -80,7 +80,7 @@ func (t *Tracker) Skip() {
 func (t *Tracker) restarting(image Image) bool {
 	return !slices.ContainsFunc(image.Vanished, func(v Vanished) bool {
 		awaited := v.For < image.RepairDelay && !v.Draining
-		expected := v.Cause == Unmet && t.HeldAtStart || v.Cause == Left && v.For < leaveGrace
+		expected := v.Cause == Unmet && t.HeldAtStart || v.Cause == Left && v.For < leaveGrace || v.Cause == Recounting
 		return awaited && !expected
 	})
 }
@@ -130,6 +130,9 @@ func (t *Tracker) Schedule(now time.Time, image Image, plan placement.Plan, trou
 		times = append(times, now.Add(image.RepairDelay-vanished.For))
 		if vanished.Cause == Left {
 			times = append(times, now.Add(leaveGrace-vanished.For))
+		}
+		if vanished.Cause == Recounting {
+			times = append(times, now.Add(RecountGrace-vanished.For))
 		}
 	}
 	future := slices.DeleteFunc(times, func(at time.Time) bool { return !at.After(now) })

@@ -46,6 +46,9 @@ type Assessor struct {
 	mu        sync.Mutex
 	epoch     uint64
 	platforms []string
+	shared    mesh.Capabilities
+	// changedAt is when platforms or shared last changed.
+	changedAt time.Time
 }
 
 // NewAssessor returns an Assessor.
@@ -61,9 +64,21 @@ func (a *Assessor) KeptPlatforms() []string {
 	defer a.mu.Unlock()
 	if a.platforms == nil || view.Epoch > a.epoch {
 		a.epoch = view.Epoch
-		a.platforms = a.platformsOf(view)
+		platforms := a.platformsOf(view)
+		if view.Shared != a.shared || !slices.Equal(platforms, a.platforms) {
+			a.changedAt = time.Now()
+		}
+		a.platforms = platforms
+		a.shared = view.Shared
 	}
 	return a.platforms
+}
+
+// contentsChanged returns when what a complete replica has may last have changed, as of the last call of KeptPlatforms.
+func (a *Assessor) contentsChanged() time.Time {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	return a.changedAt
 }
 
 func (a *Assessor) platformsOf(view *mesh.View) []string {

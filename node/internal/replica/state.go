@@ -98,13 +98,20 @@ func bestCoverage(image *record.Image, view *mesh.View, kept []string) []string 
 	return best
 }
 
-// holders returns the listed peers whose replicas have these marks: those that are live, and those that are not.
+// holders returns the listed peers whose replicas have these marks: those that count, and those that may again.
 func (a *Assessor) holders(image *record.Image, view *mesh.View, marks []string) (live []placement.Candidate, vanished []planner.Vanished) {
+	contentsChanged := a.contentsChanged()
 	for _, status := range image.Replicas {
-		if !status.Covers(marks...) {
+		if !status.CoversAny() {
 			continue
 		}
 		switch member := view.Member(status.Peer); {
+		case !status.Covers(marks...):
+			// Peers learn in turn which platforms are kept, above all while they start, and each then rewrites its statuses.
+			if since := min(time.Since(member.Since), time.Since(contentsChanged)); member.Live() && since < planner.RecountGrace {
+				recounting := placement.Vanished{Peer: PeerOf(&member), For: since}
+				vanished = append(vanished, planner.Vanished{Vanished: recounting, Cause: planner.Recounting})
+			}
 		case !member.Live():
 			vanished = append(vanished, a.vanished(status.Peer, member))
 		case status.Migrating:

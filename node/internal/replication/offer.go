@@ -3,6 +3,7 @@ package replication
 import (
 	"cmp"
 	"context"
+	"errors"
 	"slices"
 	"time"
 
@@ -86,6 +87,9 @@ func (r *Replicator) callWithOffers(ctx context.Context, peer string, offers []o
 	slices.SortFunc(offers, func(a, b offer) int { return cmp.Compare(a.Replicas, b.Replicas) })
 	for batch := range slices.Chunk(offers, offersPerCall) {
 		replies, err := mesh.Call(ctx, r.cfg.Mesh, peer, offerCall, batch)
+		if errors.Is(err, mesh.ErrBusy) {
+			return // the next review offers them again
+		}
 		if err != nil {
 			// A peer that gossips but cannot be called would otherwise be chosen for ever.
 			if time.Since(r.cfg.Mesh.View().Member(peer).Since) > placement.RefusalLife(0) {

@@ -33,7 +33,9 @@ import (
 const (
 	// reconcileDelay gathers a burst of changes into one pass.
 	reconcileDelay = 20 * time.Millisecond
-	tickInterval   = 500 * time.Millisecond
+	// joinTimeout is how long the first pass waits for this peer to meet the others.
+	joinTimeout  = 2 * time.Second
+	tickInterval = 500 * time.Millisecond
 	// All images are reconciled after damage to the store or a change of what a replica has, but at most this often.
 	fullPassInterval = 250 * time.Millisecond
 )
@@ -121,6 +123,12 @@ func (r *Replicator) Run(ctx context.Context) {
 	ticker := time.NewTicker(tickInterval)
 	defer ticker.Stop()
 	r.trackHeldAtStart()
+	// Until this peer has met the others, it would take their platforms out of its statuses.
+	select {
+	case <-r.cfg.Mesh.Introduced():
+	case <-time.After(joinTimeout):
+	case <-ctx.Done():
+	}
 	seen := r.cfg.Mesh.View()
 	platforms := r.cfg.Assessor.KeptPlatforms()
 	var lastFullPass time.Time

@@ -139,7 +139,8 @@ func Repair(s Situation) Plan {
 	case len(g.awaited) == 0:
 		plan.rebalance(s, g, keep)
 	}
-	if !anyDurable(counted) {
+	// A holder that has not been met since a restart may be the durable one.
+	if !anyDurable(counted) && (!s.Restarting || !plan.Waiting) {
 		plan.ensureDurable(s, g)
 	}
 	return plan
