@@ -126,7 +126,7 @@ func (d *download) report(r wave.Report, then func(wave.Advice, error)) {
 			}
 		}
 	}
-	m.consult(p, m.firstFor(p, d.blob.digest, maxCoordinators), 0, d.blob, r, then)
+	m.consult(p, m.firstFor(p, d.digest, maxCoordinators), 0, d.blob, r, then)
 }
 
 func (d *download) ask(a schedule.Ask) {
