@@ -23,6 +23,7 @@ type dial struct {
 	reached, answered atomic.Bool
 
 	done chan struct{}
+	made *connection
 	err  error
 }
 
@@ -53,7 +54,9 @@ func (e *Endpoint) connect(ctx context.Context, to Target, timeout time.Duration
 		if d.err != nil {
 			return nil, d.err
 		}
-		return nil, ErrBusy // the peer has closed the new connection for lack of room
+		// The peer has closed the new connection. Using it tells whether that was for lack of room.
+		e.connections.acquire(d.made)
+		return d.made, nil
 	default:
 	}
 	if d.answered.Load() {
@@ -137,5 +140,6 @@ func (e *Endpoint) dial(ctx context.Context, to Target, d *dial) (err error) {
 	if err != nil {
 		return fmt.Errorf("handshake with %s: %w", to.Address, err)
 	}
+	d.made = c
 	return e.adopt(c)
 }

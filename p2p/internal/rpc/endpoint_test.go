@@ -45,6 +45,7 @@ func newTestPeer(t testing.TB, network *memnet.Network, limit limits) *testPeer 
 	p := &testPeer{host: network.AddHost(fmt.Sprintf("%x", public[:8]), memnet.Link{}), unfinished: make(chan peer.ID, 1)}
 	p.endpoint, err = listen(Config{
 		Network: p.host, Bind: netip.AddrPortFrom(p.host.Addr(), 7441), Advertise: p.host.Addr(), Identity: own,
+		OnOtherSecret:     func(string) {},
 		OnHandshakeFailed: func(id peer.ID) { p.unfinished <- id },
 	}, limit)
 	require.NoError(t, err)
@@ -148,6 +149,19 @@ func TestAHandshakeThatWaitsItsTurnIsBusyAndOutlivesItsCall(t *testing.T) {
 		time.Sleep(time.Second)
 		require.NoError(t, callers[0].call(server, 0))
 		assert.Equal(t, 1, callers[0].host.Stats().Dialed)
+	})
+}
+
+func TestAPeerThatRefusesOurProofIsNotTakenForBusy(t *testing.T) {
+	memnet.Bubble(t, func(t *testing.T) {
+		server, callers := startPeers(t, 1, func(*limits) {})
+		// The caller accepts the server's secret, so its side of the handshake succeeds.
+		ring, err := secret.Parse([]byte(strings.Repeat("y", 32) + "\n" + strings.Repeat("x", 32)))
+		require.NoError(t, err)
+		require.NoError(t, callers[0].endpoint.cfg.Identity.SetRing(ring))
+		for range 20 {
+			require.ErrorIs(t, callers[0].call(server, 0), ErrNoResponse)
+		}
 	})
 }
 
