@@ -1,4 +1,4 @@
-//go:build e2e
+//go:build e2e && !race
 
 package virtual
 
@@ -11,14 +11,14 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-
-	"github.com/kuik-mesh/kuik-mesh/internal/network/memnet"
 )
 
 const (
@@ -26,14 +26,26 @@ const (
 	maxUpstreamCopies = 1.05
 	// budgetSize is the size of the usual run, for which the events have budgets.
 	budgetSize = 100
+
+	// The collector has to scan every peer's goroutines, so it runs rarely while there is memory.
+	gcPercent   = 300
+	memoryLimit = 12 << 30
 )
 
 func TestScaleInVirtualTime(t *testing.T) {
-	var results []result
-	for _, size := range chosenSizes(t) {
-		t.Run(strconv.Itoa(size), func(t *testing.T) { results = append(results, runEvents(t, size)...) })
-		debug.FreeOSMemory()
+	defer debug.SetGCPercent(debug.SetGCPercent(gcPercent))
+	defer debug.SetMemoryLimit(debug.SetMemoryLimit(memoryLimit))
+	sizes := chosenSizes(t)
+	bySize := make([][]result, len(sizes))
+	// A bubble runs only what is due at one instant, which seldom fills a second core. So the sizes run side by side.
+	var running sync.WaitGroup
+	for at, size := range sizes {
+		running.Go(func() {
+			t.Run(strconv.Itoa(size), func(t *testing.T) { runEvents(t, size, &bySize[at]) })
+		})
 	}
+	running.Wait()
+	results := slices.Concat(bySize...)
 	var byEvent []result
 	for _, e := range events() {
 		ofEvent := slices.DeleteFunc(slices.Clone(results), func(r result) bool { return r.event != e.name })
@@ -47,25 +59,23 @@ func TestScaleInVirtualTime(t *testing.T) {
 	t.Logf("the busiest peer's costs, and in brackets the mean:\n%s", table(byEvent))
 }
 
-// runEvents takes a new cluster through the chosen events. It returns what it has measured even if the test fails.
-func runEvents(t *testing.T, size int) (results []result) {
+// runEvents takes a new cluster through the chosen events. It adds to results as it goes, since a failure may end it.
+func runEvents(t *testing.T, size int, results *[]result) {
 	chosen, err := regexp.Compile(os.Getenv("KUIK_SCALE_EVENTS"))
 	require.NoError(t, err)
 	log := chosenLog(t)
-	memnet.Bubble(t, func(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
 		c := newCluster(t, size, log)
 		for _, e := range events() {
-			if len(results) > 0 && !chosen.MatchString(e.name) {
+			if len(*results) > 0 && !chosen.MatchString(e.name) {
 				continue
 			}
-			before := cpuTime()
 			r := c.measure(e)
-			results = append(results, r)
-			t.Logf("%s took %s of CPU\n%s\ncalls: %s", e.name, (cpuTime() - before).Round(time.Second), table([]result{r}), r.frequentCalls())
+			*results = append(*results, r)
+			t.Logf("after %s of CPU\n%s\ncalls: %s", cpuTime().Round(time.Second), table([]result{r}), r.frequentCalls())
 			checkResult(t, e, r)
 		}
 	})
-	return results
 }
 
 func checkResult(t *testing.T, e event, r result) {
