@@ -85,7 +85,8 @@ func nextStatus(before *v1alpha1.CachedImageStatus, seen observation, now time.T
 			"No live peer has the whole image any more. kuik-peer status shows which peers are down.")
 	case isUnderReplicated(before, replicas, now):
 		set(v1alpha1.ConditionReplicated, false, reasonUnderReplicated,
-			fmt.Sprintf("The image has %d of %d replicas. kuik-peer status shows which peers are down or full.", replicas, steady(status.Wanted, possible)))
+			fmt.Sprintf("The image has %d of %d replicas. kuik-peer status shows which peers are down or full.",
+				replicas, steady(status.Wanted, possible)))
 	default:
 		set(v1alpha1.ConditionReplicated, false, reasonReplicating, "The replicas are being made.")
 	}

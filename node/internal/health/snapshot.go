@@ -47,7 +47,9 @@ type encodedReply struct {
 	number uint64
 }
 
-func newSnapshot[Reply any](take func(context.Context) (Reply, time.Duration, error), encode func(io.Writer, Reply) error) *snapshot[Reply] {
+func newSnapshot[Reply any](
+	take func(context.Context) (Reply, time.Duration, error), encode func(io.Writer, Reply) error,
+) *snapshot[Reply] {
 	return &snapshot[Reply]{take: take, encode: encode, lock: make(chan struct{}, 1)}
 }
 
