@@ -71,7 +71,7 @@ func (c *cluster) tokenOf(account string) (string, error) {
 
 func (c *cluster) controllerAddress(replica int) string { return c.address(10 + replica) }
 
-// startControllers uses the Deployment's arguments, and the rights of its service account.
+// startControllers uses the Deployment's arguments and GOMEMLIMIT, and the rights of its service account.
 func (c *cluster) startControllers(replicas int) error {
 	var deployment appsv1.Deployment
 	if err := c.Get(c.lab.Context(), ours("controller"), &deployment); err != nil {
@@ -85,6 +85,12 @@ func (c *cluster) startControllers(replicas int) error {
 	if err != nil {
 		return err
 	}
+	var env []string
+	for _, variable := range deployment.Spec.Template.Spec.Containers[0].Env {
+		if variable.Name == "GOMEMLIMIT" && variable.Value != "" {
+			env = append(env, variable.Name+"="+variable.Value)
+		}
+	}
 	c.controllers = nil
 	for i := range replicas {
 		at, args := c.controllerAddress(i), deployment.Spec.Template.Spec.Containers[0].Args
@@ -93,7 +99,7 @@ func (c *cluster) startControllers(replicas int) error {
 		if slices.Contains(args, "--hub-listen=:7443") {
 			words = append(words, "--hub-listen", at+hubPort)
 		}
-		process, err := c.lab.start(c.name+"-controller"+strconv.Itoa(i), nil, words...)
+		process, err := c.lab.start(c.name+"-controller"+strconv.Itoa(i), env, words...)
 		if err != nil {
 			return err
 		}

@@ -76,7 +76,7 @@ func (c *largeCluster) start(t *testing.T) {
 	named := origin.StartNamed(t, registry)
 	c.up = named.At[registry]
 	require.NoError(t, c.boot())
-	require.NoError(t, c.install("{}", 0))
+	require.NoError(t, c.install(fmt.Sprintf("controller: {resources: {limits: {memory: %dMi}}}", memoryGoal/mib), 0))
 	for i := range c.size.nodes {
 		c.nodes = append(c.nodes, nodeName(i))
 	}
