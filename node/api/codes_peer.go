@@ -57,7 +57,7 @@ func PeerKinds() []Kind {
 		{CodePeersUnreachable, HealthDegraded, openPorts + " If they are open, check that every peer has the same mesh secret."},
 		{CodePeersUnknown, HealthDegraded, "Check that the node reaches the API server. " +
 			"If it cannot use the Service address, set the chart's peer.apiServer."},
-		{CodePeerRefused, HealthOK, "Peers need the same secret and different names."},
+		{CodePeerRefused, HealthOK, "Peers need the same secret, the same --cluster-id and different names."},
 		{CodePeerIncompatible, HealthDegraded, "Finish the upgrade or roll it back. Until then those peers share no images with this one."},
 		{CodePeerDown, HealthOK, "Start it again if it is meant to run. Its replicas are made elsewhere after --repair-delay."},
 		{CodeDiskFailing, HealthDegraded, "Check that the disk of --data-dir is not full, read-only or broken. " +

@@ -8,8 +8,11 @@ import (
 )
 
 const (
-	// maxSpacing is how long after a batch has begun the next one begins, if the first has not finished by then.
-	maxSpacing = 200 * time.Millisecond
+	// A batch begins when the one before it has finished, or has run for its spacing. The spacing starts small and grows while
+	// batches overlap. Otherwise a rollout's first caller would fill its link with layers before the others read its manifest.
+	minSpacing    = 5 * time.Millisecond
+	maxSpacing    = 200 * time.Millisecond
+	spacingGrowth = 8
 	// batchLifetime ends a batch whose leader does not report.
 	batchLifetime = 2 * time.Second
 	maxBatches    = 4096
@@ -24,6 +27,7 @@ type batch struct {
 	expiry  *time.Timer
 	// begunAt is zero while callers may join.
 	begunAt    time.Time
+	spacing    time.Duration
 	hasWaiters bool
 	// answer is set before done is closed.
 	answer *answer
@@ -66,7 +70,8 @@ func (b *batches) join(ctx context.Context, request joinRequest) joinReply {
 		return joinReply{} // until it expires, its batch only shows later callers that they are not alone
 	}
 	if newest != nil {
-		b.await(ctx, newest, maxSpacing-time.Since(newest.begunAt))
+		led.spacing = min(spacingGrowth*newest.spacing, maxSpacing)
+		b.await(ctx, newest, newest.spacing-time.Since(newest.begunAt))
 	}
 	led.begunAt = time.Now()
 	return joinReply{Batch: led.id, HasWaiters: led.hasWaiters}
@@ -75,7 +80,7 @@ func (b *batches) join(ctx context.Context, request joinRequest) joinReply {
 // add needs mu to be held.
 func (b *batches) add(request joinRequest) *batch {
 	// The number is random, so that a report from before a restart finds no batch. It is odd, and so never 0.
-	added := &batch{id: rand.Uint64() | 1, request: request, done: make(chan struct{})}
+	added := &batch{id: rand.Uint64() | 1, request: request, spacing: minSpacing, done: make(chan struct{})}
 	added.expiry = time.AfterFunc(batchLifetime, func() { b.finish(added.id, nil) })
 	b.byID[added.id] = added
 	b.newest[request] = added

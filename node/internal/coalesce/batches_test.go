@@ -34,6 +34,19 @@ func TestAShardOwnerHoldsABoundedNumberOfCallersAndThenForgetsThem(t *testing.T)
 	})
 }
 
+func TestBatchesThatOverlapBeginAtGrowingIntervals(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		b := newBatches()
+		var waits []time.Duration
+		for range 5 {
+			joinedAt := time.Now()
+			b.join(t.Context(), joinRequest{})
+			waits = append(waits, time.Since(joinedAt)/time.Millisecond)
+		}
+		assert.Equal(t, []time.Duration{0, 5, 40, 200, 200}, waits)
+	})
+}
+
 func TestACredentialIsHashedOnlyIfItsCallerIsNotAlone(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		b := newBatches()
