@@ -126,14 +126,14 @@ func (s *scene) pinChange(t *testing.T) {
 }
 
 // rollOut has every member do its part of a rollout, and returns how many of them had to ask upstream.
-// The default rate is twice what Kubernetes' scheduler manages.
+// The default rate is what Kubernetes' scheduler manages. The members use as much CPU as the peer, so two cores allow little more.
 func (s *scene) rollOut(t *testing.T, part func(*membertest.Member) (upstream bool, _ error)) int64 {
 	members := s.played.Mesh.Members()
 	var asked atomic.Int64
 	s.underLoad(t, func() {
 		start := time.Now()
 		var parts errgroup.Group
-		for member := range membertest.Paced(t.Context(), members, setting(t, "KUIK_SCALE_RATE", 200)) {
+		for member := range membertest.Paced(t.Context(), members, setting(t, "KUIK_SCALE_RATE", 100)) {
 			parts.Go(func() error {
 				upstream, err := part(member)
 				if upstream {
