@@ -21,9 +21,10 @@ import (
 )
 
 const (
-	// All processes share the machine's cores, where each would have a node's. So they start, and pull, a few at a time.
-	startsAtOnce = 4
-	pullsAtOnce  = 10
+	// All processes share the machine's cores, where each would have a node's, and a peer that gets too little of them is declared dead.
+	// So they pull a few at a time, and each start waits for what its news costs the running peers.
+	pullsAtOnce       = 4
+	startDelayPerPeer = 7 * time.Millisecond
 	// oneIn says how many peers are killed.
 	oneIn = 10
 )
@@ -45,7 +46,10 @@ func TestScaleProcesses(t *testing.T) {
 	m := mesh.Prepare(t, mesh.Config{Binary: peerBinary, Hosts: hosts[:size], Zones: zones, PlainHTTP: []string{upstream.Address()}, Env: env})
 
 	start := time.Now()
-	require.NoError(t, forEach(m.Peers, startsAtOnce, func(peer *mesh.Peer) error { return peer.Start(t.Context()) }))
+	for running, peer := range m.Peers {
+		membertest.Pause(t.Context(), time.Duration(running)*startDelayPerPeer)
+		require.NoError(t, peer.Start(t.Context()))
+	}
 	awaitMesh(t, m.Peers)
 	t.Logf("%d peers knew each other after %.0f s", size, time.Since(start).Seconds())
 
