@@ -11,7 +11,6 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"sync"
 	"syscall"
 	"testing"
 	"testing/synctest"
@@ -29,7 +28,7 @@ const (
 
 	// The collector has to scan every peer's goroutines, so it runs rarely while there is memory.
 	gcPercent   = 300
-	memoryLimit = 12 << 30
+	memoryLimit = 14 << 30
 )
 
 func TestScaleInVirtualTime(t *testing.T) {
@@ -37,14 +36,10 @@ func TestScaleInVirtualTime(t *testing.T) {
 	defer debug.SetMemoryLimit(debug.SetMemoryLimit(memoryLimit))
 	sizes := chosenSizes(t)
 	bySize := make([][]result, len(sizes))
-	// A bubble runs only what is due at one instant, which seldom fills a second core. So the sizes run side by side.
-	var running sync.WaitGroup
-	for at, size := range sizes {
-		running.Go(func() {
-			t.Run(strconv.Itoa(size), func(t *testing.T) { runEvents(t, size, &bySize[at]) })
-		})
+	// The largest size runs first, so that a lack of memory shows at once.
+	for at, size := range slices.Backward(sizes) {
+		t.Run(strconv.Itoa(size), func(t *testing.T) { runEvents(t, size, &bySize[at]) })
 	}
-	running.Wait()
 	results := slices.Concat(bySize...)
 	var byEvent []result
 	for _, e := range events() {
