@@ -264,6 +264,19 @@ func TestPeersThatCountARepositoryDifferentlyAgreeOnTheSender(t *testing.T) {
 	assert.Equal(t, want, image.Count(slices.Values(peers)).Senders)
 }
 
+func TestOffersUnderWayStandWhenTheImageChangesItsGroup(t *testing.T) {
+	peers := equalPeers(50)
+	image := heldBy("repo", 3, peers[0])
+	var tracker, fresh Tracker
+	offered := tracker.Plan(start(), image, slices.Values(peers)).Offers
+	image.Group = Group{Index: 1}
+	require.NotEqual(t, offered, fresh.Plan(start(), image, slices.Values(peers)).Offers)
+	assert.Equal(t, offered, tracker.Plan(start(), image, slices.Values(peers)).Offers)
+
+	image.Holders = heldBy("repo", 3, placement.Place("repo", peers, 3)...).Holders
+	assert.True(t, settledPlan(&tracker, image, peers).Balancing, "once replicated, it moves to its new group's places")
+}
+
 func TestGoldenGroups(t *testing.T) {
 	var text strings.Builder
 	for _, images := range []int{32, 33, 64, 65, 3000} {

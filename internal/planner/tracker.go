@@ -35,6 +35,7 @@ type Tracker struct {
 
 	// The rest describes the last plan, for Touches.
 	planned bool
+	group   Group
 	key     string
 	// places is nil if there are fewer than wanted.
 	places  []placement.Peer
@@ -51,12 +52,17 @@ type refusal struct {
 // Plan works out what should happen to the image now. Call Schedule afterwards.
 func (t *Tracker) Plan(now time.Time, image Image, live Live) placement.Plan {
 	maps.DeleteFunc(t.refusals, func(_ string, old refusal) bool { return now.After(old.until) })
+	if len(t.targets) > 0 && !image.Replicated() {
+		// The peers that were offered a replica may be fetching it. Another group's places would add needless ones.
+		image.Group = t.group
+	}
 	situation := image.situation(image.candidates(live, t.refusals))
 	situation.Restarting = t.restarting(image)
 	situation.Settled = true
 	plan := image.repair(situation)
 
 	t.planned = true
+	t.group = image.Group
 	t.key = situation.Repo
 	t.places = image.places(situation.Live)
 	t.targets = nil
