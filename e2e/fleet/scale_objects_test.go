@@ -55,7 +55,7 @@ func metaOf(namespace, name string) metav1.ObjectMeta {
 		Annotations: map[string]string{"example.com/configuration": strings.Repeat("x", 1000)},
 		ManagedFields: []metav1.ManagedFieldsEntry{{
 			Manager: "kubelet", Operation: metav1.ManagedFieldsOperationUpdate, APIVersion: "v1", FieldsType: "FieldsV1",
-			FieldsV1: &metav1.FieldsV1{Raw: []byte("{" + strings.Join(fields, ",") + "}")},
+			FieldsV1: metav1.NewFieldsV1("{" + strings.Join(fields, ",") + "}"),
 		}},
 	}
 }
