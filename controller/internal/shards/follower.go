@@ -260,11 +260,25 @@ func (f *Follower) inventory(now time.Time) (_ *peers.Inventory, upToDate bool) 
 		} else if r.version != "" {
 			upToDate = upToDate && !r.searchedAt.Before(r.changedAt)
 		}
-		images = append(images, r.images...)
+		for _, image := range r.images {
+			images = append(images, f.withoutVanished(image, now))
+		}
 	}
 	inventory := peers.NewInventory(api.Images{Images: images}, api.Status{})
 	inventory.Partial = unread || f.mayMissShards()
 	return inventory, upToDate
+}
+
+// withoutVanished leaves out the holders that have just stopped answering, so that their loss shows before gossip has settled it.
+func (f *Follower) withoutVanished(image api.Image, now time.Time) api.Image {
+	vanished := func(holder string) bool { return f.owners[holder] != nil && f.owners[holder].mayHaveVanished(now) }
+	if !slices.ContainsFunc(image.Holders, vanished) {
+		return image
+	}
+	holders := slices.DeleteFunc(slices.Clone(image.Holders), vanished)
+	image.HolderCount = image.Replicas() - len(image.Holders) + len(holders)
+	image.Holders = holders
+	return image
 }
 
 // mayMissShards reports whether so many peers are unreliable that some shard may have no other owner.

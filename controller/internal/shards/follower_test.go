@@ -41,6 +41,8 @@ type world struct {
 	names    []string
 	faults   map[string]fault
 	demands  []usage.Demand
+	// holder is the one that every image names.
+	holder string
 	// replicas is by repository, and owned has the repositories of each peer with its rank.
 	replicas map[string]int
 	owned    map[string]map[string]int
@@ -55,7 +57,7 @@ func repositoryName(i int) string { return fmt.Sprint("reg.example/app-", i) }
 
 func play(t *testing.T, size, repositories int, test func(*testing.T, *world)) {
 	synctest.Test(t, func(t *testing.T) {
-		w := &world{t: t, faults: map[string]fault{}, replicas: map[string]int{}, requests: map[string]int{}}
+		w := &world{t: t, holder: "n0", faults: map[string]fault{}, replicas: map[string]int{}, requests: map[string]int{}}
 		w.follower = NewFollower(w, &w.tracker)
 		for i := range size {
 			w.start(fmt.Sprint("n", i))
@@ -127,7 +129,7 @@ func (w *world) Shards(_ context.Context, peer peers.Peer, named ...string) (api
 		replicas := min(w.replicas[repository], reply.Peers)
 		shard := api.Shard{Repository: repository, Rank: place, Version: fmt.Sprint(replicas)}
 		if slices.Contains(named, repository) {
-			shard.Images = []api.Image{{Name: repository + ":v1", HolderCount: replicas, Holders: []string{"n0"}}}
+			shard.Images = []api.Image{{Name: repository + ":v1", HolderCount: replicas, Holders: []string{w.holder}}}
 			w.sent++
 		}
 		if len(named) == 0 || shard.Images != nil {
@@ -218,11 +220,21 @@ func TestThePassFindsRepositoriesThatNoWorkloadNames(t *testing.T) {
 	})
 }
 
+func TestAHolderThatStopsAnsweringIsLeftOutUntilGossipHasDecided(t *testing.T) {
+	play(t, 4, 1, func(t *testing.T, w *world) {
+		assert.Equal(t, 3, w.replicasIn(w.read(0), 0))
+		w.faults[w.holder] = hangs
+		assert.Equal(t, 2, w.replicasIn(w.read(time.Second), 0))
+		assert.Equal(t, 3, w.replicasIn(w.read(2*detectionTime), 0), "the shard owners still list it")
+	})
+}
+
 func TestARepositoryIsReadFromAnotherOwnerIfTheFirstIsUnfit(t *testing.T) {
 	for name, fault := range map[string]fault{"silent": hangs, "old": isOld, "new": hasNoRecords, "isolated": isAlone} {
 		for _, size := range []int{3, 200} {
 			t.Run(fmt.Sprint(name, " of ", size), func(t *testing.T) {
 				play(t, size, 2, func(t *testing.T, w *world) {
+					w.holder = w.ownersOf(0)[1]
 					w.read(0)
 					first := w.ownersOf(0)[0]
 					w.faults[first] = fault

@@ -17,7 +17,9 @@ import (
 const (
 	// catchUpTime is how long a new peer may still lack the records of its shards.
 	catchUpTime = time.Minute
-	peersAtOnce = 32
+	// detectionTime is how long gossip may take to declare a vanished peer dead.
+	detectionTime = time.Minute
+	peersAtOnce   = 32
 )
 
 var backoff = loop.Backoff{Initial: time.Second, Max: maxAge}
@@ -44,7 +46,9 @@ type owner struct {
 	// setbacks counts the requests in a row that found it silent or isolated. failure is why it is silent.
 	setbacks int
 	failure  error
-	meshSize int
+	// silentSince is when it last stopped answering. It is zero if it has never answered.
+	silentSince time.Time
+	meshSize    int
 	// shards is by repository, and has no images.
 	shards map[string]api.Shard
 }
@@ -130,7 +134,16 @@ func (o *owner) read(ctx context.Context, mesh Mesh, repositories []*repository,
 	}
 }
 
+// mayHaveVanished reports whether the peer has stopped answering so lately that the shard owners may still list it as a holder.
+// If they go on doing so, only its status port is out of reach.
+func (o *owner) mayHaveVanished(now time.Time) bool {
+	return o.state == silent && now.Sub(o.silentSince) < detectionTime
+}
+
 func (o *owner) fail(err error) {
+	if o.state >= isolated {
+		o.silentSince = time.Now()
+	}
 	o.state = silent
 	if refusal, refused := errors.AsType[*api.Error](err); refused && refusal.Status == http.StatusNotFound {
 		o.state = unable
