@@ -66,7 +66,9 @@ type Endpoint struct {
 	connections *connections
 	latency     latency
 
-	handlers       map[string]Handler
+	handlersMu sync.RWMutex
+	handlers   map[string]Handler
+
 	streamHandlers map[string]StreamHandler
 	protocols      *multistream.MultistreamMuxer[string]
 

@@ -22,8 +22,12 @@ type Handler func(ctx context.Context, from peer.ID, request []byte) ([]byte, er
 // It is called again for the next request until it returns an error, which is io.EOF for an orderly end.
 type StreamHandler func(from peer.ID, stream Stream) error
 
-// Handle registers the handler of a method. Call it only before Start.
-func (e *Endpoint) Handle(method string, handler Handler) { e.handlers[method] = handler }
+// Handle registers the handler of a method. Until then, a call of it fails with ErrUnknownCall.
+func (e *Endpoint) Handle(method string, handler Handler) {
+	e.handlersMu.Lock()
+	defer e.handlersMu.Unlock()
+	e.handlers[method] = handler
+}
 
 // HandleStream registers the handler of a protocol that shares the connections of calls. Call it only before Start.
 func (e *Endpoint) HandleStream(protocol string, handler StreamHandler) {
@@ -120,7 +124,9 @@ func errorFrame(err error) []byte {
 }
 
 func (e *Endpoint) dispatch(ctx context.Context, from peer.ID, request envelope) ([]byte, error) {
+	e.handlersMu.RLock()
 	handler, known := e.handlers[request.Method]
+	e.handlersMu.RUnlock()
 	if !known {
 		return nil, unknownCall(request.Method)
 	}
