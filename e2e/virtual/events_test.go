@@ -31,7 +31,7 @@ const (
 	afterEffects = 5 * time.Second
 )
 
-// event is something that happens to a cluster. Its costs are counted from the start of run until afterEffects after its end.
+// event is something that happens to a cluster. Its costs are counted from the start of run until afterEffects after its end, and then until gossip is quiet.
 type event struct {
 	name string
 	run  func(*cluster)
@@ -56,9 +56,8 @@ const (
 func events() []event {
 	fewChange := allowance{gossipBytes: memberList}
 	manyChange := allowance{gossipBytes: memberList + memberNews}
-	// Each node that pulls connects once to a blob's coordinator and to one of the repository's shard owners. The
-	// first owner serves two small calls for each: one to share the request for the tag, and on average one about records.
-	allPull := allowance{calls: 2, handshakes: 1, connections: 1, callBytes: 6_000, gossipBytes: memberList}
+	// A blob's coordinator gets one small message from each node that pulls, and each shard owner about as many.
+	allPull := allowance{calls: 1, callBytes: 1_500, gossipBytes: memberList}
 	return []event{
 		{
 			name: "install", run: (*cluster).installWithServices, replicas: wantedReplicas, perNode: manyChange,

@@ -10,6 +10,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"sync/atomic"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -40,10 +41,11 @@ type machine struct {
 	servers []*http.Server
 	// earlierCalls are those that the machine's stopped peers served.
 	earlierCalls map[string]int
+	// datagramBytes are those of calls on the gossip port, sent and received.
+	datagramBytes atomic.Int64
 }
 
 func newMachine(t *testing.T, cfg node.Config, host *memnet.Host) *machine {
-	cfg.Network = host
 	dial := func(ctx context.Context, _, address string) (net.Conn, error) { return host.Dial(ctx, address, nil) }
 	transport := &http.Transport{DialContext: dial, DisableKeepAlives: true, DisableCompression: true}
 	return &machine{t: t, cfg: cfg, host: host, loopback: &http.Client{Transport: transport}, earlierCalls: map[string]int{}}
@@ -51,6 +53,7 @@ func newMachine(t *testing.T, cfg node.Config, host *memnet.Host) *machine {
 
 func (m *machine) start() {
 	cfg := m.cfg
+	cfg.Network = countingHost{m.host, &m.datagramBytes}
 	seeds := m.seeds
 	cfg.Seeds = func(context.Context) []string { return seeds }
 	peer, err := node.Open(cfg)

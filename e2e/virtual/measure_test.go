@@ -5,6 +5,8 @@ package virtual
 import (
 	"time"
 
+	"github.com/stretchr/testify/require"
+
 	"github.com/kuik-mesh/kuik-mesh/internal/network/memnet"
 )
 
@@ -18,7 +20,7 @@ const (
 	handshakes
 	// connections is the most of those that it had open at once.
 	connections
-	// The bytes are those that it sent and received on each of its three ports.
+	// The bytes are those that it sent and received.
 	callBytes
 	blobBytes
 	gossipBytes
@@ -36,6 +38,8 @@ const (
 	wantedReplicas = 3
 	// repairWithin is shorter than the repair delay, which no event should have to wait for.
 	repairWithin = time.Minute
+	// quietGossip is in bytes a second for each peer. Probes take 500, and a peer with a backlog sends and receives over 100,000.
+	quietGossip = 5_000
 )
 
 // result is what one event did to a cluster of one size.
@@ -68,11 +72,12 @@ func (m *machine) counters() counters {
 	for _, count := range now.byMethod {
 		now.cost[calls] += int64(count)
 	}
+	inDatagrams := m.datagramBytes.Load()
 	secured := m.host.Stats(callPort, blobPort)
 	now.cost[handshakes] = int64(secured.Dialed + secured.Accepted)
-	now.cost[callBytes] = bytes(m.host.Stats(callPort))
+	now.cost[callBytes] = bytes(m.host.Stats(callPort)) + inDatagrams
 	now.cost[blobBytes] = bytes(m.host.Stats(blobPort))
-	now.cost[gossipBytes] = bytes(m.host.Stats(gossipPort))
+	now.cost[gossipBytes] = bytes(m.host.Stats(gossipPort)) - inDatagrams
 	return now
 }
 
@@ -91,6 +96,7 @@ func (c *cluster) measure(e event) result {
 	c.pulls.wait()
 	time.Sleep(afterEffects)
 	c.awaitReplicas(e.replicas)
+	c.awaitQuietGossip()
 
 	upstream := c.upstream.Counts()
 	r := result{
@@ -120,6 +126,27 @@ func (c *cluster) measure(e event) result {
 		r.mean[kind] = total[kind] / int64(c.size)
 	}
 	return r
+}
+
+// awaitQuietGossip waits until the peers have stopped repeating an event's news, so that those bytes are not counted for the next
+// event. All know the news long before, but each sends it on up to 16 times, which takes most of a minute after 1,000 joins.
+func (c *cluster) awaitQuietGossip() {
+	c.t.Helper()
+	running := c.running()
+	meanBytes := func() (total int64) {
+		for _, m := range running {
+			total += m.counters().cost[gossipBytes]
+		}
+		return total / int64(len(running))
+	}
+	for start := time.Now(); ; {
+		before := meanBytes()
+		time.Sleep(time.Second)
+		if meanBytes()-before < quietGossip {
+			return
+		}
+		require.Less(c.t, time.Since(start), agreeWithin, "with %d peers, gossip does not become quiet", c.size)
+	}
 }
 
 // awaitReplicas gives repair until repairWithin to bring every image to that many replicas.

@@ -56,7 +56,8 @@ type tree struct {
 
 // New registers the coordinator's call. A coordinator that does not respond within timeout is skipped.
 func New(m *mesh.Mesh, timeout time.Duration) *Coordinator {
-	c := &Coordinator{mesh: m, trees: map[Key]*tree{}, method: mesh.Method[request, wave.Advice]{Name: "wave.advise", Patience: timeout}}
+	c := &Coordinator{mesh: m, trees: map[Key]*tree{}}
+	c.method = mesh.Method[request, wave.Advice]{Name: "wave.advise", Patience: timeout, Datagrams: true}
 	c.rankings, _ = lru.New[string, ranking](rememberedRankings) // fails only for a size below 1
 	mesh.Handle(m, c.method, func(ctx context.Context, _ mesh.Member, r request) (wave.Advice, error) {
 		return c.advise(ctx, r.Key, r.Report)

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"net/netip"
 	"time"
 
 	"github.com/fxamacker/cbor/v2"
@@ -40,6 +41,9 @@ type Method[Request, Reply any] struct {
 	Patience time.Duration
 	// BusyPatience is how long a caller goes on repeating the call to a busy peer. If it is 0, Patience applies.
 	BusyPatience time.Duration
+	// Datagrams spares a small call the handshake in a large mesh, where most peers have no connection to each other. Such a
+	// call is protected as gossip is, by the secret alone. So it must carry no credential, and do no harm if it is replayed.
+	Datagrams bool
 }
 
 // Handle registers the handler of a method, before Start. from is the zero Member
@@ -70,7 +74,7 @@ func Call[Request, Reply any](ctx context.Context, m *Mesh, to string, method Me
 	if err == nil {
 		request := body
 		err = retryBusy(ctx, cmp.Or(method.BusyPatience, method.Patience), func() (err error) {
-			body, err = m.call(ctx, to, method.Name, method.Patience, request)
+			body, err = m.call(ctx, to, method.Name, method.Patience, method.Datagrams, request)
 			return err
 		})
 	}
@@ -100,15 +104,19 @@ func retryBusy(ctx context.Context, patience time.Duration, attempt func() error
 	}
 }
 
-func (m *Mesh) call(ctx context.Context, to, method string, timeout time.Duration, request []byte) ([]byte, error) {
-	member := m.View().Member(to)
+func (m *Mesh) call(ctx context.Context, to, method string, timeout time.Duration, datagrams bool, request []byte) ([]byte, error) {
+	view := m.View()
+	member := view.Member(to)
 	if member.Name == "" {
 		return nil, errors.New("not in the member list")
 	}
 	if member.State == Incompatible {
 		return nil, ErrIncompatible
 	}
-	reply, err := m.calls.Call(ctx, m.targetOf(&member), method, timeout, request)
+	target := m.targetOf(&member)
+	// Only a connection clears a suspicion, or a peer whose port for calls is blocked would be suspected and cleared in turn.
+	target.Datagrams = datagrams && member.datagrams && member.Responsive() && len(view.Live) > fullMesh
+	reply, err := m.calls.Call(ctx, target, method, timeout, request)
 	noResponse := errors.Is(err, rpc.ErrNoResponse)
 	// A call that was too large to send, or that its caller cancelled, says nothing about the peer. Nor does ErrBusy, which may be our own.
 	if noResponse && ctx.Err() == nil {
@@ -122,3 +130,13 @@ func (m *Mesh) call(ctx context.Context, to, method string, timeout time.Duratio
 func (m *Mesh) targetOf(member *Member) rpc.Target {
 	return rpc.Target{ID: member.id, Address: member.callAddress, Self: member.Name == m.cfg.Name}
 }
+
+// datagramLink carries the datagrams of calls over the gossip port.
+type datagramLink struct{ mesh *Mesh }
+
+func (l datagramLink) AddressOf(id peer.ID) (netip.AddrPort, bool) {
+	member := l.mesh.View().memberByID(id)
+	return member.Address, member.Live()
+}
+
+func (l datagramLink) Send(packet []byte, to netip.AddrPort) { l.mesh.gossip.SendDatagram(packet, to) }

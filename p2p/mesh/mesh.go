@@ -123,7 +123,7 @@ func (m *Mesh) open() error {
 	m.gossip.Update(func(self *membership.Meta) {
 		*self = membership.Meta{
 			Key: m.identity.Public, Boot: time.Now().UnixNano(), Capabilities: cfg.Capabilities, Cluster: membership.ClusterIDOf(cfg.ClusterID),
-			Platform: cfg.Platform, CallPort: m.calls.Port(), BlobPort: network.PortOf(m.blobs),
+			Platform: cfg.Platform, CallPort: m.calls.Port(), BlobPort: network.PortOf(m.blobs), Datagrams: true,
 		}
 		self.SetVersions(Versions{Min: membership.OldestProtocol, Max: membership.NewestProtocol})
 	})
@@ -146,12 +146,13 @@ func (m *Mesh) listen(bind netip.AddrPort, advertise netip.Addr) (err error) {
 	}
 	m.calls, err = rpc.Listen(rpc.Config{
 		Network: cfg.Network, Bind: nextPort(bind, 1), Advertise: advertise,
-		Identity: m.identity, OnOtherSecret: m.gossip.ReportOtherSecret,
+		Identity: m.identity, Datagrams: datagramLink{m}, OnOtherSecret: m.gossip.ReportOtherSecret,
 		OnHandshakeFailed: func(id peer.ID) { m.Suspect(m.View().memberByID(id).Name) },
 	})
 	if err != nil {
 		return err
 	}
+	m.gossip.HandleDatagrams(m.calls.ReceiveDatagram)
 	m.blobs, err = cfg.Network.Listen(m.ctx, "tcp", nextPort(bind, 2).String())
 	return err
 }

@@ -56,6 +56,7 @@ type Member struct {
 
 	id          peer.ID
 	callAddress netip.AddrPort
+	datagrams   bool
 }
 
 // Live reports whether the member is thought to be running, and speaks a protocol that this peer does.
@@ -250,6 +251,6 @@ func memberOf(m membership.Member) Member {
 		State: State(m.State), Since: m.Since, Versions: meta.Versions(), Capabilities: meta.Capabilities,
 		Offer:   Offer{Capacity: meta.Capacity, Room: meta.Room, Draining: meta.Draining, Durable: meta.Durable},
 		Address: m.Address, BlobAddress: netip.AddrPortFrom(m.Address.Addr(), meta.BlobPort),
-		id: m.ID, callAddress: netip.AddrPortFrom(m.Address.Addr(), meta.CallPort),
+		id: m.ID, callAddress: netip.AddrPortFrom(m.Address.Addr(), meta.CallPort), datagrams: meta.Datagrams,
 	}
 }

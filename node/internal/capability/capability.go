@@ -37,7 +37,7 @@ const (
 	// Peers that placed them differently would move them back and forth, so it applies only while the whole mesh shares it.
 	RepositoryGroups mesh.Capabilities = 1 << 13
 
-	// Coalescing means that the peer, as a shard owner, lets callers share a request to upstream.
+	// Coalescing means that the peer coordinates callers that share a request to upstream.
 	Coalescing mesh.Capabilities = 1 << 15
 
 	// OverflowGrants means that the peer stores and finds grants outside their repository's record.

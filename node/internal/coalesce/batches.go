@@ -34,7 +34,7 @@ type batch struct {
 	done   chan struct{}
 }
 
-// batches is a shard owner's side of the calls. It is safe for concurrent use.
+// batches is a coordinator's side of the calls. It is safe for concurrent use.
 type batches struct {
 	mu      sync.Mutex
 	byID    map[uint64]*batch

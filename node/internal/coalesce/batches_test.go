@@ -12,7 +12,7 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/oci/manifest"
 )
 
-func TestAShardOwnerHoldsABoundedNumberOfCallersAndThenForgetsThem(t *testing.T) {
+func TestACoordinatorHoldsABoundedNumberOfCallersAndThenForgetsThem(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		b := newBatches()
 		for range maxWaiting + 1 {

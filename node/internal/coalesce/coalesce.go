@@ -1,6 +1,6 @@
 // Package coalesce lets the peers that resolve one name with one credential at the same time send one request upstream.
 //
-// A caller joins a batch on the repository's first shard owner. The first to join is the batch's leader: it sends the request
+// A caller joins a batch on the peer that coordinates the repository's requests. The first to join is the batch's leader: it sends the request
 // and reports the answer, and the others wait for that. A batch takes no more callers once its leader has been told to begin, so the
 // request begins after every caller's own, whatever the clocks say. Only a success is shared. In any other case,
 // and whenever the wait is long, a caller asks upstream itself.
@@ -28,8 +28,8 @@ const (
 	// HedgeDelay is how long a caller waits before it also asks upstream itself.
 	// It is half of the time after which the mesh answers in upstream's place.
 	HedgeDelay = time.Second
-	// maxOwners is how many shard owners are considered. A caller goes on to the next when one is full.
-	maxOwners = 5
+	// maxCoordinators is how many peers are considered. A caller goes on to the next when one is full.
+	maxCoordinators = 5
 	// maxCalls bounds this peer's calls under way. Past it, callers ask upstream themselves.
 	maxCalls = 512
 )
@@ -70,8 +70,8 @@ type Coalescer struct {
 func New(m *mesh.Mesh, peerTimeout time.Duration, minPeers int) *Coalescer {
 	c := &Coalescer{
 		mesh:     m,
-		join:     mesh.Method[joinRequest, joinReply]{Name: "tags.join", Patience: batchLifetime + peerTimeout},
-		report:   mesh.Method[report, struct{}]{Name: "tags.report", Patience: peerTimeout},
+		join:     mesh.Method[joinRequest, joinReply]{Name: "tags.join", Patience: batchLifetime + peerTimeout, Datagrams: true},
+		report:   mesh.Method[report, struct{}]{Name: "tags.report", Patience: peerTimeout, Datagrams: true},
 		batches:  newBatches(),
 		minPeers: minPeers,
 	}
@@ -94,10 +94,10 @@ func (c *Coalescer) Close() {
 	c.workers.Wait()
 }
 
-// role is a shard owner's reply to a caller. The zero value leaves the caller to ask upstream for itself alone.
+// role is a coordinator's reply to a caller. The zero value leaves the caller to ask upstream for itself alone.
 type role struct {
-	owner string
-	reply joinReply
+	coordinator string
+	reply       joinReply
 }
 
 // overtakenError cancels a caller's own request, because the shared answer has come first.
@@ -133,7 +133,7 @@ func (c *Coalescer) awaitRole(ctx context.Context, q Question, onLate func(*answ
 	roles := make(chan role)
 	abandoned := make(chan struct{})
 	defer close(abandoned)
-	// The call is not cancelled with ctx, so that a shard owner that hangs becomes suspect and delays no later pull.
+	// The call is not cancelled with ctx, so that a coordinator that hangs becomes suspect and delays no later pull.
 	started := c.start(func(ctx context.Context) {
 		mine := c.requestRole(ctx, q)
 		select {
@@ -164,23 +164,29 @@ func (c *Coalescer) requestRole(ctx context.Context, q Question) role {
 		request.CredentialHash = q.CredentialHash()
 	}
 	view := c.mesh.View()
-	for _, owner := range rank.First(q.Repo.String(), view.Live, maxOwners) {
-		if member := view.Member(owner); !member.Responsive() || !member.Capabilities.Has(capability.Coalescing) {
+	for _, coordinator := range Coordinators(q.Repo.String(), view.Live) {
+		if member := view.Member(coordinator); !member.Responsive() || !member.Capabilities.Has(capability.Coalescing) {
 			continue
 		}
-		reply, err := mesh.Call(ctx, c.mesh, owner, c.join, request)
+		reply, err := mesh.Call(ctx, c.mesh, coordinator, c.join, request)
 		if err == nil && reply.NeedsHash {
 			request = joinRequest{Subject: request.Subject, CredentialHash: q.CredentialHash()}
-			reply, err = mesh.Call(ctx, c.mesh, owner, c.join, request)
+			reply, err = mesh.Call(ctx, c.mesh, coordinator, c.join, request)
 		}
 		if err != nil || reply.Answer != nil && !reply.Answer.validFor(q.Reference) {
 			break
 		}
 		if !reply.Full {
-			return role{owner, reply}
+			return role{coordinator, reply}
 		}
 	}
 	return role{}
+}
+
+// Coordinators returns the peers that a repository's callers turn to, in order. They are
+// not its shard owners, which have their own calls from each peer of a rollout to serve.
+func Coordinators(repo string, live []string) []string {
+	return rank.First("requests for "+repo, live, maxCoordinators)
 }
 
 func subjectOf(q Question) subject {
@@ -193,7 +199,7 @@ func (c *Coalescer) finish(mine role, got *answer) {
 		return
 	}
 	c.start(func(ctx context.Context) {
-		_, _ = mesh.Call(ctx, c.mesh, mine.owner, c.report, report{Batch: mine.reply.Batch, Answer: got}) // the batch also expires
+		_, _ = mesh.Call(ctx, c.mesh, mine.coordinator, c.report, report{Batch: mine.reply.Batch, Answer: got}) // the batch also expires
 	})
 }
 

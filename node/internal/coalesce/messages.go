@@ -30,7 +30,7 @@ type joinReply struct {
 	HasWaiters bool   `cbor:"3,keyasint,omitempty"`
 	// NeedsHash tells an Unhashed caller that it is not alone, and should join again with its hash.
 	NeedsHash bool `cbor:"4,keyasint,omitempty"`
-	// Full means that this shard owner takes no more callers for now.
+	// Full means that this coordinator takes no more callers for now.
 	Full bool `cbor:"5,keyasint,omitempty"`
 }
 

@@ -23,7 +23,6 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/node/internal/registries"
 	"github.com/kuik-mesh/kuik-mesh/oci"
 	"github.com/kuik-mesh/kuik-mesh/oci/upstream"
-	"github.com/kuik-mesh/kuik-mesh/p2p/rank"
 )
 
 const (
@@ -37,12 +36,13 @@ func withoutCoalescing(o *nodetest.Options) { o.Capabilities &^= capability.Coal
 
 func atTheDefaultSize(o *nodetest.Options) { o.CoalesceFrom = coalesce.MinPeers }
 
-// start returns the peers in the repository's rendezvous order, so the first is the one that keeps the batches.
+// start returns the repository's coordinators first, so the first peer is the one that keeps the batches.
 func start(c *nodetest.Cluster, peers int, adjust ...func(*nodetest.Options)) []*nodetest.Peer {
 	c.UpstreamHost.SetLink(memnet.Link{Latency: roundTrip / 2})
 	atAnySize := func(o *nodetest.Options) { o.CoalesceFrom = 1 }
 	added := c.AddPeers(peers, slices.Insert(adjust, 0, atAnySize)...)
-	order := rank.Order(nodetest.Repo, added[0].Mesh.View().Live)
+	live := added[0].Mesh.View().Live
+	order := slices.Concat(coalesce.Coordinators(nodetest.Repo, live), live)
 	slices.SortFunc(added, func(a, b *nodetest.Peer) int { return slices.Index(order, a.Name) - slices.Index(order, b.Name) })
 	return added
 }
@@ -247,7 +247,7 @@ func TestALeaderThatFailsDelaysTheOthersBrieflyAndFailsNone(t *testing.T) {
 	}
 }
 
-func TestAShardOwnerThatHangsDelaysOnePull(t *testing.T) {
+func TestACoordinatorThatHangsDelaysOnePull(t *testing.T) {
 	nodetest.Run(t, func(t *testing.T, c *nodetest.Cluster) {
 		peers := start(c, 3)
 		c.Push("v1", nodetest.NewImage(1))

@@ -32,16 +32,16 @@ type calls struct {
 
 func newCalls(peerTimeout time.Duration) calls {
 	var c calls
-	c.lookup = mesh.Method[lookupRequest, []record.Entry]{Name: "records.lookup", Patience: peerTimeout}
-	c.search = mesh.Method[lookupRequest, []record.Entry]{Name: c.lookup.Name, Patience: max(peerTimeout, searchTimeout)}
-	c.publish = mesh.Method[[]record.Entry, struct{}]{Name: "records.push", Patience: peerTimeout}
-	c.push = mesh.Method[[]record.Entry, struct{}]{Name: c.publish.Name, Patience: bulkTimeout}
-	c.summary = mesh.Method[summaryRequest, summaryReply]{Name: "records.summary", Patience: 2 * time.Second}
+	c.lookup = mesh.Method[lookupRequest, []record.Entry]{Name: "records.lookup", Patience: peerTimeout, Datagrams: true}
+	c.search = mesh.Method[lookupRequest, []record.Entry]{Name: c.lookup.Name, Patience: max(peerTimeout, searchTimeout), Datagrams: true}
+	c.publish = mesh.Method[[]record.Entry, struct{}]{Name: "records.push", Patience: peerTimeout, Datagrams: true}
+	c.push = mesh.Method[[]record.Entry, struct{}]{Name: c.publish.Name, Patience: bulkTimeout, Datagrams: true}
+	c.summary = mesh.Method[summaryRequest, summaryReply]{Name: "records.summary", Patience: 2 * time.Second, Datagrams: true}
 	c.difference = mesh.Method[differenceRequest, differenceReply]{Name: "records.difference", Patience: bulkTimeout}
-	c.read = mesh.Method[readRequest, readReply]{Name: "records.read", Patience: peerTimeout}
+	c.read = mesh.Method[readRequest, readReply]{Name: "records.read", Patience: peerTimeout, Datagrams: true}
 	// The owner itself waits up to one peer timeout, for the other owners.
-	c.relay = mesh.Method[[]record.Entry, struct{}]{Name: "records.relay", Patience: 2 * peerTimeout}
-	c.enlist = mesh.Method[enlistRequest, []record.Entry]{Name: "records.enlist", Patience: bulkTimeout}
+	c.relay = mesh.Method[[]record.Entry, struct{}]{Name: "records.relay", Patience: 2 * peerTimeout, Datagrams: true}
+	c.enlist = mesh.Method[enlistRequest, []record.Entry]{Name: "records.enlist", Patience: bulkTimeout, Datagrams: true}
 	return c
 }
 

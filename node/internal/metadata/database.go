@@ -21,6 +21,8 @@ const (
 	// growthStep replaces bbolt's default of 16 MiB, which would take up most of a small --max-size.
 	growthStep   = 256 << 10
 	checksumSize = 4
+	// briefStop is longer than a peer takes to hand over to its successor.
+	briefStop = 30 * time.Second
 )
 
 // database is the file that backs the records in memory. If anything goes wrong with it, it is rewritten from memory.
@@ -31,6 +33,8 @@ type database struct {
 	closed  bool
 	size    atomic.Int64
 	failure atomic.Pointer[error]
+	// stoppedBriefly means that the file was in use within briefStop before it was opened.
+	stoppedBriefly bool
 }
 
 func (d *database) lock() (unlock func()) {
@@ -72,11 +76,13 @@ func (d *database) open() (err error) {
 // openDatabase calls load for each record that is readable.
 func openDatabase(path string, log *slog.Logger, load func(record.Entry)) *database {
 	d := &database{path: path, writing: make(chan struct{}, 1)}
-	if _, err := os.Lstat(path); errors.Is(err, os.ErrNotExist) {
+	info, err := os.Lstat(path)
+	if errors.Is(err, os.ErrNotExist) {
 		return d
 	}
+	d.stoppedBriefly = err == nil && time.Since(info.ModTime()).Abs() < briefStop
 	// The file is first opened read-only: opening it to write parses the free list, and damage there should lose no record.
-	err := recovering(func() error { return readAll(path, load) })
+	err = recovering(func() error { return readAll(path, load) })
 	if err == nil {
 		err = recovering(d.open)
 	}
@@ -193,10 +199,11 @@ func (d *database) close() {
 	}
 }
 
-// shutDown closes the file for good.
+// shutDown closes the file for good, and sets its time so that the next start can tell how long the peer was down.
 func (d *database) shutDown() {
 	unlock := d.lock()
 	defer unlock()
 	d.closed = true
 	d.close()
+	_ = os.Chtimes(d.path, time.Time{}, time.Now()) // with an older time, the next start only asks more
 }

@@ -68,27 +68,8 @@ func sampleHasRoom(image *record.Image, replica record.ReplicaStatus, owners []s
 	return taken < partialPerOwner
 }
 
-// need is how much the mesh needs an unlisted replica, as far as its peer knows.
-type need uint8
-
-const (
-	surplus need = iota
-	// scarce means that few listed peers are left. A sample with room is not reason
-	// enough, or each death of a listed peer would have a fifth of the mesh call one owner.
-	scarce
-	// vital means that none is left, or that the mesh is small and lists every replica.
-	vital
-)
-
-func needOf(image *record.Image, replica record.ReplicaStatus, view *mesh.View) need {
-	switch left := len(substitutes(image, replica, view)); {
-	case !isLarge(view):
-		return vital
-	case image.Tombstoned() || left >= samplePerOwner:
-		return surplus
-	case left > 0:
-		return scarce
-	default:
-		return vital
-	}
+// isVital reports whether the mesh needs an unlisted replica, as far as its peer knows: no listed peer is left, or the mesh is small
+// and lists every replica. While one is left, repair makes more from that one, and the thousands that may be unlisted need not call.
+func isVital(image *record.Image, view *mesh.View) bool {
+	return !isLarge(view) || !image.Tombstoned() && len(substitutes(image, *image.Unlisted, view)) == 0
 }

@@ -18,7 +18,7 @@ import (
 const (
 	// urgentWindowPerPeer spreads the calls of the peers that find at the same moment that their replica may be the last.
 	urgentWindowPerPeer = 4 * time.Millisecond
-	// calmWindowPerPeer does so for peers that start together, or find that few replicas are listed.
+	// calmWindowPerPeer does so for peers that start together.
 	calmWindowPerPeer = 100 * time.Millisecond
 	// routinePerPeer spaces the calls that only catch up with a record.
 	routinePerPeer = 4 * time.Second
@@ -40,7 +40,7 @@ type (
 	unlistedReplica struct {
 		// due is zero until the first time has been chosen.
 		due     time.Time
-		need    need
+		vital   bool
 		retries int
 	}
 )
@@ -123,7 +123,7 @@ func (s *Store) trackUnlisted(e record.Entry) {
 	}
 }
 
-// reviewUnlisted has a replica listed soon if the need for it has grown. The caller holds mu.
+// reviewUnlisted has a replica listed soon if it has become vital. The caller holds mu.
 func (s *Store) reviewUnlisted(e record.Entry, view *mesh.View) {
 	replica := s.unlisted[e.ImageID()]
 	if replica == nil {
@@ -133,14 +133,10 @@ func (s *Store) reviewUnlisted(e record.Entry, view *mesh.View) {
 		replica.due = time.Now().Add(routineDelay(view))
 		s.wakeEnlister.Notify()
 	}
-	before := replica.need
-	replica.need = needOf(e.Image, *e.Image.Unlisted, view)
-	switch {
-	case replica.need <= before:
-	case replica.need == vital:
+	wasVital := replica.vital
+	replica.vital = isVital(e.Image, view)
+	if replica.vital && !wasVital {
 		s.enlistWithin(e.ImageID(), perPeer(urgentWindowPerPeer, view))
-	default:
-		s.enlistWithin(e.ImageID(), perPeer(calmWindowPerPeer, view))
 	}
 }
 
@@ -198,13 +194,16 @@ func (s *Store) enlistLoop() {
 }
 
 // catchUpAfterStart asks early about every unlisted replica, whose image may have been evicted while this peer was down.
+// A brief stop is left to the routine requests, or an upgrade would have every peer call the shard owners.
 func (s *Store) catchUpAfterStart() {
 	window := perPeer(calmWindowPerPeer, s.mesh.View())
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for id, replica := range s.unlisted {
-		replica.need = surplus // it was judged without the member list
-		s.enlistWithin(id, window)
+		replica.vital = false // it was judged without the member list
+		if !s.db.stoppedBriefly {
+			s.enlistWithin(id, window)
+		}
 	}
 }
 

@@ -154,6 +154,15 @@ func (n *Node) Close() {
 // Address is where others can join this peer.
 func (n *Node) Address() netip.AddrPort { return n.transport.advertised }
 
+// HandleDatagrams sets what receives the packets of package datagram. They share the gossip
+// port, which firewalls allow already. handle must neither wait nor keep the packet.
+func (n *Node) HandleDatagrams(handle func(packet []byte)) { n.transport.onDatagram.Store(&handle) }
+
+// SendDatagram sends a packet from the gossip port.
+func (n *Node) SendDatagram(packet []byte, to netip.AddrPort) {
+	_, _ = n.transport.udp.WriteTo(packet, net.UDPAddrFromAddrPort(to)) // the caller allows for lost packets
+}
+
 // SetRing changes the keys with which gossip is encrypted and decrypted.
 func (n *Node) SetRing(ring secret.Ring) error {
 	defer n.cfg.Members.ClearRefusals() // they may have been for the old secret

@@ -8,12 +8,14 @@ import (
 	"net"
 	"net/netip"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/cenkalti/backoff/v5"
 	"github.com/hashicorp/memberlist"
 
 	"github.com/kuik-mesh/kuik-mesh/internal/network"
+	"github.com/kuik-mesh/kuik-mesh/p2p/internal/datagram"
 )
 
 const (
@@ -30,6 +32,8 @@ type transport struct {
 	tcp        net.Listener
 	udp        net.PacketConn
 	stalls     stalls
+	// onDatagram is nil until Node.HandleDatagrams is called.
+	onDatagram atomic.Pointer[func(packet []byte)]
 
 	streams chan net.Conn
 	packets chan *memberlist.Packet
@@ -76,14 +80,19 @@ func (t *transport) bind(address netip.AddrPort, advertise netip.Addr) (err erro
 	return err
 }
 
-// packetReader returns a function that reads the next packet. It skips empty ones, on which memberlist would panic.
+// packetReader returns a function that reads the next packet of gossip. It skips empty ones, on which memberlist would panic.
 func (t *transport) packetReader() func() (*memberlist.Packet, error) {
 	buffer := make([]byte, maxPacketSize)
 	return func() (*memberlist.Packet, error) {
 		for {
 			n, from, err := t.udp.ReadFrom(buffer)
-			if n > 0 || err != nil {
-				return &memberlist.Packet{Buf: bytes.Clone(buffer[:n]), From: from, Timestamp: time.Now()}, err
+			if err != nil {
+				return nil, err
+			}
+			if handle := t.onDatagram.Load(); handle != nil && datagram.IsPacket(buffer[:n]) {
+				(*handle)(buffer[:n])
+			} else if n > 0 && !datagram.IsPacket(buffer[:n]) {
+				return &memberlist.Packet{Buf: bytes.Clone(buffer[:n]), From: from, Timestamp: time.Now()}, nil
 			}
 		}
 	}

@@ -1,10 +1,11 @@
-// Package identity holds a peer's key and its proof of the mesh secret, and verifies the proofs of other peers.
+// Package identity holds a peer's key and its proof of the mesh secret, verifies the proofs of other peers, and seals datagrams.
 //
 // A proof is a MAC of the peer's public key under the secret. It is of no use to anybody
 // without the private key, because TLS makes each side show that it has that key.
 package identity
 
 import (
+	"crypto/cipher"
 	"crypto/ed25519"
 	"crypto/hmac"
 	"crypto/rand"
@@ -46,6 +47,7 @@ type credentials struct {
 	keys        [][]byte
 	proof       []byte
 	certificate tls.Certificate
+	sealers     []cipher.AEAD
 }
 
 // New returns the identity of the peer with this key.
@@ -84,6 +86,10 @@ func (id *Identity) SetRing(ring secret.Ring) error {
 		return err
 	}
 	c.certificate = tls.Certificate{Certificate: [][]byte{der}, PrivateKey: id.Private}
+	c.sealers, err = sealersOf(ring)
+	if err != nil {
+		return err
+	}
 	id.current.Store(c)
 	return nil
 }

@@ -35,6 +35,8 @@ type Meta struct {
 	NewestProtocol int          `cbor:"13,keyasint,omitempty"`
 	Capabilities   Capabilities `cbor:"14,keyasint,omitempty"`
 	Cluster        ClusterID    `cbor:"15,keyasint,omitempty"`
+	// Datagrams means that the peer answers calls that come in datagrams.
+	Datagrams bool `cbor:"16,keyasint,omitempty"`
 }
 
 // ClusterID tells apart meshes that may have the same secret. A peer with none, which is 0, belongs with any.
@@ -77,10 +79,11 @@ func (m *Meta) SetVersions(versions Versions) {
 func (m *Meta) SetZone(zone string) error {
 	changed := *m
 	changed.Zone = zone
-	// The versions, capabilities and cluster go in the spare room, so that every zone that the first release accepted still fits.
+	// The fields that came later go in the spare room, so that every zone that the first release accepted still fits.
 	changed.NewestProtocol = 0
 	changed.Capabilities = 0
 	changed.Cluster = 0
+	changed.Datagrams = false
 	if len(changed.Encode()) > maxMetaSize {
 		return errors.New("the zone's name is too long to gossip; use at most 253 characters")
 	}

@@ -34,6 +34,8 @@ type Target struct {
 	Address netip.AddrPort
 	// Self marks the calling peer, whose handler is run directly.
 	Self bool
+	// Datagrams allows a call to go in datagrams while there is no connection.
+	Datagrams bool
 }
 
 // Multiaddr is the target's address in libp2p's form.
@@ -46,25 +48,21 @@ func (t Target) Multiaddr() multiaddr.Multiaddr {
 // of a connection, if there is none, and once to the response. It is extended while other calls are slow.
 func (e *Endpoint) Call(ctx context.Context, to Target, method string, timeout time.Duration, body []byte) ([]byte, error) {
 	request := envelope{Method: method, Body: body}
-	frame, err := encodeFrame(request)
-	if err != nil {
-		return nil, err
-	}
 	start := time.Now()
 	extended := e.latency.extend(start, timeout)
 	if to.Self {
+		if _, err := encodeFrame(request); err != nil {
+			return nil, err
+		}
 		ctx, cancel := context.WithTimeout(ctx, extended)
 		defer cancel()
 		return e.dispatch(ctx, to.ID, request)
 	}
-	var response envelope
-	err = e.Exchange(ctx, to, CallProtocol, extended, func(stream Stream) (err error) {
-		if _, err := stream.Write(frame); err != nil {
-			return err
-		}
-		response, err = readFrame(stream)
-		return err
-	})
+	send := e.sendOverConnection
+	if e.usesDatagrams(to) {
+		send = e.sendInDatagrams
+	}
+	response, err := send(ctx, to, extended, request)
 	if err != nil {
 		return nil, err
 	}
@@ -73,6 +71,21 @@ func (e *Endpoint) Call(ctx context.Context, to Target, method string, timeout t
 		return nil, remoteError(method, response.Error)
 	}
 	return response.Body, nil
+}
+
+func (e *Endpoint) sendOverConnection(ctx context.Context, to Target, timeout time.Duration, request envelope) (response envelope, _ error) {
+	frame, err := encodeFrame(request)
+	if err != nil {
+		return response, err
+	}
+	err = e.Exchange(ctx, to, CallProtocol, timeout, func(stream Stream) (err error) {
+		if _, err := stream.Write(frame); err != nil {
+			return err
+		}
+		response, err = readFrame(stream)
+		return err
+	})
+	return response, err
 }
 
 // remoteError compares the whole text, so that a handler's own failure to call a third peer is not mistaken for this peer's.

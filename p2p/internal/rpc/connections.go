@@ -216,6 +216,7 @@ func (e *Endpoint) Disconnect(id peer.ID, minAge time.Duration) {
 
 // CloseIdle closes the streams and connections that have not been used lately, except for one connection to each peer to keep.
 func (e *Endpoint) CloseIdle(keep []peer.ID) {
+	e.datagrams.ForgetOld()
 	s := e.connections
 	var expired []*stream
 	s.closeIf(func(c *connection) bool {

@@ -7,6 +7,8 @@ import (
 	"io"
 
 	"github.com/fxamacker/cbor/v2"
+
+	"github.com/kuik-mesh/kuik-mesh/p2p/internal/datagram"
 )
 
 // MaxMessageSize bounds each request and each response.
@@ -24,6 +26,8 @@ type envelope struct {
 	Method string          `cbor:"1,keyasint,omitempty"`
 	Error  string          `cbor:"2,keyasint,omitempty"`
 	Body   cbor.RawMessage `cbor:"3,keyasint,omitempty"`
+	// ID is set in a request that is first sent in datagrams, so that it is served once if it is repeated over a connection.
+	ID datagram.ID `cbor:"4,keyasint,omitempty"`
 }
 
 // encodeFrame returns a message as it is sent: a 4-byte big-endian length, then that many bytes of CBOR.

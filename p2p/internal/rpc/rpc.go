@@ -2,6 +2,7 @@
 //
 // A call is one request and one response on a yamux stream. The connection beneath it is
 // encrypted with TLS, and is used only after both sides have shown a proof of the mesh secret.
+// A small call to a peer with no connection can go in datagrams instead.
 //
 // The package keeps its connections itself. libp2p's host neither bounds handshakes nor
 // tells a slow peer from a dead one, and it abandons a dial together with the call that began it.
@@ -17,6 +18,7 @@ import (
 	"github.com/multiformats/go-multistream"
 
 	"github.com/kuik-mesh/kuik-mesh/internal/network"
+	"github.com/kuik-mesh/kuik-mesh/p2p/internal/datagram"
 	"github.com/kuik-mesh/kuik-mesh/p2p/internal/identity"
 )
 
@@ -50,6 +52,8 @@ type Config struct {
 	Bind      netip.AddrPort
 	Advertise netip.Addr
 	Identity  *identity.Identity
+	// Datagrams sends the packets that other peers pass to their ReceiveDatagram.
+	Datagrams datagram.Link
 	// OnOtherSecret is called with the address of a peer whose proof was refused.
 	OnOtherSecret func(address string)
 	// OnHandshakeFailed is called for a peer that began a handshake and did not finish it.
@@ -64,6 +68,7 @@ type Endpoint struct {
 	listener    net.Listener
 	security    *security
 	connections *connections
+	datagrams   *datagram.Endpoint
 	latency     latency
 
 	handlersMu sync.RWMutex
@@ -107,6 +112,7 @@ func listen(cfg Config, limit limits) (*Endpoint, error) {
 		streams: make(semaphore, limit.streams), calls: make(semaphore, limit.calls),
 	}
 	e.ctx, e.stop = context.WithCancel(context.Background())
+	e.datagrams = datagram.New(datagram.Config{Identity: cfg.Identity, Link: cfg.Datagrams, Serve: e.serveDatagrams})
 	e.protocols.AddHandler(CallProtocol, nil)
 	e.HandleStream(identifyProtocol, e.identify)
 	return e, nil
@@ -129,6 +135,7 @@ func (e *Endpoint) Close() {
 	e.stop() // under the lock, so that no dial starts during the wait below
 	e.dialsMu.Unlock()
 	_ = e.listener.Close() // nothing can be done about an error at this point
+	e.datagrams.Close()
 	e.workers.Wait()
 }
 

@@ -91,7 +91,7 @@ func (e *Endpoint) serveCall(c *connection, inbound p2pnet.MuxedStream) error {
 	if err != nil {
 		return err
 	}
-	frame := e.serve(e.ctx, c.peer, request)
+	frame := e.serveOnce(c.peer, request)
 	if err := inbound.SetDeadline(time.Now().Add(serveTimeout)); err != nil {
 		return err
 	}
