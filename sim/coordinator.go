@@ -27,7 +27,7 @@ type hostedTree struct {
 
 // load is a peer's work in answering calls.
 type load struct {
-	reports, handshakes int
+	reports int
 	// second is the second of simulated time that inSecond and busy are counted for.
 	second         time.Duration
 	inSecond, peak int
@@ -61,7 +61,7 @@ func (m *mesh) consult(p *peer, candidates []string, tried int, b *blob, r wave.
 		candidates = slices.DeleteFunc(slices.Clone(candidates), func(name string) bool { return !p.reaches(m.named(name).node) })
 	}
 	if len(candidates) == 0 || candidates[0] == p.name || tried > wave.Successors {
-		m.receive(p, b, r, advised)
+		m.receive(p, p, b, r, advised)
 		return
 	}
 	c := m.named(candidates[0])
@@ -70,7 +70,7 @@ func (m *mesh) consult(p *peer, candidates []string, tried int, b *blob, r wave.
 	if r.State == wave.Seeking {
 		kind.busyPatience = busyTimeouts * timeout
 	}
-	call(m, p, c, kind, func(reply func(wave.Advice)) { m.receive(c, b, r, reply) }, advised, func(busy bool) {
+	call(m, p, c, kind, func(reply func(wave.Advice)) { m.receive(c, p, b, r, reply) }, advised, func(busy bool) {
 		if busy && r.State != wave.Seeking {
 			then(wave.Advice{Next: busyInterval}, errUnavailable)
 		} else {
@@ -80,8 +80,8 @@ func (m *mesh) consult(p *peer, candidates []string, tried int, b *blob, r wave.
 }
 
 // receive queues a report at a coordinator.
-func (m *mesh) receive(c *peer, b *blob, r wave.Report, reply func(wave.Advice)) {
-	cost := m.world.scenario.Model.Call
+func (m *mesh) receive(c, from *peer, b *blob, r wave.Report, reply func(wave.Advice)) {
+	cost := m.callCost(from, c)
 	if r.State == wave.Seeking {
 		cost += time.Duration(len(m.viewOf(c.seen.side).live)) * callPerPeer
 	}

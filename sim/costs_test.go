@@ -15,14 +15,11 @@ images: [{name: app, layers: [1MB]}]
 events: [{at: 0s, pull: app}]`, nodes, model)
 }
 
-func TestEachCallerCostsACoordinatorAHandshakeUnlessTheMeshIsSmall(t *testing.T) {
-	assert.Zero(t, run(t, rollout(30, ""), 1).BusiestCoordinator.Handshakes)
-
-	// 600 handshakes are more than a peer accepts at a time, and take many timeouts.
-	r := run(t, rollout(600, "handshake: 5ms"), 1)
-	assert.InDelta(t, 600, r.BusiestCoordinator.Handshakes, 20)
-	assert.Greater(t, r.Pulls.MaxSeconds, 3.0)
-	assert.Equal(t, 600, r.Pulls.OK)
+func TestARolloutWaitsForACoordinatorWithALongQueue(t *testing.T) {
+	// 1,200 calls are more than a peer serves at a time, and take several timeouts.
+	r := run(t, rollout(1200, "call: 1ms"), 1)
+	assert.Greater(t, r.Pulls.MaxSeconds, 1.2)
+	assert.Equal(t, 1200, r.Pulls.OK)
 	assert.Zero(t, r.BusiestCoordinator.LateReports, "a busy coordinator is not taken for dead")
 	assert.InEpsilon(t, 1e6, r.UpstreamBytes, 0.05)
 }

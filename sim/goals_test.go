@@ -53,13 +53,13 @@ func (g *goals) depth(t *testing.T) {
 		gbit    float64
 		latency time.Duration
 	}{{10, 100 * time.Microsecond}, {1, time.Millisecond}} {
-		rollout := func(nodes int, handshake time.Duration) float64 {
+		rollout := func(nodes int) float64 {
 			return succeed(t, fmt.Sprintf(`
 zones: [{name: a, nodes: %d, link: %gGbit}]
 upstream: {link: %[2]gGbit}
-model: {latency: %[3]dus, handshake: %[4]dus}
+model: {latency: %[3]dus}
 images: [{name: app, layers: [5MB]}]
-events: [{at: 0s, pull: app}]`, nodes, c.gbit, c.latency.Microseconds(), handshake.Microseconds()), 1).Rollouts[0].Seconds
+events: [{at: 0s, pull: app}]`, nodes, c.gbit, c.latency.Microseconds()), 1).Rollouts[0].Seconds
 		}
 		rate := c.gbit * 1000 * mbit
 		hop := (c.latency + 150*time.Microsecond).Seconds() + 64<<10/rate
@@ -68,14 +68,11 @@ events: [{at: 0s, pull: app}]`, nodes, c.gbit, c.latency.Microseconds(), handsha
 			levels := math.Ceil(math.Log(nodes*(children-1)+1)/math.Log(children)) - 1
 			spread = min(spread, (children-1)*size/rate+levels*hop)
 		}
-		tree := rollout(1, 0) + spread
-		took := rollout(nodes, 0)
+		tree := rollout(1) + spread
+		took := rollout(nodes)
 		assert.Less(t, took, 2*tree)
-		// Every node calls the one coordinator, and one of five shard owners before that.
-		withHandshakes := rollout(nodes, time.Millisecond)
-		assert.Less(t, withHandshakes, took+2*nodes*time.Millisecond.Seconds())
 		g.row(fmt.Sprintf("1,000 nodes, one 5 MB layer, %g Gbit/s and %g ms", c.gbit, c.latency.Seconds()*1000),
-			"2 times a tree's time", "%.2f: %.2f s against %.2f s. With handshakes, %.1f s", took/tree, took, tree, withHandshakes)
+			"2 times a tree's time", "%.2f: %.2f s against %.2f s", took/tree, took, tree)
 	}
 }
 
@@ -107,7 +104,6 @@ func (c chain) others(t *testing.T, position int, speed float64) (seconds float6
 zones: [%s]
 upstream: {link: %gMbit, latency: 100us}
 replicas: 1
-model: {handshake: 0s}
 images: [{name: app, layers: [%s]%s}]
 events: [%s]`, strings.Join(zones, ", "), c.upstream, c.layers, holders, strings.Join(events, ", ")), 1)
 	for _, rollout := range r.Rollouts {

@@ -93,7 +93,7 @@ func (m *mesh) findInDHT(p *peer, b *blob, patience time.Duration, then func(hol
 	owners := m.firstFor(p, "dht/"+b.digest, dhtOwners)
 	pending := len(owners)
 	for _, name := range owners {
-		m.query(p, m.named(name), func(answered bool) {
+		m.queryOverConnection(p, m.named(name), func(answered bool) {
 			pending--
 			if answered {
 				found = m.someHolders(p, b)

@@ -105,8 +105,6 @@ type Coordinator struct {
 	// PeakBusyPercent is the share of its busiest second that it spent on reports, other calls and handshakes.
 	PeakBusyPercent    float64 `json:"peakBusyPercent"`
 	LongestWaitSeconds float64 `json:"longestWaitSeconds"`
-	// Handshakes counts the connections that it accepted.
-	Handshakes int `json:"handshakes"`
 	// LateReports counts the reports, in the entire mesh, that a running coordinator answered too late.
 	LateReports int `json:"lateReports"`
 }
@@ -209,7 +207,7 @@ func (m *mesh) result(settled bool) *Result {
 	busiest := slices.MaxFunc(m.peers, func(a, b *peer) int { return cmp.Compare(a.load.reports, b.load.reports) })
 	if l := busiest.load; l.reports > 0 {
 		r.BusiestCoordinator = Coordinator{
-			Name: busiest.name, Reports: l.reports, PeakReportsPerSecond: l.peak, Handshakes: l.handshakes, LateReports: m.lateCalls,
+			Name: busiest.name, Reports: l.reports, PeakReportsPerSecond: l.peak, LateReports: m.lateCalls,
 			PeakBusyPercent: min(100, math.Round(l.peakBusy.Seconds()*1000)/10), LongestWaitSeconds: seconds(l.longestWait),
 		}
 	}

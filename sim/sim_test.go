@@ -59,7 +59,7 @@ func TestTheExamplesGiveTheirGoldenOutput(t *testing.T) {
 			assert.Zero(t, r.Pulls.Failed+r.ImagesLost)
 			if name == "kraken" {
 				assert.Equal(t, 2600, r.Pulls.OK)
-				assert.InDelta(t, 15, r.Pulls.P99Seconds, 1.5, "10 s on the links, and 2,600 handshakes at the coordinator")
+				assert.InDelta(t, 11.5, r.Pulls.P99Seconds, 1.5)
 				assert.InEpsilon(t, 3e9, r.UpstreamBytes, 0.01)
 			}
 		})

@@ -17,7 +17,16 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/e2e/internal/mesh"
 	"github.com/kuik-mesh/kuik-mesh/e2e/internal/poll"
 	"github.com/kuik-mesh/kuik-mesh/node/api"
+	"github.com/kuik-mesh/kuik-mesh/node/peertest"
 	"github.com/kuik-mesh/kuik-mesh/p2p/membertest"
+)
+
+// These are in members that start to pull in each second.
+const (
+	// schedulerRate is what Kubernetes' scheduler manages.
+	schedulerRate = 100
+	// burstRate is for pulls that no scheduler spaces out, such as those of a prefetch to all nodes.
+	burstRate = 2500
 )
 
 // TestScaleOneAmongMany takes one real process, under the chart's memory limit, through the events that load a single peer most.
@@ -30,6 +39,8 @@ func TestScaleOneAmongMany(t *testing.T) {
 	require.NoError(t, s.played.Mesh.OpenHosts())
 	t.Run("PinChange", s.pinChange)
 	t.Run("RolloutAsCoordinator", s.rolloutAsCoordinator)
+	t.Run("RolloutOverConnections", s.rolloutOverConnections)
+	t.Run("BurstAsCoordinator", s.burstAsCoordinator)
 	t.Run("RolloutAsShardOwner", s.rolloutAsShardOwner)
 	t.Run("Status", s.status)
 	t.Run("Churn", s.churn)
@@ -126,14 +137,13 @@ func (s *scene) pinChange(t *testing.T) {
 }
 
 // rollOut has every member do its part of a rollout, and returns how many of them had to ask upstream.
-// The default rate is what Kubernetes' scheduler manages. The members use as much CPU as the peer, so two cores allow little more.
-func (s *scene) rollOut(t *testing.T, part func(*membertest.Member) (upstream bool, _ error)) int64 {
+func (s *scene) rollOut(t *testing.T, perSecond int, part func(*membertest.Member) (upstream bool, _ error)) int64 {
 	members := s.played.Mesh.Members()
 	var asked atomic.Int64
 	s.underLoad(t, func() {
 		start := time.Now()
 		var parts errgroup.Group
-		for member := range membertest.Paced(t.Context(), members, setting(t, "KUIK_SCALE_RATE", 100)) {
+		for member := range membertest.Paced(t.Context(), members, perSecond) {
 			parts.Go(func() error {
 				upstream, err := part(member)
 				if upstream {
@@ -150,7 +160,22 @@ func (s *scene) rollOut(t *testing.T, part func(*membertest.Member) (upstream bo
 }
 
 func (s *scene) rolloutAsCoordinator(t *testing.T) {
-	copies := s.rollOut(t, func(member *membertest.Member) (bool, error) { return s.played.Download(t.Context(), member, s.layer) })
+	s.coordinate(t, s.layers[0], setting(t, "KUIK_SCALE_RATE", schedulerRate))
+}
+
+// rolloutOverConnections is what a firewall that drops UDP makes of a rollout.
+func (s *scene) rolloutOverConnections(t *testing.T) {
+	s.played.Mesh.UseConnectionsOnly(true)
+	defer s.played.Mesh.UseConnectionsOnly(false)
+	s.coordinate(t, s.layers[1], schedulerRate)
+}
+
+func (s *scene) burstAsCoordinator(t *testing.T) {
+	s.coordinate(t, s.layers[2], setting(t, "KUIK_SCALE_BURST", burstRate))
+}
+
+func (s *scene) coordinate(t *testing.T, layer peertest.Blob, perSecond int) {
+	copies := s.rollOut(t, perSecond, func(member *membertest.Member) (bool, error) { return s.played.Download(t.Context(), member, layer) })
 	if isFull() {
 		assert.EqualValues(t, 1, copies, "members that were sent upstream")
 	}
@@ -160,7 +185,7 @@ func (s *scene) rolloutAsShardOwner(t *testing.T) {
 	image := s.upstream.PushNew(rolloutRepository, "v2", 100<<10)
 	require.NoError(t, s.pull(t.Context(), image))
 	s.awaitReplicas(t, image)
-	s.rollOut(t, func(member *membertest.Member) (bool, error) {
+	s.rollOut(t, setting(t, "KUIK_SCALE_RATE", schedulerRate), func(member *membertest.Member) (bool, error) {
 		return s.played.Pull(t.Context(), member, s.tagOf(image))
 	})
 	listed, err := s.played.Listed(t.Context(), s.tagOf(image))

@@ -43,6 +43,7 @@ func TestScaleProcesses(t *testing.T) {
 	closeUpstream := sync.OnceFunc(upstream.Close)
 	defer closeUpstream()
 	_, env := chartMemory(t)
+	env = append(env, "GOMAXPROCS=1") // an idle thread spins for a while, which takes time from the other processes
 	m := mesh.Prepare(t, mesh.Config{Binary: peerBinary, Hosts: hosts[:size], Zones: zones, PlainHTTP: []string{upstream.Address()}, Env: env})
 
 	start := time.Now()

@@ -40,14 +40,14 @@ const (
 )
 
 // scene is one real peer in a mesh whose other members are played. The peer has all the busy roles: it
-// is the first shard owner of the pins and of one repository, and the coordinator of one layer.
+// is the first shard owner of the pins and of one repository, and the coordinator of that repository's requests and of some layers.
 type scene struct {
 	peer     *mesh.Peer
 	cgroup   *proc.Cgroup
 	played   *peertest.Peers
 	upstream *origin.Origin
 	images   []origin.Image
-	layer    peertest.Blob
+	layers   []peertest.Blob
 }
 
 func newScene(t *testing.T, members int) *scene {
@@ -63,11 +63,13 @@ func newScene(t *testing.T, members int) *scene {
 	t.Cleanup(func() { assert.NoError(t, cgroup.Close()) })
 
 	s := &scene{upstream: upstream, cgroup: cgroup}
-	s.layer = peertest.Blob{
-		Key:  coordinator.Key{Scope: upstream.Address(), Digest: digest.FromString("layer").String()},
-		Size: 200 << 20, Takes: bySize(time.Second, 4*time.Second),
+	// A digest decides who coordinates, and each scope has a distribution tree of its own.
+	layer := digest.FromString("layer").String()
+	for scope := range 3 {
+		key := coordinator.Key{Scope: fmt.Sprint("registry-", scope), Digest: layer}
+		s.layers = append(s.layers, peertest.Blob{Key: key, Size: 200 << 20, Takes: bySize(time.Second, 4*time.Second)})
 	}
-	roles := []string{peertest.PinShard, pinOwner, s.repository(rolloutRepository), s.layer.Key.Digest}
+	roles := []string{peertest.PinShard, pinOwner, s.repository(rolloutRepository), layer}
 	config := mesh.Config{Binary: peerBinary, Hosts: hosts[:1], Zones: zones, PlainHTTP: []string{upstream.Address()}, Env: env}
 	s.peer = mesh.Prepare(t, config).Peers[0]
 	s.peer.Cgroup = cgroup

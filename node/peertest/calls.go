@@ -17,16 +17,16 @@ import (
 
 // These are calls of the peer protocol, with the fields that played peers use. The packages that serve them do not export them.
 var (
-	lookupCall  = mesh.Method[lookupRequest, []record.Entry]{Name: "records.lookup"}
-	pushCall    = mesh.Method[[]record.Entry, struct{}]{Name: "records.push"}
-	readCall    = mesh.Method[readRequest, readReply]{Name: "records.read"}
-	relayCall   = mesh.Method[[]record.Entry, struct{}]{Name: "records.relay"}
-	enlistCall  = mesh.Method[enlistRequest, []record.Entry]{Name: "records.enlist"}
-	joinCall    = mesh.Method[joinRequest, joinReply]{Name: "tags.join"}
-	reportCall  = mesh.Method[batchReport, struct{}]{Name: "tags.report"}
-	summaryCall = mesh.Method[cbor.RawMessage, struct{}]{Name: "records.summary"}
+	lookupCall  = mesh.Method[lookupRequest, []record.Entry]{Name: "records.lookup", Datagrams: true}
+	pushCall    = mesh.Method[[]record.Entry, struct{}]{Name: "records.push", Datagrams: true}
+	readCall    = mesh.Method[readRequest, readReply]{Name: "records.read", Datagrams: true}
+	relayCall   = mesh.Method[[]record.Entry, struct{}]{Name: "records.relay", Datagrams: true}
+	enlistCall  = mesh.Method[enlistRequest, []record.Entry]{Name: "records.enlist", Datagrams: true}
+	joinCall    = mesh.Method[joinRequest, joinReply]{Name: "tags.join", Datagrams: true}
+	reportCall  = mesh.Method[batchReport, struct{}]{Name: "tags.report", Datagrams: true}
+	summaryCall = mesh.Method[cbor.RawMessage, struct{}]{Name: "records.summary", Datagrams: true}
 	offerCall   = mesh.Method[[]offer, []offerReply]{Name: "copy.offer"}
-	adviseCall  = mesh.Method[adviseRequest, wave.Advice]{Name: "wave.advise"}
+	adviseCall  = mesh.Method[adviseRequest, wave.Advice]{Name: "wave.advise", Datagrams: true}
 )
 
 type lookupRequest struct {

@@ -54,8 +54,8 @@ func (t Tag) imageIn(entries []record.Entry) (record.Entry, error) {
 	return entries[at], nil
 }
 
-// Pull makes every call that a pull of a tag can make to its first shard owner, which is the real peer. In a real
-// mesh only a fifth of the peers would read and write there, and fewer would ask for their replica to be listed.
+// Pull makes to the real peer every call that a pull of a tag can make to a shard owner, and to the coordinator of its requests.
+// In a real mesh those are seldom the same peer, and only a fifth of the peers would read and write at one shard owner.
 // It returns whether the member had to ask upstream about the tag.
 func (p *Peers) Pull(ctx context.Context, member *membertest.Member, tag Tag) (upstream bool, _ error) {
 	if !p.Mesh.PeerHas(capability.SampledRecords | capability.Coalescing) {

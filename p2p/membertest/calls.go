@@ -17,6 +17,7 @@ import (
 
 	"github.com/kuik-mesh/kuik-mesh/p2p/internal/dht"
 	"github.com/kuik-mesh/kuik-mesh/p2p/internal/identity"
+	"github.com/kuik-mesh/kuik-mesh/p2p/internal/membership"
 	"github.com/kuik-mesh/kuik-mesh/p2p/internal/rpc"
 	"github.com/kuik-mesh/kuik-mesh/p2p/mesh"
 )
@@ -58,7 +59,7 @@ func (m *Mesh) AnswerLikeThePeer(method string) {
 		mu.Lock()
 		defer mu.Unlock()
 		if replies[string(request)] == nil {
-			replies[string(request)], err = to.call(ctx, method, request)
+			replies[string(request)], err = to.call(ctx, method, false, request)
 		}
 		return replies[string(request)], err
 	}
@@ -69,7 +70,7 @@ func Call[Request, Reply any](ctx context.Context, from *Member, method mesh.Met
 	var reply Reply
 	body, err := cbor.Marshal(request)
 	if err == nil {
-		body, err = from.call(ctx, method.Name, body)
+		body, err = from.call(ctx, method.Name, method.Datagrams && !from.mesh.connectionsOnly.Load(), body)
 	}
 	if err == nil {
 		err = cbor.Unmarshal(body, &reply)
@@ -86,7 +87,7 @@ func (p *Member) Ping(ctx context.Context) error {
 	return err
 }
 
-func (p *Member) call(ctx context.Context, method string, request []byte) ([]byte, error) {
+func (p *Member) call(ctx context.Context, method string, datagrams bool, request []byte) ([]byte, error) {
 	h, err := p.openHost()
 	if err != nil {
 		return nil, err
@@ -95,6 +96,7 @@ func (p *Member) call(ctx context.Context, method string, request []byte) ([]byt
 	if err != nil {
 		return nil, err
 	}
+	target.Datagrams = datagrams && p.mesh.peer().Meta.Datagrams
 	for first := time.Now(); ; {
 		start := time.Now()
 		reply, err := h.endpoint.Call(ctx, target, method, callTimeout, request)
@@ -113,9 +115,14 @@ func (p *Member) call(ctx context.Context, method string, request []byte) ([]byt
 	}
 }
 
+// UseConnectionsOnly turns on or off the members' doing without datagrams, as peers of the first release do.
+func (m *Mesh) UseConnectionsOnly(on bool) { m.connectionsOnly.Store(on) }
+
+func (m *Mesh) peer() membership.Member { return m.gossip.members.Member(m.cfg.PeerName) }
+
 // target is the real peer.
 func (m *Mesh) target() (rpc.Target, error) {
-	member := m.gossip.members.Member(m.cfg.PeerName)
+	member := m.peer()
 	if member.Name == "" {
 		return rpc.Target{}, errors.New("the real peer has not joined")
 	}
@@ -202,7 +209,7 @@ func (p *Member) openHost() (*host, error) {
 	}
 	h := &host{listener: newSharedListener(netip.AddrPortFrom(p.address, callPort))}
 	h.endpoint, err = rpc.Listen(rpc.Config{
-		Network: hostNetwork{m.network, h.listener}, Bind: h.listener.address, Advertise: p.address, Identity: id,
+		Network: hostNetwork{m.network, h.listener}, Bind: h.listener.address, Advertise: p.address, Identity: id, Datagrams: datagramLink{m},
 		OnOtherSecret: func(string) {}, OnHandshakeFailed: func(peer.ID) {},
 	})
 	if err != nil {

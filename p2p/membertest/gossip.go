@@ -16,7 +16,9 @@ import (
 	"time"
 
 	"github.com/hashicorp/memberlist"
+	"golang.org/x/net/ipv4"
 
+	"github.com/kuik-mesh/kuik-mesh/p2p/internal/datagram"
 	"github.com/kuik-mesh/kuik-mesh/p2p/internal/gossip"
 	"github.com/kuik-mesh/kuik-mesh/p2p/internal/membership"
 	"github.com/kuik-mesh/kuik-mesh/p2p/mesh"
@@ -151,7 +153,11 @@ func (n gossipNetwork) Listen(ctx context.Context, protocol, address string) (ne
 
 func (n gossipNetwork) ListenPacket(ctx context.Context, protocol, address string) (_ net.PacketConn, err error) {
 	n.gossiper.socket, err = n.namespace.ListenPacket(ctx, protocol, address)
-	return &gossipSocket{PacketConn: n.gossiper.socket, gossiper: n.gossiper}, err
+	if err != nil {
+		return nil, err
+	}
+	addressed := ipv4.NewPacketConn(n.gossiper.socket)
+	return &gossipSocket{PacketConn: n.gossiper.socket, addressed: addressed, gossiper: n.gossiper}, addressed.SetControlMessage(ipv4.FlagDst, true)
 }
 
 func (n gossipNetwork) Dial(ctx context.Context, address string, _ func(netip.AddrPort) error) (net.Conn, error) {
@@ -189,7 +195,9 @@ func (l gossipListener) Accept() (net.Conn, error) {
 // gossipSocket is the node's view of the socket that all members share.
 type gossipSocket struct {
 	net.PacketConn
-	gossiper *gossiper
+	// addressed is the same socket, and tells to which member's address a datagram was sent.
+	addressed *ipv4.PacketConn
+	gossiper  *gossiper
 	// unread are the messages for the node that are left of the last datagram, which came from sender.
 	unread [][]byte
 	sender net.Addr
@@ -198,9 +206,14 @@ type gossipSocket struct {
 func (s *gossipSocket) ReadFrom(buffer []byte) (int, net.Addr, error) {
 	g := s.gossiper
 	for len(s.unread) == 0 {
-		n, from, err := s.PacketConn.ReadFrom(buffer)
+		n, header, from, err := s.addressed.ReadFrom(buffer)
 		if err != nil {
 			return 0, nil, err
+		}
+		if datagram.IsPacket(buffer[:n]) {
+			to, _ := netip.AddrFromSlice(header.Dst)
+			g.mesh.at(to).receiveDatagram(buffer[:n])
+			continue
 		}
 		s.sender = from
 		s.unread = slices.DeleteFunc(g.wire.messagesIn(buffer[:n]), func(encoded []byte) bool { return g.answer(encoded, from) })
@@ -238,11 +251,11 @@ func (m *Mesh) ExchangeInterval() time.Duration { return gossip.PushPullInterval
 func (m *Mesh) Suspicions() int { return int(m.gossip.suspicions.Load()) }
 
 // PeerIsLive reports whether the members consider the real peer live.
-func (m *Mesh) PeerIsLive() bool { return m.gossip.members.Member(m.cfg.PeerName).State.Live() }
+func (m *Mesh) PeerIsLive() bool { return m.peer().State.Live() }
 
 // PeerHas reports whether the real peer gossips a capability.
 func (m *Mesh) PeerHas(capability mesh.Capabilities) bool {
-	return m.gossip.members.Member(m.cfg.PeerName).Meta.Capabilities.Has(capability)
+	return m.peer().Meta.Capabilities.Has(capability)
 }
 
 // DeclarePeerDead makes the members consider the real peer dead, as they would some time after it has stopped.

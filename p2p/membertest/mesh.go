@@ -58,6 +58,8 @@ type Mesh struct {
 	answers  answerLog
 	// reciprocal is set by Reciprocate.
 	reciprocal atomic.Bool
+	// connectionsOnly is set by UseConnectionsOnly.
+	connectionsOnly atomic.Bool
 
 	mu        sync.Mutex
 	random    *rand.Rand
@@ -237,7 +239,7 @@ type Member struct {
 func (p *Member) meta() membership.Meta {
 	meta := membership.Meta{
 		Key: ed25519.PublicKey(p.key[ed25519.SeedSize:]), Boot: p.boot.Load(), Zone: p.Zone, Platform: "linux/" + runtime.GOARCH,
-		CallPort: callPort, BlobPort: blobPort, Capacity: capacity, Room: capacity / 2, Capabilities: p.mesh.cfg.Capabilities,
+		CallPort: callPort, BlobPort: blobPort, Capacity: capacity, Room: capacity / 2, Capabilities: p.mesh.cfg.Capabilities, Datagrams: true,
 	}
 	meta.SetVersions(membership.Versions{Min: membership.OldestProtocol, Max: membership.NewestProtocol})
 	return meta

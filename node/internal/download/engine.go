@@ -135,7 +135,7 @@ func New(cfg Config) *Engine {
 		slots:       sources,
 		cfg:         cfg,
 		coordinator: coordinator.New(cfg.Mesh, cfg.PeerTimeout),
-		progress:    mesh.Method[coordinator.Key, schedule.Progress]{Name: "blob.progress", Patience: cfg.PeerTimeout * 3 / 2},
+		progress:    mesh.Method[coordinator.Key, schedule.Progress]{Name: "blob.progress", Patience: cfg.PeerTimeout * 3 / 2, Datagrams: true},
 		memory:      spool.NewMemory(),
 		pacer:       newPacer(cfg.BackgroundRate, cfg.UpstreamBackgroundRate),
 		suspects:    suspects,

@@ -54,6 +54,12 @@ func TestGoldenClusterID(t *testing.T) {
 	assert.Zero(t, DecodeCluster(golden.CBOR(t, "meta", goldenMeta())))
 }
 
+func TestGoldenSupportForDatagrams(t *testing.T) {
+	meta := goldenMeta()
+	meta.Datagrams = true
+	golden.CBOR(t, "meta-datagrams", meta)
+}
+
 func TestGoldenChecksum(t *testing.T) {
 	l := New(Config{Name: "self"})
 	meta := goldenMeta()

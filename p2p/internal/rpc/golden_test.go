@@ -26,6 +26,7 @@ func TestGoldenFrames(t *testing.T) {
 		assert.Equal(t, message, decoded)
 	}
 	golden.CBOR(t, "envelope", envelope{Method: "echo", Error: "as asked", Body: []byte("\x62hi")})
+	golden.CBOR(t, "envelope-with-id", envelope{Method: "echo", ID: 7})
 
 	e := &Endpoint{handlers: map[string]Handler{}, calls: make(semaphore, 1)}
 	e.Handle("echo", func(context.Context, peer.ID, []byte) ([]byte, error) { return []byte("\x64a hi"), nil })
