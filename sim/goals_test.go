@@ -104,6 +104,7 @@ func (c chain) others(t *testing.T, position int, speed float64) (seconds float6
 zones: [%s]
 upstream: {link: %gMbit, latency: 100us}
 replicas: 1
+model: {handshake: 0s}
 images: [{name: app, layers: [%s]%s}]
 events: [%s]`, strings.Join(zones, ", "), c.upstream, c.layers, holders, strings.Join(events, ", ")), 1)
 	for _, rollout := range r.Rollouts {

@@ -54,6 +54,9 @@ type cluster struct {
 	machines []*machine
 	images   []*image
 	pulls    pulls
+	// pushes and pushedBytes count the images that upstream has been given.
+	pushes      int
+	pushedBytes int64
 	// removed has the names of the machines that the orchestrator knows to be gone for good.
 	removed sync.Map
 }

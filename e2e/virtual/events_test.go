@@ -7,6 +7,8 @@ import (
 	"slices"
 	"time"
 
+	"github.com/stretchr/testify/assert"
+
 	"github.com/kuik-mesh/kuik-mesh/internal/network/memnet"
 	"github.com/kuik-mesh/kuik-mesh/internal/testregistry"
 )
@@ -15,6 +17,9 @@ const (
 	// services is how many pinned images the cluster has before the first event, and servicePods how many nodes pull each.
 	services    = 12
 	servicePods = 2
+
+	// agentRepository has the image that every node runs.
+	agentRepository = "platform/agent"
 
 	deploys        = 3
 	deployInterval = 10 * time.Second
@@ -91,6 +96,10 @@ func events() []event {
 			name: "zone-loss", run: (*cluster).loseZoneAndUpstream, replicas: 1, perNode: manyChange,
 			budget: cost{calls: 300, handshakes: 130, connections: 120, callBytes: 850e3, blobBytes: 3000e3, gossipBytes: 800e3},
 		},
+		{
+			name: "evict", run: (*cluster).evictRollout, replicas: 1, perNode: fewChange,
+			budget: cost{calls: 200, handshakes: 100, connections: 110, callBytes: 600e3, blobBytes: 2000e3, gossipBytes: 120e3},
+		},
 	}
 }
 
@@ -112,7 +121,7 @@ func (c *cluster) deployService(service, pods int) {
 // rollOut has every node pull a new image at the same moment. It lasts until
 // the connections that it opened are closed, so that they are not counted for the next event.
 func (c *cluster) rollOut() {
-	c.pull(c.running(), c.push("platform/agent"))
+	c.pull(c.running(), c.push(agentRepository))
 	c.pulls.wait()
 	time.Sleep(idleConnectionLife)
 }
@@ -171,6 +180,19 @@ func (c *cluster) upgrade() {
 		c.keepPulling(c.running(), upgradeInterval)
 	}
 	c.awaitAgreement()
+}
+
+// evictRollout evicts the image that every node has. Most of those replicas are unlisted, so no peer knows whom to tell.
+func (c *cluster) evictRollout() {
+	at := slices.IndexFunc(c.images, func(i *image) bool { return i.repository == agentRepository })
+	if at < 0 {
+		return // the rollout was not among the chosen events
+	}
+	evicted := c.images[at]
+	c.evict(evicted)
+	time.Sleep(afterEffects)
+	keeping := slices.DeleteFunc(c.running(), func(m *machine) bool { return !m.stores(evicted) })
+	assert.Zero(c.t, len(keeping), "peers that still store an evicted image")
 }
 
 // loseZoneAndUpstream takes both away at once. Every image is then pulled on a node that lacks it,

@@ -34,19 +34,31 @@ func (i *image) String() string { return i.repository + ":" + i.tag }
 
 // push puts a new version of a repository upstream.
 func (c *cluster) push(repository string) *image {
-	number := len(c.images) + 1
-	pushed := &image{repository: repository, tag: fmt.Sprintf("v%d", number)}
-	spec := testregistry.Spec{Seed: number, Layers: []int64{largeLayer, smallLayer}}
+	c.pushes++
+	pushed := &image{repository: repository, tag: fmt.Sprintf("v%d", c.pushes)}
+	spec := testregistry.Spec{Seed: c.pushes, Layers: []int64{largeLayer, smallLayer}}
 	pushed.content = c.upstream.Push(repository, pushed.tag, testregistry.NewImage(spec))
 	c.images = append(c.images, pushed)
+	c.pushedBytes += pushed.content.Size
 	return pushed
 }
 
-// pin makes an image the only pin of its repository's namespace, through the first running peer as the controller does.
+// client talks to the first running peer, as the controller does.
+func (c *cluster) client() *api.Client {
+	return api.NewClient(statusAddress, c.ring).WithTransport(c.running()[0].loopback.Transport)
+}
+
+// evict removes an image from the mesh, and from those that the cluster is expected to keep.
+func (c *cluster) evict(i *image) {
+	_, err := c.client().Evict(c.t.Context(), api.EvictRequest{Image: fmt.Sprintf("%s/%s", c.upstream.Address(), i)})
+	assert.NoError(c.t, err, "evicting %s among %d peers", i, c.size)
+	c.images = slices.DeleteFunc(c.images, func(other *image) bool { return other == i })
+}
+
+// pin makes an image the only pin of its repository's namespace.
 func (c *cluster) pin(i *image) {
-	client := api.NewClient(statusAddress, c.ring).WithTransport(c.running()[0].loopback.Transport)
 	pin := api.Pin{Image: fmt.Sprintf("%s/%s@%s", c.upstream.Address(), i, i.content.Digest)}
-	_, err := client.SetPins(c.t.Context(), api.PinSet{Owner: "namespace/" + path.Dir(i.repository), Pins: []api.Pin{pin}})
+	_, err := c.client().SetPins(c.t.Context(), api.PinSet{Owner: "namespace/" + path.Dir(i.repository), Pins: []api.Pin{pin}})
 	assert.NoError(c.t, err, "pinning %s among %d peers", i, c.size)
 }
 

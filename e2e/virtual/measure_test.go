@@ -88,7 +88,7 @@ func (c *cluster) measure(e event) result {
 		before[m] = m.counters()
 		m.host.ResetPeaks()
 	}
-	oldImages := len(c.images)
+	pushedBefore := c.pushedBytes
 	c.upstream.ResetCounts()
 	start := time.Now()
 
@@ -104,9 +104,7 @@ func (c *cluster) measure(e event) result {
 		upstreamBytes: upstream.BlobBytes, upstreamRequests: upstream.Requests,
 		busiestByMethod: map[string]int{}, totalByMethod: map[string]int{},
 	}
-	for _, i := range c.images[oldImages:] {
-		r.pushedBytes += i.content.Size
-	}
+	r.pushedBytes = c.pushedBytes - pushedBefore
 	var total cost
 	for _, m := range c.machines {
 		after := m.counters()

@@ -170,7 +170,7 @@ func (c *Collector) classOf(id record.ImageID) eviction.Class {
 }
 
 func worthOf(state replica.State) eviction.Worth {
-	// An unlisted replica is about to list itself if too few others are left.
+	// If too few others are left, repair may be about to have an unlisted replica listed.
 	needed := state.OwnCounts && state.Image.Unlisted != nil && state.Plan.Copies < state.Plan.Goal
 	return eviction.Worth{
 		Unwanted: state.Unwanted, Pinned: state.Demand.Pinned(), LastUsed: state.Image.LastUsed.Time(),

@@ -206,6 +206,18 @@ func (p *testPeer) report(id record.ImageID, status record.ReplicaStatus) {
 	p.WriteStatus(record.Entry{Repo: id.Repo, Image: &record.Image{Root: rootOf(id), Replicas: []record.ReplicaStatus{status}}})
 }
 
+// enlistsWithin reports whether the peer plans to ask that soon for one of its replicas to be listed.
+func (p *testPeer) enlistsWithin(window time.Duration) bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for _, replica := range p.unlisted {
+		if time.Until(replica.due) < window {
+			return true
+		}
+	}
+	return false
+}
+
 // rollOut has every peer pull at the same moment.
 func (m *testMesh) rollOut(repo string, version int) record.ImageID {
 	m.onAll(func(p *testPeer) { p.pull(repo, version) })
@@ -405,6 +417,7 @@ func checkAJoinHurriesFewPeers(t *testing.T, m *testMesh) {
 func checkUnlistedReplicasReplaceDeadOnes(t *testing.T, m *testMesh) {
 	id := m.rollOut("registry/survivor", 1)
 	m.rollOut(id.Repo, 1) // every peer now knows the whole sample
+	m.await("no request is left over from the rollout", func(p *testPeer) bool { return !p.enlistsWithin(time.Minute) })
 	_, requests := m.calls(func() {
 		m.remove(without(m.listed(id), m.owners(id.Repo)...)[0])
 		time.Sleep(2 * time.Second)

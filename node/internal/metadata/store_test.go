@@ -19,6 +19,7 @@ import (
 	bolt "go.etcd.io/bbolt"
 
 	"github.com/kuik-mesh/kuik-mesh/internal/disk"
+	"github.com/kuik-mesh/kuik-mesh/internal/network/memnet"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/capability"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
 	"github.com/kuik-mesh/kuik-mesh/p2p/mesh"
@@ -202,5 +203,22 @@ func FuzzValue(f *testing.F) {
 		if e, err := decodeValue(value); err == nil {
 			require.NoError(t, e.Validate())
 		}
+	})
+}
+
+func TestTheFileTellsABriefStopFromALongOne(t *testing.T) {
+	memnet.Bubble(t, func(t *testing.T) {
+		path := filepath.Join(t.TempDir(), "records.db")
+		open := func() *database { return openDatabase(path, quiet(), func(record.Entry) {}) }
+		db := open()
+		require.NoError(t, db.rewrite(nil))
+		for _, down := range []time.Duration{time.Second, time.Hour} {
+			time.Sleep(24 * time.Hour) // without a change to any record
+			db.shutDown()
+			time.Sleep(down)
+			db = open()
+			assert.Equal(t, down == time.Second, db.stoppedBriefly, down)
+		}
+		db.shutDown()
 	})
 }

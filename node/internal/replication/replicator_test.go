@@ -1,11 +1,14 @@
 package replication_test
 
 import (
+	"context"
 	"fmt"
 	"slices"
+	"sync/atomic"
 	"testing"
 	"time"
 
+	"github.com/fxamacker/cbor/v2"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -15,6 +18,7 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/replication"
 	"github.com/kuik-mesh/kuik-mesh/oci"
+	"github.com/kuik-mesh/kuik-mesh/p2p/mesh"
 )
 
 // tooSmall is a quota in which no image fits.
@@ -79,6 +83,28 @@ func TestAnImageThatDoesNotFitHereIsPrefetchedByAPeerWithRoom(t *testing.T) {
 		_, _, err := small.Backend.Prefetch(t.Context(), nodetest.Tagged("v1"), oci.Credential{}, false)
 		require.NoError(t, err)
 		assert.True(t, large.Stores(image))
+	})
+}
+
+func TestABusyPeerIsOfferedAReplicaAgainAndIsNotTakenForUnable(t *testing.T) {
+	nodetest.Run(t, func(t *testing.T, c *nodetest.Cluster) {
+		peers := c.AddPeers(2)
+		time.Sleep(time.Minute) // a peer that has just joined is forgiven any failure
+		var offers atomic.Int64
+		mesh.Handle(peers[1].Mesh, mesh.Method[cbor.RawMessage, struct{}]{Name: "copy.offer"},
+			func(context.Context, mesh.Member, cbor.RawMessage) (struct{}, error) {
+				offers.Add(1)
+				return struct{}{}, mesh.ErrBusy
+			})
+		c.Push("v1", nodetest.NewImage(1))
+		_, err := peers[0].Pull("v1", "")
+		require.NoError(t, err)
+		for range 4 {
+			before := offers.Load()
+			time.Sleep(15 * time.Second)
+			assert.Greater(t, offers.Load(), before)
+			assert.NotContains(t, conditions(peers[0]), replication.NoRoom)
+		}
 	})
 }
 
