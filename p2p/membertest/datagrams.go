@@ -23,6 +23,6 @@ func (l datagramLink) Send(packet []byte, to netip.AddrPort) {
 // receiveDatagram does nothing for a nil or dead member.
 func (p *Member) receiveDatagram(packet []byte) {
 	if h, err := p.openHost(); err == nil {
-		h.endpoint.ReceiveDatagram(packet)
+		h.endpoint.ReceiveDatagram(packet, p.mesh.cfg.PeerAddress)
 	}
 }

@@ -24,7 +24,7 @@ type ID uint64
 
 // Link carries a peer's datagrams. Neither method may wait for the network.
 type Link interface {
-	// AddressOf reports false for a peer that is not a live member. Datagrams from such a peer are ignored.
+	// AddressOf reports false for a peer that is not a live member.
 	AddressOf(peer.ID) (netip.AddrPort, bool)
 	Send(packet []byte, to netip.AddrPort)
 }
@@ -72,19 +72,22 @@ func (e *Endpoint) Close() {
 	e.workers.Wait()
 }
 
-// Receive handles a packet, and ignores one that is not from a member or not for this peer. It does not wait.
-func (e *Endpoint) Receive(packet []byte) {
+// Receive handles a packet, and ignores one that is not sealed for this peer. It does not wait.
+func (e *Endpoint) Receive(packet []byte, source netip.AddrPort) {
 	p, ok := e.open(packet)
 	if !ok || e.ctx.Err() != nil {
 		return
 	}
-	// The packet's source address could be forged, to have responses sent to somebody else.
-	address, isMember := e.cfg.Link.AddressOf(peer.ID(p.From))
+	// A recorded packet could be sent again from a forged address. So a response goes to the member's
+	// own address, and a peer that gossip has not brought yet gets only an answer that is smaller than its request.
+	from := peer.ID(p.From)
+	address, isMember := e.cfg.Link.AddressOf(from)
 	switch {
-	case !isMember:
-	case p.Kind == kindRequest:
-		e.receiveRequest(p, remote{peer.ID(p.From), address})
-	default:
+	case p.Kind != kindRequest:
 		e.receiveAnswer(p)
+	case isMember:
+		e.receiveRequest(p, remote{from, address})
+	case p.Number == p.Last:
+		e.send(remote{from, source}, p.ID, kindNeedsConnection, nil)
 	}
 }

@@ -46,7 +46,7 @@ func (p *testPeer) AddressOf(id peer.ID) (netip.AddrPort, bool) {
 
 func (p *testPeer) Send(packet []byte, _ netip.AddrPort) {
 	for range p.copies(packet) {
-		p.other.Receive(packet)
+		p.other.Receive(packet, netip.AddrPort{})
 	}
 }
 
@@ -106,11 +106,11 @@ func TestMessagesOfEverySizeArriveInPacketsThatNoLinkFragments(t *testing.T) {
 			assert.Equal(t, strings.Repeat("A", size), response)
 		}
 		_, err := caller.ask(strings.Repeat("a", MaxSize+1))
-		require.ErrorIs(t, err, ErrTooLarge)
+		require.ErrorIs(t, err, ErrNeedsConnection)
 
 		server.responds = func([]byte) []byte { return make([]byte, MaxSize+1) }
 		_, err = caller.ask("a")
-		require.ErrorIs(t, err, ErrTooLarge)
+		require.ErrorIs(t, err, ErrNeedsConnection)
 	})
 }
 
@@ -210,7 +210,7 @@ func TestAtItsLimitAPeerSaysThatItIsBusy(t *testing.T) {
 	})
 }
 
-func TestOnlyMembersWithACurrentSecretAreAnswered(t *testing.T) {
+func TestOnlyMembersWithACurrentSecretAreServed(t *testing.T) {
 	inPair(t, func(t *testing.T, caller, server *testPeer) {
 		for _, step := range []struct {
 			caller, server string
@@ -222,8 +222,12 @@ func TestOnlyMembersWithACurrentSecretAreAnswered(t *testing.T) {
 			assert.Equal(t, step.works, err == nil, "%+v", step)
 		}
 		server.estranged = true
+		served := server.served.Load()
+		start := time.Now()
 		_, err := caller.ask("a")
-		require.ErrorIs(t, err, ErrUnanswered)
+		require.ErrorIs(t, err, ErrNeedsConnection)
+		assert.Zero(t, time.Since(start))
+		assert.Equal(t, served, server.served.Load())
 	})
 }
 
@@ -237,18 +241,18 @@ func TestPacketsThatAreDamagedOrMeantForAnotherPeerAreIgnored(t *testing.T) {
 		caller.send(remote{id: server.self}, 1, kindRequest, []byte("a private name"))
 		assert.NotContains(t, string(packet), "private")
 		for at := range packet {
-			server.Receive(packet[:at])
+			server.Receive(packet[:at], netip.AddrPort{})
 			damaged := slices.Clone(packet)
 			damaged[at] ^= 1
-			server.Receive(damaged)
+			server.Receive(damaged, netip.AddrPort{})
 		}
 		successor := newTestPeer(t, 3)
 		successor.other = caller
-		successor.Receive(packet)
+		successor.Receive(packet, netip.AddrPort{})
 		synctest.Wait()
 		assert.Zero(t, server.served.Load()+successor.served.Load())
 
-		server.Receive(packet)
+		server.Receive(packet, netip.AddrPort{})
 		synctest.Wait()
 		assert.EqualValues(t, 1, server.served.Load())
 	})

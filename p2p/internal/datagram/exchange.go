@@ -24,8 +24,8 @@ const (
 var (
 	// ErrUnanswered means that the other side has been silent. It may have received the request.
 	ErrUnanswered = errors.New("no datagram has come in answer")
-	// ErrTooLarge means that the request or the response has more than MaxSize bytes.
-	ErrTooLarge = errors.New("too large for datagrams")
+	// ErrNeedsConnection means that the request or the response has more than MaxSize bytes, or that either side does not list the other.
+	ErrNeedsConnection = errors.New("the exchange needs a connection")
 	// ErrBusy means that the other side has no room for the request.
 	ErrBusy = errors.New("busy")
 )
@@ -48,12 +48,9 @@ func NewID() ID { return ID(rand.Uint64() | 1) }
 // Exchange sends a request and returns the response. It repeats the request after about answerTimeout
 // without an answer, and goes on for as long as the other side says that it is serving it, or until ctx ends.
 func (e *Endpoint) Exchange(ctx context.Context, to peer.ID, id ID, answerTimeout time.Duration, request []byte) ([]byte, error) {
-	if len(request) > MaxSize {
-		return nil, ErrTooLarge
-	}
 	address, isMember := e.cfg.Link.AddressOf(to)
-	if !isMember {
-		return nil, ErrUnanswered
+	if !isMember || len(request) > MaxSize {
+		return nil, ErrNeedsConnection
 	}
 	exchange := e.begin(id, to)
 	defer e.end(id)
@@ -115,8 +112,8 @@ func (e *Endpoint) receiveAnswer(p part) {
 		return
 	case kindBusy:
 		exchange.err = ErrBusy
-	case kindTooLarge:
-		exchange.err = ErrTooLarge
+	case kindNeedsConnection:
+		exchange.err = ErrNeedsConnection
 	default:
 		return
 	}

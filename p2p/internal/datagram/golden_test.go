@@ -11,7 +11,7 @@ import (
 
 func TestGoldenPacket(t *testing.T) {
 	golden.CBOR(t, "part", part{From: []byte("peer"), ID: 7, Kind: kindResponse, Number: 1, Last: 2, Data: []byte("hi")})
-	golden.CBOR(t, "kinds", []kind{kindRequest, kindResponse, kindPending, kindBusy, kindTooLarge})
+	golden.CBOR(t, "kinds", []kind{kindRequest, kindResponse, kindPending, kindBusy, kindNeedsConnection})
 
 	caller, server := newPair(t)
 	packet := golden.Read(t, "packet", func() (written []byte) {

@@ -37,7 +37,7 @@ func (in *inbound) answer() (kind, []byte) {
 		return kindPending, nil
 	}
 	if in.tooLarge {
-		return kindTooLarge, nil
+		return kindNeedsConnection, nil
 	}
 	return kindResponse, in.response
 }

@@ -30,8 +30,8 @@ const (
 	kindPending
 	// kindBusy answers a request that there is no room to serve.
 	kindBusy
-	// kindTooLarge takes the place of a response of more than MaxSize.
-	kindTooLarge
+	// kindNeedsConnection takes the place of a response of more than MaxSize, and answers a peer that is no member.
+	kindNeedsConnection
 )
 
 // part is what one packet carries.

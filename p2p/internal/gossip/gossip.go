@@ -156,7 +156,7 @@ func (n *Node) Address() netip.AddrPort { return n.transport.advertised }
 
 // HandleDatagrams sets what receives the packets of package datagram. They share the gossip
 // port, which firewalls allow already. handle must neither wait nor keep the packet.
-func (n *Node) HandleDatagrams(handle func(packet []byte)) { n.transport.onDatagram.Store(&handle) }
+func (n *Node) HandleDatagrams(handle datagramHandler) { n.transport.onDatagram.Store(&handle) }
 
 // SendDatagram sends a packet from the gossip port.
 func (n *Node) SendDatagram(packet []byte, to netip.AddrPort) {

@@ -33,7 +33,7 @@ type transport struct {
 	udp        net.PacketConn
 	stalls     stalls
 	// onDatagram is nil until Node.HandleDatagrams is called.
-	onDatagram atomic.Pointer[func(packet []byte)]
+	onDatagram atomic.Pointer[datagramHandler]
 
 	streams chan net.Conn
 	packets chan *memberlist.Packet
@@ -89,12 +89,21 @@ func (t *transport) packetReader() func() (*memberlist.Packet, error) {
 			if err != nil {
 				return nil, err
 			}
-			if handle := t.onDatagram.Load(); handle != nil && datagram.IsPacket(buffer[:n]) {
-				(*handle)(buffer[:n])
-			} else if n > 0 && !datagram.IsPacket(buffer[:n]) {
+			if datagram.IsPacket(buffer[:n]) {
+				t.passOnDatagram(buffer[:n], from)
+			} else if n > 0 {
 				return &memberlist.Packet{Buf: bytes.Clone(buffer[:n]), From: from, Timestamp: time.Now()}, nil
 			}
 		}
+	}
+}
+
+type datagramHandler = func(packet []byte, source netip.AddrPort)
+
+func (t *transport) passOnDatagram(packet []byte, from net.Addr) {
+	handle := t.onDatagram.Load()
+	if source, isUDP := from.(*net.UDPAddr); isUDP && handle != nil {
+		(*handle)(packet, source.AddrPort())
 	}
 }
 

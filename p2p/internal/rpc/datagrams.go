@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/netip"
 	"time"
 
 	"github.com/libp2p/go-libp2p/core/peer"
@@ -16,7 +17,9 @@ import (
 const answerTimeout = 35 * time.Millisecond
 
 // ReceiveDatagram handles a packet for which datagram.IsPacket is true. It does not wait.
-func (e *Endpoint) ReceiveDatagram(packet []byte) { e.datagrams.Receive(packet) }
+func (e *Endpoint) ReceiveDatagram(packet []byte, source netip.AddrPort) {
+	e.datagrams.Receive(packet, source)
+}
 
 func (e *Endpoint) usesDatagrams(to Target) bool {
 	return to.Datagrams && !e.Connected(to.ID) && !e.datagrams.Blocked()
