@@ -116,7 +116,6 @@ func checkLostResponsesDoNotRepeatTheWork(t *testing.T, m *datagramMesh) {
 	require.NoError(t, got.err)
 	assert.Equal(t, 1, got.served)
 	assert.Equal(t, 1, got.dialed)
-	time.Sleep(20 * time.Second)
 }
 
 func checkBlockedDatagramsDelayFewCalls(t *testing.T, m *datagramMesh) {
@@ -125,7 +124,7 @@ func checkBlockedDatagramsDelayFewCalls(t *testing.T, m *datagramMesh) {
 	for range 6 {
 		got := m.call(t, m.takeStranger(), order{})
 		require.NoError(t, got.err)
-		assert.Less(t, got.took, small.Patience+small.Patience/2)
+		assert.Less(t, got.took, 150*time.Millisecond)
 		if got.took > 20*time.Millisecond {
 			delayed++
 		}

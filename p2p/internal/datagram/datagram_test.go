@@ -24,8 +24,6 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/p2p/secret"
 )
 
-const answerTimeout = 35 * time.Millisecond
-
 // testPeer is joined to one other by a link that a test can make lose, repeat or record packets.
 type testPeer struct {
 	*Endpoint
@@ -89,7 +87,7 @@ func inPair(t *testing.T, test func(t *testing.T, caller, server *testPeer)) {
 }
 
 func (p *testPeer) ask(request string) (string, error) {
-	response, err := p.Exchange(context.Background(), p.other.self, NewID(), answerTimeout, []byte(request))
+	response, err := p.Exchange(context.Background(), p.other.self, NewID(), []byte(request))
 	return string(response), err
 }
 
@@ -175,7 +173,7 @@ func TestAResponseThatWasLostIsKeptForAConnectionAndThenForgotten(t *testing.T) 
 		server.takes = time.Second
 		id := NewID()
 		start := time.Now()
-		_, err := caller.Exchange(t.Context(), server.self, id, answerTimeout, []byte("a"))
+		_, err := caller.Exchange(t.Context(), server.self, id, []byte("a"))
 		require.ErrorIs(t, err, ErrUnanswered)
 		assert.Less(t, time.Since(start), 4*answerTimeout)
 

@@ -12,8 +12,9 @@ import (
 )
 
 const (
-	// A request is sent up to tries times in a row without an answer.
-	tries = 3
+	// A request is sent up to tries times in a row without an answer, so a caller turns to a connection after about 100 ms.
+	tries         = 3
+	answerTimeout = 35 * time.Millisecond
 	// While a request is being served, the caller repeats it in case the response is lost, after pauses that double up to maxPause.
 	maxPause = 400 * time.Millisecond
 	// After blockedAfter calls that only a connection could make, datagrams are left alone for blockedFor.
@@ -47,7 +48,7 @@ func NewID() ID { return ID(rand.Uint64() | 1) }
 
 // Exchange sends a request and returns the response. It repeats the request after about answerTimeout
 // without an answer, and goes on for as long as the other side says that it is serving it, or until ctx ends.
-func (e *Endpoint) Exchange(ctx context.Context, to peer.ID, id ID, answerTimeout time.Duration, request []byte) ([]byte, error) {
+func (e *Endpoint) Exchange(ctx context.Context, to peer.ID, id ID, request []byte) ([]byte, error) {
 	address, isMember := e.cfg.Link.AddressOf(to)
 	if !isMember || len(request) > MaxSize {
 		return nil, ErrNeedsConnection

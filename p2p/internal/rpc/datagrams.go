@@ -13,9 +13,6 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/p2p/internal/datagram"
 )
 
-// answerTimeout is how long a datagram may go unanswered. A call tries three, and so turns to a connection after about 100 ms.
-const answerTimeout = 35 * time.Millisecond
-
 // ReceiveDatagram handles a packet for which datagram.IsPacket is true. It does not wait.
 func (e *Endpoint) ReceiveDatagram(packet []byte, source netip.AddrPort) {
 	e.datagrams.Receive(packet, source)
@@ -35,7 +32,7 @@ func (e *Endpoint) sendInDatagrams(ctx context.Context, to Target, timeout time.
 	// A peer that keeps saying that it is serving the request has a queue, and is not dead.
 	limited, cancel := context.WithTimeout(ctx, maxExtension*timeout)
 	defer cancel()
-	response, err := e.datagrams.Exchange(limited, to.ID, request.ID, e.latency.extend(time.Now(), answerTimeout), frame)
+	response, err := e.datagrams.Exchange(limited, to.ID, request.ID, frame)
 	switch {
 	case err == nil:
 		return readFrame(bytes.NewReader(response))
