@@ -22,6 +22,8 @@ type mesh struct {
 	// views caches the member list of each partition. A change of membership clears it, and increments epoch.
 	views map[int]*view
 	epoch int
+	// lastJoin is when a node last started for the first time.
+	lastJoin time.Duration
 
 	// records are in the order that their images came into the mesh.
 	records  []*record
@@ -65,11 +67,13 @@ type process struct {
 	endpoint
 
 	// foreground counts its transfers that a runtime waits for.
-	foreground       int
-	paceUp, paceDown *flow.Link
-	jobs             []*job
-	working          int
-	spaceCheck       clock.Alarm
+	// The repair of a last replica counts as one.
+	foreground int
+	// All background transfers share the caps. Those that yield also share the yielding links.
+	capUp, capDown, yieldUp, yieldDown *flow.Link
+	jobs                               []*job
+	working                            int
+	spaceCheck                         clock.Alarm
 }
 
 type suspect struct {
@@ -116,6 +120,7 @@ func (m *mesh) viewOf(side int) *view {
 func (m *mesh) started(n *node, wiped bool) {
 	if n.index == len(m.peers) {
 		m.peers = append(m.peers, &peer{node: n, blobs: map[*blob]bool{}})
+		m.lastJoin = m.world.now()
 	}
 	p := m.peers[n.index]
 	flags := m.world.scenario.Peer
@@ -123,7 +128,7 @@ func (m *mesh) started(n *node, wiped bool) {
 	p.process = process{
 		breaker: breaker.New(), reading: map[*blob]int{}, trees: map[*blob]*hostedTree{},
 		scheduler: &schedule.Peer{PeerTimeout: flags.Timeout, UpstreamConnections: upstreamConnections, MeteredUpstream: flags.MeteredUpstream},
-		paceUp:    flow.NewLink(rate), paceDown: flow.NewLink(rate),
+		capUp:     flow.NewLink(rate), capDown: flow.NewLink(rate), yieldUp: flow.NewLink(rate), yieldDown: flow.NewLink(rate),
 	}
 	for _, r := range p.replicas {
 		r.complete = r.complete && !wiped
@@ -186,5 +191,6 @@ func (m *mesh) noteForeground(p *peer, change int) {
 	if p.foreground > 0 {
 		rate = pacing.Yielded(rate)
 	}
-	p.paceUp.Rate, p.paceDown.Rate = float64(rate), float64(rate)
+	p.yieldUp.Rate = float64(rate)
+	p.yieldDown.Rate = float64(rate)
 }

@@ -147,13 +147,21 @@ func (m *mesh) describeImage(r *record, side int) planner.Image {
 	}
 	for _, p := range gone {
 		vanished := planner.Vanished{Vanished: placement.Vanished{Peer: m.peerOf(p), For: m.vanishedFor(p, m.viewOf(side).live[0])}}
+		vanished.Replaced = m.world.now()-vanished.For < m.lastJoin
 		if len(image.Holders) > 0 && !p.seen.live && p.seen.since < restartedAt {
 			vanished.Cause = planner.Unmet
+			vanished.Replaced = false
 			vanished.For = m.world.now() - restartedAt
 		}
 		image.Vanished = append(image.Vanished, vanished)
 	}
 	return image
+}
+
+// onLastReplica is as of the image's last review, among the peers that r's can reach.
+func (m *mesh) onLastReplica(r *replica) bool {
+	s := r.states[r.peer.seen.side]
+	return s != nil && s.image.OnLastReplica()
 }
 
 // vanishedFor returns how long ago p died, or a partition separated it from observer.
@@ -216,7 +224,7 @@ func (m *mesh) offer(sender *peer, r *record, s *replicaState, o placement.Offer
 		}
 	}
 	if p := m.named(o.To); sender.reaches(p.node) {
-		replied(m.answer(p, r, job{offered: true, displace: o.Displace, priority: planner.Priority(s.plan)}))
+		replied(m.answer(p, r, job{offered: true, displace: o.Displace, priority: planner.Priority(s.image, s.plan, o)}))
 	} else {
 		m.world.after(sender.node, offerTimeout, func() { replied(planner.CannotFetch) })
 	}
@@ -229,6 +237,10 @@ func (m *mesh) answer(p *peer, r *record, j job) planner.Reply {
 		return planner.CannotFetch
 	}
 	if own != nil && own.job != nil {
+		if own.job.offered {
+			own.job.priority = j.priority
+			m.work(p)
+		}
 		return planner.Accepted
 	}
 	var missing, queued int64
@@ -260,10 +272,11 @@ func (m *mesh) addJob(r *replica, j job) {
 
 // work starts jobs while the peer has free workers, those of the images with the fewest replicas first.
 func (m *mesh) work(p *peer) {
-	for p.working < pacing.CopiesAtOnce {
+	for p.working < pacing.CopiesAtOnce+pacing.UrgentCopies {
 		var next *job
 		for _, j := range p.jobs {
-			if !j.begun && (next == nil || j.priority < next.priority) {
+			hasWorker := p.working < pacing.CopiesAtOnce || j.offered && planner.Urgent(j.priority)
+			if !j.begun && hasWorker && (next == nil || j.priority < next.priority) {
 				next = j
 			}
 		}
@@ -302,6 +315,11 @@ func (m *mesh) complete(j *job) {
 	goal := min(m.wanted(r.image), len(m.viewOf(p.seen.side).live))
 	if !j.offered && holders > 0 && (holders >= goal || r.failures > 0) {
 		finish(succeeded) // other peers have complete replicas, so this one may stay incomplete
+		return
+	}
+	if s := r.states[p.seen.side]; j.offered && s != nil && planner.Outdated(s.image, j.priority) {
+		j.offered = false // it does not count as a replica that was made
+		finish(succeeded)
 		return
 	}
 	fetch := func(b *blob, done func(outcome)) {

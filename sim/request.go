@@ -140,16 +140,23 @@ func (r *request) read(from *flow.Buffer) {
 	}
 	ends := []*peer{p}
 	background := d.background
+	yields := background && !m.onLastReplica(d.replica)
 	if r.Source != schedule.Upstream {
 		source := m.named(r.Source)
 		t.from = source.node
 		ends = append(ends, source)
 		if background {
-			t.Links = append(t.Links, source.paceUp)
+			t.Links = append(t.Links, source.capUp)
+		}
+		if yields {
+			t.Links = append(t.Links, source.yieldUp)
 		}
 	}
 	if background {
-		t.Links = append(t.Links, p.paceDown)
+		t.Links = append(t.Links, p.capDown)
+	}
+	if yields {
+		t.Links = append(t.Links, p.yieldDown)
 	}
 	note := func(change int) {
 		for _, source := range ends[1:] {
@@ -160,7 +167,7 @@ func (r *request) read(from *flow.Buffer) {
 			if end.reading[d.blob] == 0 {
 				delete(end.reading, d.blob)
 			}
-			if !background {
+			if !yields {
 				m.noteForeground(end, change)
 			}
 		}

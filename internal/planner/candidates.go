@@ -59,7 +59,8 @@ func (z *zoneBest) like(c placement.Candidate, size int64) *[]scored {
 // candidates returns the holders, and those other peers that placement could choose. Placement tells peers
 // apart by zone, space and durability, and otherwise goes by score, so it is enough to keep the best Wanted of
 // each kind. That gives the same plan as all live peers would, from one pass that neither copies nor sorts them.
-func (i Image) candidates(live Live, refusals map[string]refusal) []placement.Candidate {
+// The peers that have been offered a replica are kept too.
+func (i Image) candidates(live Live, refusals map[string]refusal, offered []placement.Offer) []placement.Candidate {
 	holds := make(map[string]bool, len(i.Holders))
 	for _, holder := range i.Holders {
 		holds[holder.Name] = true
@@ -78,7 +79,7 @@ func (i Image) candidates(live Live, refusals map[string]refusal) []placement.Ca
 		if peer.Name == i.Unable {
 			c.Refused(true)
 		}
-		if i.Wanted > maxSelected {
+		if i.Wanted > maxSelected || offersTo(offered, peer.Name) {
 			if !holds[peer.Name] {
 				all = append(all, c)
 			}

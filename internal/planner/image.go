@@ -33,7 +33,11 @@ const (
 type Vanished struct {
 	placement.Vanished
 	Cause Cause
+	// Replaced means that a new peer has joined since. A reboot brings none, so the holder is not waited for.
+	Replaced bool
 }
+
+func (v Vanished) mayReturn() bool { return !v.Draining && !v.Replaced }
 
 // Image is what one peer knows of an image's replicas.
 type Image struct {
@@ -55,7 +59,7 @@ type Image struct {
 func (i Image) Count(live Live) placement.Plan {
 	candidates := i.Holders
 	if !i.Replicated() {
-		candidates = i.candidates(live, nil)
+		candidates = i.candidates(live, nil, nil)
 	}
 	plan := i.repair(i.situation(candidates))
 	return placement.Plan{Goal: plan.Goal, Copies: plan.Copies, Keep: plan.Keep, Senders: plan.Senders}
@@ -74,6 +78,24 @@ func (i Image) Replicated() bool {
 	return staying >= i.Wanted
 }
 
+// Remaining counts the holders whose nodes are not about to go.
+func (i Image) Remaining() (count int) {
+	for _, holder := range i.Holders {
+		if !holder.Draining {
+			count++
+		}
+	}
+	return count
+}
+
+// OnLastReplica reports whether the loss of holders has left the image with at most one that remains. Its repair then
+// does not yield to pulls. That is not so for a new image, which upstream has just served and a rollout may be pulling.
+func (i Image) OnLastReplica() bool {
+	remaining := i.Remaining()
+	lost := remaining < len(i.Holders) || slices.ContainsFunc(i.Vanished, func(v Vanished) bool { return v.Cause != Recounting })
+	return lost && len(i.Holders) > 0 && remaining < min(i.Wanted, 2)
+}
+
 func stays(c placement.Candidate) bool { return c.Holding == placement.Holds && !c.Draining }
 
 func (i Image) key() string { return i.Group.Key(i.Repo) }
@@ -81,7 +103,9 @@ func (i Image) key() string { return i.Group.Key(i.Repo) }
 func (i Image) situation(candidates []placement.Candidate) placement.Situation {
 	s := placement.Situation{Repo: i.key(), Size: i.Size, Wanted: i.Wanted, Live: candidates, RepairDelay: i.RepairDelay}
 	for _, vanished := range i.Vanished {
-		s.Vanished = append(s.Vanished, vanished.Vanished)
+		if vanished.mayReturn() {
+			s.Vanished = append(s.Vanished, vanished.Vanished)
+		}
 	}
 	return s
 }

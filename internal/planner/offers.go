@@ -58,13 +58,20 @@ func (t *Tracker) Send(now time.Time, plan placement.Plan) []placement.Offer {
 	return due
 }
 
-// Priority orders the offers that a peer has accepted. The lowest is fetched first, which is the image with the fewest replicas.
-func Priority(plan placement.Plan) int {
+// Priority orders the offers that a peer has accepted, the lowest first. It is the number of replicas that will remain without
+// this one and the plan's later ones. So every image that is on its last replica gets a second before any gets a third.
+func Priority(image Image, plan placement.Plan, offer placement.Offer) int {
 	if plan.Balancing {
 		return Balancing
 	}
-	return plan.Copies
+	return image.Remaining() + slices.Index(plan.Offers, offer)
 }
+
+// Urgent reports whether an offer of that priority gives an image its first or second replica.
+func Urgent(priority int) bool { return priority <= 1 }
+
+// Outdated reports whether an offer of that priority was made to repair the image, which has since got its replicas elsewhere.
+func Outdated(image Image, priority int) bool { return priority < image.Wanted && image.Replicated() }
 
 // Reply is a peer's answer to an offer. The values are part of the peer protocol.
 type Reply uint8

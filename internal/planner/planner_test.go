@@ -159,7 +159,7 @@ func TestAnImageSettlesWhileOtherPeersComeAndGo(t *testing.T) {
 	}
 	plan := tracker.Plan(start().Add(repairDelay), image, slices.Values(peers))
 	assert.Equal(t, []placement.Offer{{To: newcomer.Name}}, plan.Offers)
-	assert.Equal(t, Balancing, Priority(plan))
+	assert.Equal(t, Balancing, Priority(image, plan, plan.Offers[0]))
 
 	// Another place has to stand for as long again.
 	assert.Empty(t, tracker.Plan(start().Add(repairDelay), image, slices.Values(others)).Offers)
@@ -193,6 +193,67 @@ func TestALastReplicaWaitsOnlyForWhatLooksLikeARestartOfTheMesh(t *testing.T) {
 	}
 }
 
+func TestAHolderIsNotWaitedForOnceANewPeerHasJoined(t *testing.T) {
+	peers := equalPeers(6)
+	image := heldBy("app", 3, peers[:2]...)
+	image.Vanished = []Vanished{{Vanished: placement.Vanished{Peer: placement.Peer{Name: "gone"}, For: time.Second}, Cause: Left}}
+	var tracker Tracker
+	assert.Empty(t, tracker.Plan(start(), image, slices.Values(peers)).Offers)
+	for _, joined := range equalPeers(50)[6:] {
+		assert.True(t, tracker.Touches(joined, true), "wherever it ranks")
+	}
+	image.Vanished[0].Replaced = true
+	assert.Len(t, tracker.Plan(start(), image, slices.Values(peers)).Offers, 1)
+}
+
+func TestARepairKeepsItsTargetsWhilePeersJoin(t *testing.T) {
+	all := equalPeers(100)
+	for repo := range 20 {
+		image := heldBy(fmt.Sprint("app", repo), 3, all[0])
+		var tracker Tracker
+		first := slices.Clone(tracker.Plan(start(), image, slices.Values(all[:4])).Offers)
+		require.Len(t, first, 2)
+		for size := 5; size <= len(all); size += 19 {
+			assert.ElementsMatch(t, first, tracker.Plan(start(), image, slices.Values(all[:size])).Offers)
+		}
+
+		tracker.Replied(start(), first[0], NoRoom)
+		left := slices.DeleteFunc(slices.Clone(all), func(p placement.Peer) bool { return p.Name == first[1].To })
+		offers := tracker.Plan(start(), image, slices.Values(left)).Offers
+		assert.Len(t, offers, 2)
+		assert.NotContains(t, offers, first[0], "it has refused")
+		assert.NotContains(t, offers, first[1], "it has gone")
+	}
+}
+
+func TestEveryImageGetsASecondReplicaBeforeAnyGetsAThird(t *testing.T) {
+	peers := equalPeers(6)
+	priorities := func(image Image) (all []int) {
+		plan := new(Tracker).Plan(start(), image, slices.Values(peers))
+		for _, offer := range plan.Offers {
+			all = append(all, Priority(image, plan, offer))
+		}
+		return all
+	}
+	last := heldBy("app", 3, peers[0])
+	assert.Equal(t, []int{1, 2}, priorities(last))
+	assert.False(t, last.OnLastReplica(), "it is new")
+	last.Vanished = []Vanished{{Replaced: true}}
+	assert.True(t, last.OnLastReplica())
+
+	for i := range 3 {
+		peers[i].Draining = true
+	}
+	drained := heldBy("app", 3, peers[:3]...)
+	assert.Equal(t, []int{0, 1, 2}, priorities(drained))
+	assert.True(t, drained.OnLastReplica())
+
+	assert.False(t, Outdated(drained, 2))
+	repaired := heldBy("app", 3, peers[3:]...)
+	assert.True(t, Outdated(repaired, 2))
+	assert.False(t, Outdated(repaired, 3), "it is for a zone or a durable peer")
+}
+
 func TestAnImageForEveryPeerIsOfferedInBatchesAndToEachOnce(t *testing.T) {
 	peers := equalPeers(500)
 	image := heldBy("repo", math.MaxInt32, peers[0])
@@ -223,8 +284,12 @@ func TestARefusalSendsTheOfferElsewhereForAWhile(t *testing.T) {
 	assert.False(t, tracker.Replied(start(), first, Answer(10, 5, func(bytes int64) bool { return bytes <= 10 })))
 	assert.Equal(t, first, offerAt(start()))
 	assert.True(t, tracker.Replied(start(), first, Answer(10, 0, func(int64) bool { return false })))
-	assert.NotEqual(t, first, offerAt(start()))
-	assert.Equal(t, first, offerAt(start().Add(time.Minute)))
+	second := offerAt(start())
+	assert.NotEqual(t, first, second)
+	later := start().Add(time.Minute)
+	assert.Equal(t, second, offerAt(later), "it may be fetching the image")
+	assert.True(t, tracker.Replied(later, second, NoRoom))
+	assert.Equal(t, first, offerAt(later))
 }
 
 func TestALargeRepositorySpreadsAndASmallOneStaysTogether(t *testing.T) {

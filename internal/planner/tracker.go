@@ -26,6 +26,8 @@ type Tracker struct {
 
 	refusals map[string]refusal // by peer
 	offers   offerLog
+	// repairs are the last plan's offers of missing replicas, which their peers may be fetching.
+	repairs []placement.Offer
 	// pendingSince is since when the image has needed some action, or zero.
 	pendingSince time.Time
 	// moves are the peers that balancing would give a replica. The last of them was added at movesSince.
@@ -35,6 +37,7 @@ type Tracker struct {
 
 	// The rest describes the last plan, for Touches.
 	planned bool
+	waiting bool
 	group   Group
 	key     string
 	// places is nil if there are fewer than wanted.
@@ -56,12 +59,14 @@ func (t *Tracker) Plan(now time.Time, image Image, live Live) placement.Plan {
 		// The peers that were offered a replica may be fetching it. Another group's places would add needless ones.
 		image.Group = t.group
 	}
-	situation := image.situation(image.candidates(live, t.refusals))
+	situation := image.situation(image.candidates(live, t.refusals, t.repairs))
 	situation.Restarting = t.restarting(image)
 	situation.Settled = true
 	plan := image.repair(situation)
+	t.keepRepairs(image, &plan, situation.Live)
 
 	t.planned = true
+	t.waiting = plan.Waiting
 	t.group = image.Group
 	t.key = situation.Repo
 	t.places = image.places(situation.Live)
@@ -77,6 +82,42 @@ func (t *Tracker) Plan(now time.Time, image Image, live Live) placement.Plan {
 	return plan
 }
 
+// keepRepairs has a plan repeat the offers that are under way, in place of others that have become better since.
+// Otherwise each change of members during a repair would add replicas beyond the wanted number.
+func (t *Tracker) keepRepairs(image Image, plan *placement.Plan, candidates []placement.Candidate) {
+	earlier := t.repairs
+	t.repairs = nil
+	if image.Replicated() || len(plan.Offers) > batchSize {
+		return
+	}
+	byName := make(map[string]placement.Candidate, len(candidates))
+	for _, c := range candidates {
+		byName[c.Name] = c
+	}
+	for _, kept := range earlier {
+		target, live := byName[kept.To]
+		_, refused := t.refusals[kept.To]
+		if !live || refused || target.Holding != placement.Lacks || offersTo(plan.Offers, kept.To) {
+			continue
+		}
+		at := -1
+		for i, other := range plan.Offers {
+			replaceable := !offersTo(earlier, other.To) && (target.Durable || !byName[other.To].Durable)
+			if replaceable && (at < 0 || byName[other.To].Zone == target.Zone) {
+				at = i
+			}
+		}
+		if at >= 0 {
+			plan.Offers[at] = kept
+		}
+	}
+	t.repairs = plan.Offers
+}
+
+func offersTo(offers []placement.Offer, peer string) bool {
+	return slices.ContainsFunc(offers, func(o placement.Offer) bool { return o.To == peer })
+}
+
 // Skip stands in for Plan on a peer whose replica of a Replicated image is surplus, and that leaves planning to others.
 func (t *Tracker) Skip() {
 	*t = Tracker{HeldAtStart: t.HeldAtStart, pendingSince: t.pendingSince}
@@ -85,7 +126,7 @@ func (t *Tracker) Skip() {
 // restarting reports whether all the holders that have vanished seem to be part of a restart of the whole mesh.
 func (t *Tracker) restarting(image Image) bool {
 	return !slices.ContainsFunc(image.Vanished, func(v Vanished) bool {
-		awaited := v.For < image.RepairDelay && !v.Draining
+		awaited := v.For < image.RepairDelay && v.mayReturn()
 		expected := v.Cause == Unmet && t.HeldAtStart || v.Cause == Left && v.For < leaveGrace || v.Cause == Recounting
 		return awaited && !expected
 	})
@@ -170,11 +211,11 @@ func (t *Tracker) Touches(peer placement.Peer, live bool) bool {
 	switch {
 	case !t.planned:
 		return false
-	case t.places == nil:
+	case t.places == nil, t.waiting && live: // a new peer may be a vanished holder's replacement
 		return true
 	case slices.ContainsFunc(t.places, named):
 		return true
-	case slices.ContainsFunc(t.targets, func(o placement.Offer) bool { return o.To == peer.Name }):
+	case offersTo(t.targets, peer.Name):
 		return true
 	case !live || peer.Draining:
 		return false

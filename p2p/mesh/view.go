@@ -103,6 +103,8 @@ type View struct {
 	Epoch uint64
 	// PlacementEpoch is like Epoch, but does not change when a peer restarts or a dead one is forgotten.
 	PlacementEpoch uint64
+	// LastJoin is when a peer last appeared that was not among Members, not even as dead.
+	LastJoin time.Time
 	// Outdated is closed when there is a newer view.
 	Outdated <-chan struct{}
 
@@ -186,7 +188,7 @@ func (v *View) isOutdated() bool {
 // next returns the view that follows v. It sorts only the changes, and shares with v the lists that they leave alone.
 func (v *View) next(changes membership.Changes) *View {
 	next := &View{
-		Live: v.Live, Responsive: v.Responsive, Suspects: v.Suspects, nameByID: v.nameByID,
+		Live: v.Live, Responsive: v.Responsive, Suspects: v.Suspects, nameByID: v.nameByID, LastJoin: v.LastJoin,
 		Shared: changes.Shared, Epoch: changes.Epoch, PlacementEpoch: changes.PlacementEpoch, Outdated: changes.Outdated,
 	}
 	slices.SortFunc(changes.Members, func(a, b membership.Member) int { return cmp.Compare(a.Name, b.Name) })
@@ -205,6 +207,9 @@ func (v *View) next(changes membership.Changes) *View {
 		after := memberOf(changed)
 		if after.State != "" {
 			next.Members = append(next.Members, after)
+		}
+		if !found && after.Live() && after.Since.After(next.LastJoin) {
+			next.LastJoin = after.Since
 		}
 		liveChanged = liveChanged || before.Live() != after.Live() || after.Live() && before.id != after.id
 		responsiveChanged = responsiveChanged || before.Responsive() != after.Responsive()

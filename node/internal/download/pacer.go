@@ -6,13 +6,14 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/opencontainers/go-digest"
 	"golang.org/x/time/rate"
 
 	"github.com/kuik-mesh/kuik-mesh/node/rules/pacing"
 	"github.com/kuik-mesh/kuik-mesh/oci/store"
 )
 
-// busyFor is how long background traffic yields after a pull has moved bytes.
+// busyFor is how long background traffic yields after a pull, or an expedited transfer, has moved bytes.
 const busyFor = 250 * time.Millisecond
 
 // pacer keeps background traffic under its cap, and out of the way of pulls.
@@ -21,6 +22,7 @@ type pacer struct {
 	// upstream is down, and a cap of its own.
 	upstream       lane
 	lastForeground atomic.Int64
+	expedited      expedited
 }
 
 // lane has caps that always hold, and one for while pulls are moving bytes.
@@ -46,14 +48,16 @@ func newPacer(bytesPerSecond, fromUpstream int64) *pacer {
 
 func (p *pacer) noteForeground() { p.lastForeground.Store(time.Now().UnixNano()) }
 
-// wait pays for n bytes, at most a chunk. It returns early when ctx ends or hurried fires.
-func (p *pacer) wait(ctx context.Context, l lane, n int, hurried <-chan struct{}) {
+// wait pays for n bytes of a blob, at most a chunk. It returns early when ctx ends or hurried fires.
+func (p *pacer) wait(ctx context.Context, l lane, blob digest.Digest, n int, hurried <-chan struct{}) {
 	now := time.Now()
 	var delay time.Duration
 	for _, limiter := range l.caps {
 		delay = max(delay, limiter.ReserveN(now, n).DelayFrom(now))
 	}
-	if now.Sub(time.Unix(0, p.lastForeground.Load())) < busyFor {
+	if p.expedited.has(blob) {
+		p.noteForeground()
+	} else if now.Sub(time.Unix(0, p.lastForeground.Load())) < busyFor {
 		delay = max(delay, l.yielding.ReserveN(now, n).DelayFrom(now))
 	}
 	if delay > 0 {

@@ -127,7 +127,7 @@ func (d *download) deliver(t *task, open schedule.Open, r response, offset int64
 	}
 	e.cfg.Metrics.Fetched[source].Add(float64(len(data)))
 	if d.background() {
-		e.pacer.wait(t.ctx, lane, len(data), d.urgent)
+		e.pacer.wait(t.ctx, lane, d.want.Item.Digest, len(data), d.urgent)
 	} else {
 		e.pacer.noteForeground()
 	}

@@ -48,7 +48,7 @@ func (u uploads) openStored(ctx context.Context, request transfer.Request) (tran
 		return nil, transfer.ErrAbsent
 	}
 	about := transfer.About{Size: stored.Size(), Label: stored.Label(), Complete: true}
-	return &upload{engine: u.engine, reader: stored, about: about, background: request.Background, ctx: ctx, end: func() {}}, nil
+	return &upload{engine: u.engine, reader: stored, about: about, request: request, ctx: ctx, end: func() {}}, nil
 }
 
 func (u uploads) follow(ctx context.Context, d *download, request transfer.Request) (transfer.Source, error) {
@@ -77,14 +77,14 @@ func (u uploads) follow(ctx context.Context, d *download, request transfer.Reque
 		c.disconnect()
 	}
 	about := transfer.About{Size: size, Label: labelOf(d.want).String(), Complete: d.spool.State().Verified}
-	return &upload{engine: u.engine, reader: reader, about: about, background: request.Background, ctx: ctx, end: end}, nil
+	return &upload{engine: u.engine, reader: reader, about: about, request: request, ctx: ctx, end: end}, nil
 }
 
 type upload struct {
-	engine     *Engine
-	reader     reader
-	about      transfer.About
-	background bool
+	engine  *Engine
+	reader  reader
+	about   transfer.About
+	request transfer.Request
 	// ctx ends when the child is disconnected.
 	ctx context.Context
 	end func()
@@ -99,8 +99,8 @@ func (u *upload) Next(_ context.Context, offset int64) ([]byte, error) {
 	e := u.engine
 	data, err := u.reader.Next(u.ctx, offset)
 	e.cfg.Metrics.Uploaded.Add(float64(len(data)))
-	if u.background {
-		e.pacer.wait(u.ctx, e.pacer.up, len(data), nil)
+	if u.request.Background {
+		e.pacer.wait(u.ctx, e.pacer.up, digest.Digest(u.request.Digest), len(data), nil)
 	} else {
 		e.pacer.noteForeground()
 	}

@@ -113,7 +113,7 @@ func (a *Assessor) holders(image *record.Image, view *mesh.View, marks []string)
 				vanished = append(vanished, planner.Vanished{Vanished: recounting, Cause: planner.Recounting})
 			}
 		case !member.Live():
-			vanished = append(vanished, a.vanished(status.Peer, member))
+			vanished = append(vanished, a.vanished(status.Peer, member, view))
 		case status.Migrating:
 			live = append(live, placement.Candidate{Peer: PeerOf(&member), Holding: placement.Leaving})
 		default:
@@ -123,17 +123,20 @@ func (a *Assessor) holders(image *record.Image, view *mesh.View, marks []string)
 	return live, vanished
 }
 
-func (a *Assessor) vanished(name string, member mesh.Member) planner.Vanished {
+func (a *Assessor) vanished(name string, member mesh.Member, view *mesh.View) planner.Vanished {
 	if member.Name == "" {
 		// A holder that this peer has not met since it started may be starting too.
 		unmet := placement.Vanished{Peer: placement.Peer{Name: name}, For: time.Since(a.started)}
 		return planner.Vanished{Vanished: unmet, Cause: planner.Unmet}
 	}
-	gone := placement.Vanished{Peer: PeerOf(&member), For: time.Since(member.Since)}
-	if member.State == mesh.Left {
-		return planner.Vanished{Vanished: gone, Cause: planner.Left}
+	gone := planner.Vanished{
+		Vanished: placement.Vanished{Peer: PeerOf(&member), For: time.Since(member.Since)},
+		Cause:    planner.Died, Replaced: view.LastJoin.After(member.Since),
 	}
-	return planner.Vanished{Vanished: gone, Cause: planner.Died}
+	if member.State == mesh.Left {
+		gone.Cause = planner.Left
+	}
+	return gone
 }
 
 // PeerOf returns what placement needs to know of a member.

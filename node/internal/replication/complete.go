@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/kuik-mesh/kuik-mesh/internal/loop"
+	"github.com/kuik-mesh/kuik-mesh/internal/planner"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/download"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/ingest"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
@@ -132,7 +133,7 @@ func worthFetching(j job, state replica.State) bool {
 	firstTry := j.failures == 0
 	switch {
 	case j.task.offered:
-		return true
+		return !planner.Outdated(state.Situation, j.task.replicas)
 	case !state.Own.Present:
 		return false
 	case !state.AllPlatforms:

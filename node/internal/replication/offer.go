@@ -30,7 +30,7 @@ var offerCall = mesh.Method[[]offer, []planner.Reply]{Name: "copy.offer", Patien
 // offer asks a peer to take a replica. It is safe to repeat, and is repeated until the peer reports that replica.
 type offer struct {
 	Image record.Entry `cbor:"Image"`
-	// Replicas is how many exist, so that the scarcest images are fetched first.
+	// Replicas is a planner.Priority, so that the scarcest images are fetched first.
 	Replicas int  `cbor:"Copies"`
 	Displace bool `cbor:"Displace"`
 }
@@ -40,7 +40,7 @@ func newOffers(state replica.State, planned []placement.Offer) map[string]offer 
 	offers := make(map[string]offer, len(planned))
 	for _, p := range planned {
 		entry := record.Entry{Repo: state.ID.Repo, Image: offeredRecord(state, p.To)}
-		offers[p.To] = offer{Image: entry, Replicas: planner.Priority(state.Plan), Displace: p.Displace}
+		offers[p.To] = offer{Image: entry, Replicas: planner.Priority(state.Situation, state.Plan, p), Displace: p.Displace}
 	}
 	return offers
 }
@@ -138,7 +138,7 @@ func (r *Replicator) handleOffer(o offer) planner.Reply {
 	switch {
 	case r.Failing(id):
 		return planner.CannotFetch
-	case r.jobs.has(id):
+	case r.jobs.reprioritize(id, o.Replicas):
 		return planner.Accepted
 	case r.jobs.isCrowded(o.Replicas == planner.Balancing):
 		return planner.Busy

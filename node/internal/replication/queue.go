@@ -10,8 +10,10 @@ import (
 	"github.com/cenkalti/backoff/v5"
 
 	"github.com/kuik-mesh/kuik-mesh/internal/loop"
+	"github.com/kuik-mesh/kuik-mesh/internal/planner"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/registries"
+	"github.com/kuik-mesh/kuik-mesh/node/rules/pacing"
 	"github.com/kuik-mesh/kuik-mesh/node/rules/placement"
 )
 
@@ -60,6 +62,8 @@ func (j *job) registry() string {
 	return registry
 }
 
+func (j *job) isUrgent() bool { return j.task.offered && planner.Urgent(j.task.replicas) }
+
 func (j *job) comesBefore(other *job) bool {
 	return cmp.Or(cmp.Compare(j.task.replicas, other.task.replicas), j.queued.Compare(other.queued)) < 0
 }
@@ -94,10 +98,16 @@ func (q *queue) add(id record.ImageID, t task) {
 	q.wake.Notify()
 }
 
-func (q *queue) has(id record.ImageID) bool {
+// reprioritize takes note of a repeated offer, whose image may have lost or gained replicas. It reports whether the image is queued.
+func (q *queue) reprioritize(id record.ImageID, replicas int) bool {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	return q.jobs[id] != nil
+	j := q.jobs[id]
+	if j != nil && j.task.offered && j.task.replicas != replicas {
+		j.task.replicas = replicas
+		q.wake.Notify()
+	}
+	return j != nil
 }
 
 // failure returns why the last try at an image failed, or nil.
@@ -152,9 +162,13 @@ func (q *queue) next(ctx context.Context) (job, bool) {
 func (q *queue) tryNext() (_ job, wait time.Duration) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
+	running := 0
 	upstreamJobs := 0
 	byRegistry := map[string]int{}
 	for _, j := range q.jobs {
+		if j.running {
+			running++
+		}
 		if j.running && !j.task.offered {
 			upstreamJobs++
 			byRegistry[j.registry()]++
@@ -166,6 +180,7 @@ func (q *queue) tryNext() (_ job, wait time.Duration) {
 	for id, j := range q.jobs {
 		switch {
 		case j.running:
+		case running >= pacing.CopiesAtOnce && !j.isUrgent():
 		case !j.task.offered && (upstreamJobs >= maxUpstreamJobs || byRegistry[j.registry()] >= maxJobsPerRegistry):
 		case now.Before(j.notBefore):
 			wait = min(wait, j.notBefore.Sub(now))
@@ -188,6 +203,7 @@ func (q *queue) finish(id record.ImageID, err error) {
 	defer q.mu.Unlock()
 	j := q.jobs[id]
 	j.running = false
+	q.wake.Notify() // a worker may be waiting for fewer jobs to run
 	j.err = err
 	if err != nil {
 		j.failures++

@@ -10,6 +10,7 @@ import (
 
 	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/registries"
+	"github.com/kuik-mesh/kuik-mesh/node/rules/pacing"
 	"github.com/kuik-mesh/kuik-mesh/oci"
 )
 
@@ -34,4 +35,22 @@ func TestARejectionDoesNotDropACredentialThatCameMeanwhile(t *testing.T) {
 	q.finish(id, oci.Errorf(http.StatusUnauthorized, "", ""))
 	retry, _ := q.next(t.Context())
 	assert.Len(t, retry.task.credentials, 2)
+}
+
+func TestAnImageThatDropsToItsLastReplicaWaitsForNoOtherJob(t *testing.T) {
+	q := newQueue()
+	idOf := func(i int) record.ImageID { return record.ImageID{Repo: fmt.Sprint("registry/app", i)} }
+	for i := range pacing.CopiesAtOnce {
+		q.add(idOf(i), task{offered: true, replicas: 2})
+		_, wait := q.tryNext()
+		assert.Zero(t, wait)
+	}
+	waiting := idOf(pacing.CopiesAtOnce)
+	q.add(waiting, task{offered: true, replicas: 2})
+	_, wait := q.tryNext()
+	assert.Positive(t, wait)
+
+	assert.True(t, q.reprioritize(waiting, 1))
+	started, _ := q.tryNext()
+	assert.Equal(t, waiting, started.id)
 }

@@ -106,7 +106,16 @@ func (r *Replicator) assess(id record.ImageID, ownsShard bool) (_ replica.State,
 		state = r.cfg.Assessor.Assess(id.Repo, image)
 	}
 	r.cfg.Quota.Observe(state)
+	r.cfg.Fetcher.Expedite(id, endangeredItems(state))
 	return state, relevant
+}
+
+// endangeredItems returns the items of an image that is on its last replica, if this peer may send or receive them.
+func endangeredItems(state replica.State) []record.Item {
+	if !state.Own.Present || state.Unwanted || !state.Situation.OnLastReplica() {
+		return nil
+	}
+	return state.Contents.Items()
 }
 
 // makesOffers reports whether this peer is the one to offer the image to others.

@@ -68,6 +68,7 @@ type Fetcher interface {
 	ReadManifest(context.Context, download.Request) ([]byte, metrics.Source, error)
 	Ensure(context.Context, download.Request) error
 	Receive(context.Context, download.Request, io.Reader) (release func(), err error)
+	Expedite(record.ImageID, []record.Item)
 }
 
 // Registries sends requests upstream.
@@ -117,7 +118,7 @@ func New(cfg Config) *Replicator {
 // Run works until ctx ends.
 func (r *Replicator) Run(ctx context.Context) {
 	defer r.workers.Wait()
-	for range pacing.CopiesAtOnce {
+	for range pacing.CopiesAtOnce + pacing.UrgentCopies {
 		r.workers.Go(func() { r.runJobs(ctx) })
 	}
 	ticker := time.NewTicker(tickInterval)

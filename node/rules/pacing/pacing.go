@@ -26,6 +26,8 @@ const (
 
 	// CopiesAtOnce is how many replicas a peer fetches in the background at a time.
 	CopiesAtOnce = 6
+	// UrgentCopies more are for images that have at most one replica, which must not wait for those.
+	UrgentCopies = 2
 	// BlobsAtOnce is how many blobs of each of those replicas it fetches at a time.
 	BlobsAtOnce = 2
 
@@ -33,7 +35,7 @@ const (
 	minYielded  = 64 << 10
 )
 
-// Yielded returns the reduced rate limit that applies to background traffic while pulls are transferring.
+// Yielded returns the reduced rate limit that applies to background traffic while pulls, or the repair of a last replica, are transferring.
 func Yielded(bytesPerSecond int64) int64 {
 	return min(bytesPerSecond, max(bytesPerSecond/yieldFactor, minYielded))
 }
