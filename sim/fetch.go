@@ -17,8 +17,8 @@ const lingerFor = time.Second
 type want struct {
 	*blob
 	// replica is the image that lists it.
-	replica              *replica
-	background, displace bool
+	replica                         *replica
+	background, displace, peersOnly bool
 }
 
 // storage is what a download does with its bytes.
@@ -99,7 +99,7 @@ func (m *mesh) beginDownload(p *peer, w want, s storage, done func(outcome)) {
 	d := &download{m: m, p: p, want: w, storage: s, buffer: flow.Buffer{Size: w.size}, waiters: []func(outcome){done}}
 	d.schedule = p.scheduler.NewDownload(m.world.clock.Time(), schedule.Config{
 		Registry: registry, Size: w.size, Span: schedule.Range{End: w.size},
-		Background: w.background, PassThrough: s == passedThrough, InOrder: s != onDisk || w.manifest,
+		Background: w.background, PeersOnly: w.peersOnly, PassThrough: s == passedThrough, InOrder: s != onDisk || w.manifest,
 	})
 	p.downloads = append(p.downloads, d)
 	d.wake()

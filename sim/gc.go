@@ -160,6 +160,9 @@ func (m *mesh) makeRoom(p *peer, w want) bool {
 			}
 		}
 		if len(going) == len(victims) {
+			for _, evicted := range going {
+				evicted.evictedAt = m.world.now()
+			}
 			m.release(p, going)
 			m.evictions += len(going)
 			return p.used+w.size <= p.pool.Disk

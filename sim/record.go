@@ -16,7 +16,8 @@ import (
 type record struct {
 	*version
 	replicas []*replica
-	lastUsed time.Duration
+	// evictedAt is when a full cache last gave up a replica.
+	lastUsed, evictedAt time.Duration
 	// holders caches the names of the live holders in each partition. It is valid for holdersEpoch.
 	holders      map[int][]string
 	holdersEpoch int

@@ -122,6 +122,7 @@ func (m *mesh) describeImage(r *record, side int) planner.Image {
 	image := planner.Image{
 		Repo: r.image.repo, Group: planner.GroupOf(r.digest().String(), len(m.recordsIn[r.image.repo])),
 		Size: r.size, Wanted: m.wanted(r.image), RepairDelay: m.world.scenario.Peer.RepairDelay,
+		Pinned: r.image.Pinned, EvictedAfter: max(r.evictedAt-r.lastUsed, 0),
 	}
 	var gone []*peer
 	// restartedAt is the earliest time at which a live holder started with its replica, or 0 if one got it later.
@@ -317,13 +318,14 @@ func (m *mesh) complete(j *job) {
 		finish(succeeded) // other peers have complete replicas, so this one may stay incomplete
 		return
 	}
-	if s := r.states[p.seen.side]; j.offered && s != nil && planner.Outdated(s.image, j.priority) {
+	if j.offered && planner.Outdated(m.stateFor(p, r.record).image, j.priority) {
 		j.offered = false // it does not count as a replica that was made
 		finish(succeeded)
 		return
 	}
+	peersOnly := m.stateFor(p, r.record).image.BeingEvicted()
 	fetch := func(b *blob, done func(outcome)) {
-		m.fetch(p, want{blob: b, replica: r, background: true, displace: j.displace}, done)
+		m.fetch(p, want{blob: b, replica: r, background: true, displace: j.displace, peersOnly: peersOnly}, done)
 	}
 	fetch(r.manifest(), func(o outcome) {
 		if o == succeeded {

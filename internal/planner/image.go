@@ -17,6 +17,9 @@ type Live = iter.Seq[placement.Peer]
 // RecountGrace is how long a holder is waited for that is Recounting.
 const RecountGrace = 3 * time.Second
 
+// newFor is how long after its use an image may still be getting its first replicas, and dropping the incomplete ones.
+const newFor = 10 * time.Second
+
 // Cause is why a holder does not count.
 type Cause uint8
 
@@ -50,6 +53,9 @@ type Image struct {
 	Holders     []placement.Candidate
 	Vanished    []Vanished
 	RepairDelay time.Duration
+	// Pinned is whether a pin applies. EvictedAfter is how long after its last use a peer last gave up a replica, or 0.
+	Pinned       bool
+	EvictedAfter time.Duration
 	// Unable names the reviewing peer if its last try at fetching the image failed.
 	Unable string
 }
@@ -91,9 +97,17 @@ func (i Image) Remaining() (count int) {
 // OnLastReplica reports whether the loss of holders has left the image with at most one that remains. Its repair then
 // does not yield to pulls. That is not so for a new image, which upstream has just served and a rollout may be pulling.
 func (i Image) OnLastReplica() bool {
-	remaining := i.Remaining()
-	lost := remaining < len(i.Holders) || slices.ContainsFunc(i.Vanished, func(v Vanished) bool { return v.Cause != Recounting })
-	return lost && len(i.Holders) > 0 && remaining < min(i.Wanted, 2)
+	return i.hasLostHolders() && len(i.Holders) > 0 && i.Remaining() < min(i.Wanted, 2)
+}
+
+func (i Image) hasLostHolders() bool {
+	return i.Remaining() < len(i.Holders) || slices.ContainsFunc(i.Vanished, func(v Vanished) bool { return v.Cause != Recounting })
+}
+
+// BeingEvicted reports whether the replicas that the image lacks have made way for other images. They are then made
+// again only from other peers, and only where there is room. Otherwise each would evict another, which would do the same.
+func (i Image) BeingEvicted() bool {
+	return !i.Pinned && i.EvictedAfter > newFor && !i.hasLostHolders()
 }
 
 func stays(c placement.Candidate) bool { return c.Holding == placement.Holds && !c.Draining }
@@ -114,6 +128,9 @@ func (i Image) situation(candidates []placement.Candidate) placement.Situation {
 // differently then still agree on who sends, where otherwise each could wait for the other.
 func (i Image) repair(s placement.Situation) placement.Plan {
 	plan := placement.Repair(s)
+	if i.BeingEvicted() {
+		plan.Offers = slices.DeleteFunc(plan.Offers, func(o placement.Offer) bool { return o.Displace })
+	}
 	if s.Repo != i.Repo {
 		plan.Senders = placement.Repair(placement.Situation{Repo: i.Repo, Live: i.Holders}).Senders
 	}

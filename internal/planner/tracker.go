@@ -97,7 +97,7 @@ func (t *Tracker) keepRepairs(image Image, plan *placement.Plan, candidates []pl
 	for _, kept := range earlier {
 		target, live := byName[kept.To]
 		_, refused := t.refusals[kept.To]
-		if !live || refused || target.Holding != placement.Lacks || offersTo(plan.Offers, kept.To) {
+		if !live || refused || kept.Displace && image.BeingEvicted() || target.Holding != placement.Lacks || offersTo(plan.Offers, kept.To) {
 			continue
 		}
 		at := -1

@@ -9,6 +9,7 @@
 package schedule
 
 import (
+	"errors"
 	"slices"
 	"time"
 
@@ -28,6 +29,8 @@ type Config struct {
 	Have Set
 	// Background marks a download that no runtime waits for.
 	Background bool
+	// PeersOnly keeps a Background download from going upstream, until a runtime waits for it.
+	PeersOnly bool
 	// PassThrough marks a download that no other peer may read from.
 	PassThrough bool
 	// InOrder restricts the download to its primary source.
@@ -35,6 +38,8 @@ type Config struct {
 	// Avoid names peers not to read from.
 	Avoid []string
 }
+
+var errNoPeerHasIt = errors.New("no peer has it any more")
 
 // Download is the schedule of one blob on one peer.
 type Download struct {
@@ -66,10 +71,14 @@ type Download struct {
 
 // NewDownload begins a download. The caller must Close it.
 func (p *Peer) NewDownload(now time.Time, cfg Config) *Download {
-	return &Download{
+	d := &Download{
 		cfg: cfg, peer: p, have: slices.Clone(cfg.Have), progressAt: now, now: now,
 		tree: position{avoid: slices.Clone(cfg.Avoid)},
 	}
+	if cfg.Background && cfg.PeersOnly {
+		d.tree.unable = errNoPeerHasIt
+	}
+	return d
 }
 
 // Step returns what to do now. Call it after events, and at the returned time unless that is zero.
@@ -113,6 +122,9 @@ func (d *Download) Hurry() {
 		return
 	}
 	d.cfg.Background = false
+	if errors.Is(d.tree.unable, errNoPeerHasIt) {
+		d.tree.unable = nil
+	}
 	if d.primary != nil && d.primary.isPeer() {
 		d.cancel(d.primary) // the parent paces the transfer, so it is asked again
 	}

@@ -85,7 +85,8 @@ func (d *download) beginSchedule(resumed schedule.Set) {
 	defer e.scheduling.Unlock()
 	d.schedule = e.scheduler.NewDownload(time.Now(), schedule.Config{
 		Registry: d.want.Repo.Registry, Size: d.want.Item.Size, Span: d.span, Have: resumed, Avoid: suspects,
-		Background: d.background(), PassThrough: d.private, InOrder: afterMismatch || d.want.Item.IsManifest(),
+		Background: d.background(), PeersOnly: d.want.PeersOnly,
+		PassThrough: d.private, InOrder: afterMismatch || d.want.Item.IsManifest(),
 	})
 }
 

@@ -27,6 +27,8 @@ type Request struct {
 	Holders []string
 	// Background marks work that no runtime is waiting for.
 	Background bool
+	// PeersOnly is as in schedule.Config.
+	PeersOnly bool
 	// Displace and Exists are as in gc.Allocation.
 	Displace, Exists bool
 }

@@ -63,12 +63,22 @@ func (a *Assessor) Assess(repo string, image *record.Image) State {
 	s.Situation = planner.Image{
 		Repo: repo, Group: a.groupOf(s.ID, view), Size: s.Footprint,
 		Wanted: s.Demand.Wanted(a.policy.Replicas), RepairDelay: a.policy.RepairDelay,
+		Pinned: s.Demand.Pinned(), EvictedAfter: evictedAfter(image),
 	}
 	s.Situation.Holders, s.Situation.Vanished = a.holders(image, view, marks)
 	s.Plan = s.Situation.Count(LivePeers(view))
 	s.OwnCounts = s.Own.Covers(marks...)
 	s.OwnWanted = slices.Contains(s.Plan.Keep, a.members.Name())
 	return s
+}
+
+func evictedAfter(image *record.Image) (latest time.Duration) {
+	for _, status := range image.Replicas {
+		if !status.Present {
+			latest = max(latest, status.Updated.Time().Sub(image.LastUsed.Time()))
+		}
+	}
+	return latest
 }
 
 func (a *Assessor) groupOf(id record.ImageID, view *mesh.View) planner.Group {

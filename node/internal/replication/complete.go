@@ -29,8 +29,12 @@ const (
 	absenceRecheck = time.Hour
 )
 
-// errExtras marks a failure that leaves the kept platforms complete.
-var errExtras = errors.New("content that was pulled for other platforms")
+var (
+	// errExtras marks a failure that leaves the kept platforms complete.
+	errExtras = errors.New("content that was pulled for other platforms")
+	// errBeingEvicted marks a failure after which the incomplete replica is not worth keeping.
+	errBeingEvicted = errors.New("other peers have evicted it")
+)
 
 func isRejection(err error) bool { return registries.KindOf(err) == registries.Rejected }
 
@@ -82,8 +86,12 @@ func (r *Replicator) runJobs(ctx context.Context) {
 		if ctx.Err() != nil {
 			return
 		}
-		if err != nil && j.failures == 0 {
+		if err != nil && j.failures == 0 && !errors.Is(err, errBeingEvicted) {
 			r.cfg.Log.Warn("cannot complete an image yet", "image", j.id.String(), "error", err)
+		}
+		if errors.Is(err, errBeingEvicted) {
+			// With an incomplete replica, this peer would fetch the image from upstream once the others have evicted it.
+			r.cfg.Replicas.Remove([]record.ImageID{j.id}, nil)
 		}
 		r.jobs.finish(j.id, err)
 		r.cfg.Changes.Add(j.id)
@@ -102,7 +110,7 @@ func (r *Replicator) complete(ctx context.Context, j job) error {
 	if state.Unwanted {
 		return nil
 	}
-	from, err := r.sourceFor(j, image)
+	from, err := r.sourceFor(j, state)
 	if err != nil {
 		return err
 	}
@@ -121,7 +129,11 @@ func (r *Replicator) complete(ctx context.Context, j job) error {
 	if stored && state.Own.Covers(state.Contents.Marks()...) {
 		return nil
 	}
-	if err := r.fetchReplica(ctx, j.id, from, state.Contents.Platforms); err != nil {
+	err = r.fetchReplica(ctx, j.id, from, state.Contents.Platforms)
+	if err != nil && from.peersOnly && !state.Own.CoversAny() {
+		return fmt.Errorf("%w: %w", errBeingEvicted, err)
+	}
+	if err != nil {
 		return err
 	}
 	r.cfg.Metrics.Copies.Inc()
@@ -155,16 +167,17 @@ func absencesDue(t task, state replica.State) (before time.Time, due bool) {
 	return time.Now().Add(-absenceRecheck), pulledHere && state.OwnWanted
 }
 
-func (r *Replicator) sourceFor(j job, image *record.Image) (source, error) {
+func (r *Replicator) sourceFor(j job, state replica.State) (source, error) {
 	repo, err := ref.ParseRepository(j.id.Repo)
 	if err != nil {
 		return source{}, err
 	}
 	from := source{cfg: &r.cfg, repo: repo, credentials: j.task.credentials, displace: j.task.displace}
 	if from.credentials == nil {
+		from.peersOnly = state.Situation.BeingEvicted() && !j.task.awaited
 		from.credentials = r.cfg.Registries.Credentials(repo, oci.Credential{})
 	}
-	onlyThisPeerCanFetch := image.Visibility != record.Public && slices.ContainsFunc(from.credentials, registries.Credential.FromCaller)
+	onlyThisPeerCanFetch := state.Image.Visibility != record.Public && slices.ContainsFunc(from.credentials, registries.Credential.FromCaller)
 	if onlyThisPeerCanFetch && j.failures >= failuresBeforeDisplacing {
 		from.displace = true
 	}

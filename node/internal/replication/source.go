@@ -24,12 +24,14 @@ type source struct {
 	repo        ref.Repository
 	credentials []registries.Credential
 	displace    bool
+	peersOnly   bool
 }
 
 func (s source) request(image *record.Image, item record.Item) download.Request {
 	request := s.cfg.Fetcher.NewRequest(s.repo, image, item, s.credentials)
 	request.Background = true
 	request.Displace = s.displace
+	request.PeersOnly = s.peersOnly
 	return request
 }
 
