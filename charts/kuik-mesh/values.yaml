@@ -14,6 +14,10 @@ image:
 # kuik-mesh.io/replication-factor. A smaller cluster keeps one on every node.
 replicationFactor: 3
 
+# Earlier revisions of each Deployment, StatefulSet and DaemonSet whose images stay
+# pinned, for namespaces without the annotation kuik-mesh.io/keep-revisions.
+keepRevisions: 2
+
 # The most that each namespace's pods, workloads and ImageSets may pin. 0 is no
 # limit. What is over the cap is still pulled, and cached while there is room.
 namespaceCaps:

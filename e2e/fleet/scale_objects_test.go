@@ -128,6 +128,7 @@ func (p population) objects(peerPod corev1.PodTemplateSpec, peerAddress func(nod
 			add("deployments", deployment)
 			for revision := range int32(1 + earlierRevisions) {
 				set := &appsv1.ReplicaSet{ObjectMeta: metaOf(deployment.Namespace, fmt.Sprint(deployment.Name, "-", revision))}
+				set.Annotations = map[string]string{"deployment.kubernetes.io/revision": fmt.Sprint(revision + 1)}
 				set.OwnerReferences = []metav1.OwnerReference{*metav1.NewControllerRef(deployment, appsv1.SchemeGroupVersion.WithKind("Deployment"))}
 				set.Spec = appsv1.ReplicaSetSpec{Replicas: new(revision / earlierRevisions), Selector: deployment.Spec.Selector, Template: deployment.Spec.Template}
 				add("replicasets", set)

@@ -8,6 +8,7 @@ const (
 	CodeRescueFailed             Code = "RescueFailed"
 	CodeInvalidSettings          Code = "InvalidSettings"
 	CodeInvalidReplicationFactor Code = "InvalidReplicationFactor"
+	CodeInvalidKeepRevisions     Code = "InvalidKeepRevisions"
 	CodeUnreadablePullSecret     Code = "UnreadablePullSecret"
 	CodeOverCap                  Code = "OverCap"
 	CodeInvalidImage             Code = "InvalidImage"
@@ -39,6 +40,7 @@ func controllerKinds() []Kind {
 		{CodeRescueFailed, HealthDegraded, "Let the controller change the pod's image, or delete the pod."},
 		{CodeInvalidSettings, HealthDegraded, "Correct the chart's values. The last good settings stay in force."},
 		{CodeInvalidReplicationFactor, HealthDegraded, "Give a whole number from 1, or all."},
+		{CodeInvalidKeepRevisions, HealthDegraded, "Give a whole number from 0 to 100."},
 		{CodeUnreadablePullSecret, HealthDegraded, "Make the Secret again with kubectl create secret docker-registry."},
 		{CodeOverCap, HealthDegraded, "Ask for less, or have the cap raised in the chart's namespaceCaps. Pulls go on working."},
 		{CodeInvalidImage, HealthDegraded, "Write the name as in a pod, such as nginx:1.27."},

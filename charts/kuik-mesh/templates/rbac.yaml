@@ -50,6 +50,7 @@ rules:
   # Which images are in use, with which credentials, and how many replicas they get.
   - {apiGroups: [""], resources: [pods, namespaces, serviceaccounts], verbs: [get, list, watch]}
   - {apiGroups: [apps], resources: [deployments, statefulsets, daemonsets, replicasets], verbs: [list, watch]}
+  - {apiGroups: [apps], resources: [controllerrevisions], verbs: [list, watch]}
   - {apiGroups: [batch], resources: [jobs, cronjobs], verbs: [list, watch]}
   # Failing over a pod that cannot pull.
   - {apiGroups: [""], resources: [pods], verbs: [patch]}

@@ -20,6 +20,7 @@ data:
     credentialPlugins: {{ (include "kuik.plugins" . | fromYaml).configPath | empty | not }}
     startupTimeoutSeconds: {{ .Values.startupTaint.timeoutSeconds }}
     replicationFactor: {{ .Values.replicationFactor }}
+    keepRevisions: {{ toJson .Values.keepRevisions }}
     namespaceCaps: {{ toJson .Values.namespaceCaps }}
     takeContent: {{ .Values.containerd.takeContent }}
     prePull: {{ toJson .Values.prePull }}

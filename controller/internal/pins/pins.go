@@ -23,6 +23,7 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/usage"
 	"github.com/kuik-mesh/kuik-mesh/internal/loop"
 	"github.com/kuik-mesh/kuik-mesh/node/api"
+	"github.com/kuik-mesh/kuik-mesh/oci/ref"
 )
 
 const (
@@ -47,6 +48,7 @@ type Usage interface {
 	Namespaces() []string
 	Of(context.Context, *corev1.Namespace) *usage.Allowance
 	Retained(context.Context) ([]usage.Demand, error)
+	Restore(pinned map[string][]ref.Image)
 }
 
 // Config has the dependencies of a Reconciler.
@@ -71,6 +73,8 @@ type Reconciler struct {
 	// written is what the mesh is believed to have, by owner.
 	written map[string][]api.Pin
 	warned  map[warning]time.Time
+	// restored is set once Usage has been given the pins that the mesh had at the start.
+	restored bool
 }
 
 type warning struct {
@@ -142,6 +146,10 @@ func (r *Reconciler) audit(ctx context.Context) error {
 		return err
 	}
 	r.mu.Lock()
+	if !r.restored {
+		r.restored = true
+		r.config.Usage.Restore(imagesByNamespace(stored))
+	}
 	clear(r.written)
 	for _, set := range stored.Sets {
 		if set.Owner == retainOwner || strings.HasPrefix(set.Owner, namespaceOwner) {
@@ -154,7 +162,34 @@ func (r *Reconciler) audit(ctx context.Context) error {
 	return nil
 }
 
+func imagesByNamespace(stored api.PinSets) map[string][]ref.Image {
+	images := map[string][]ref.Image{}
+	for _, set := range stored.Sets {
+		namespace, isNamespace := strings.CutPrefix(set.Owner, namespaceOwner)
+		for _, pin := range set.Pins {
+			if image, err := ref.Parse(pin.Image); isNamespace && err == nil {
+				images[namespace] = append(images[namespace], image)
+			}
+		}
+	}
+	return images
+}
+
+// ensureRestored keeps the first write from replacing pins that have not been read yet.
+func (r *Reconciler) ensureRestored(ctx context.Context) error {
+	r.mu.Lock()
+	restored := r.restored
+	r.mu.Unlock()
+	if restored {
+		return nil
+	}
+	return r.audit(ctx)
+}
+
 func (r *Reconciler) reconcile(ctx context.Context, owner string) error {
+	if err := r.ensureRestored(ctx); err != nil {
+		return err
+	}
 	// Before the first poll no sizes are known, so a new leader would pin what the last one found to be over the cap.
 	// That poll queues the namespace again.
 	name, isNamespace := strings.CutPrefix(owner, namespaceOwner)
@@ -222,8 +257,12 @@ func (r *Reconciler) warn(namespace *corev1.Namespace, problems []api.Problem) {
 func pinsFor(demands []usage.Demand) []api.Pin {
 	var pins []api.Pin
 	for _, demand := range demands {
+		name := peers.ImageName(demand.Image)
+		if demand.Age > 0 {
+			name = demand.Image.String() // the tag tells the next controller which revision ran this digest
+		}
 		if !demand.OverCap {
-			pins = append(pins, api.Pin{Image: peers.ImageName(demand.Image), Copies: demand.Replicas})
+			pins = append(pins, api.Pin{Image: name, Copies: demand.Replicas})
 		}
 	}
 	return slices.Compact(sorted(pins))

@@ -12,6 +12,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/tools/events"
@@ -19,6 +20,7 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/controller/api/v1alpha1"
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/fixture"
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/peers"
+	"github.com/kuik-mesh/kuik-mesh/controller/internal/transform"
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/usage"
 	"github.com/kuik-mesh/kuik-mesh/node/api"
 )
@@ -137,5 +139,30 @@ func TestPinsKeepToTheCap(t *testing.T) {
 		mesh.after(warnInterval/2, func() { assert.Equal(t, fits, mesh.sets["namespace/shop"]) })
 		assert.Empty(t, recorder.Events)
 		mesh.after(warnInterval, func() { assert.Len(t, recorder.Events, 1, "it is said again before Kubernetes forgets it") })
+	})
+}
+
+func TestANewControllerKeepsWhatAnEarlierRevisionRan(t *testing.T) {
+	cluster := fixture.Cluster(t, &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: "shop"}})
+	synctest.Test(t, func(t *testing.T) {
+		earlier := api.Pin{Image: "a.example/app:v1@" + fixture.Digest("a")}
+		mesh := &flakyMesh{sets: map[string][]api.Pin{"namespace/shop": {earlier}}}
+		demands := &usage.Demands{Index: &usage.Index{}, Cache: cluster, Settings: fixture.Settings(t), Inventory: &peers.LatestInventory{}}
+		for replicas, revision := range []string{"1", "2"} {
+			set := &appsv1.ReplicaSet{ObjectMeta: metav1.ObjectMeta{
+				Namespace: "shop", Name: revision, Annotations: map[string]string{transform.RevisionAnnotation: revision},
+				OwnerReferences: []metav1.OwnerReference{{UID: "app", Controller: new(true)}},
+			}}
+			set.Spec.Replicas = new(int32(replicas))
+			set.Spec.Template.Spec = fixture.Pod("", "a.example/app:v"+revision, "").Spec
+			demands.Index.Update(nil, set)
+		}
+		reconciler := newReconciler(mesh, demands, events.NewFakeRecorder(10))
+		reconciler.NamespaceChanged("shop") // before the mesh's pins have been read
+		go func() { assert.NoError(t, reconciler.Run(t.Context())) }()
+		mesh.after(time.Minute, func() {
+			assert.Equal(t, []api.Pin{earlier, {Image: "a.example/app:v2"}}, mesh.sets["namespace/shop"])
+			assert.Equal(t, 1, mesh.writes)
+		})
 	})
 }

@@ -25,6 +25,9 @@ const Key = "settings.yaml"
 // defaultReplicationFactor is the peers' own default.
 const defaultReplicationFactor = 3
 
+// defaultKeepRevisions is the chart's default, for values that come from an earlier release.
+const defaultKeepRevisions = 2
+
 // Settings is one version of the ConfigMap. It is immutable.
 type Settings struct {
 	Policy *webhook.Policy `json:"-"`
@@ -32,6 +35,8 @@ type Settings struct {
 	ReplicationFactor int           `json:"replicationFactor"`
 	PrePull           PrePull       `json:"prePull"`
 	Notifications     Notifications `json:"notifications"`
+	// KeepRevisions is how many earlier revisions of each workload stay pinned.
+	KeepRevisions int `json:"keepRevisions"`
 	// CredentialPlugins is whether the peers have the kubelet's credential plugins.
 	CredentialPlugins bool `json:"credentialPlugins"`
 	// StartupTimeoutSeconds is how long a new node may keep the start-up taint.
@@ -107,7 +112,7 @@ func (s *Settings) CapOf(namespace string) Cap {
 // Parse reads the text of the entry. It skips keys that it does not know,
 // because during an upgrade the old controller sees the new ConfigMap.
 func Parse(text string) (*Settings, error) {
-	var settings Settings
+	settings := Settings{KeepRevisions: defaultKeepRevisions}
 	var rewriting webhook.Settings
 	err := cmp.Or(yaml.Unmarshal([]byte(text), &settings), yaml.Unmarshal([]byte(text), &rewriting))
 	if err != nil {

@@ -65,13 +65,10 @@ func Strip(object any) (any, error) {
 		}
 		*o = kept
 	case *appsv1.ReplicaSet:
-		kept := appsv1.ReplicaSet{ObjectMeta: metadata(&o.ObjectMeta)}
-		// A Deployment's past revision exists only for rollbacks. Without its template it pins nothing.
-		pastRevision := metav1.GetControllerOfNoCopy(o) != nil && o.Spec.Replicas != nil && *o.Spec.Replicas == 0
-		if !pastRevision {
-			kept.Spec.Template = template(&o.Spec.Template)
-		}
-		*o = kept
+		spec := appsv1.ReplicaSetSpec{Replicas: o.Spec.Replicas, Template: template(&o.Spec.Template)}
+		*o = appsv1.ReplicaSet{ObjectMeta: ownedMetadata(&o.ObjectMeta), Spec: spec}
+	case *appsv1.ControllerRevision:
+		*o = controllerRevision(o)
 	case *batchv1.Job:
 		kept := batchv1.Job{ObjectMeta: metadata(&o.ObjectMeta)}
 		if !finished(o) {
@@ -125,9 +122,7 @@ func metadata(m *metav1.ObjectMeta) metav1.ObjectMeta {
 func relevant(all map[string]string) map[string]string {
 	var kept map[string]string
 	for key, value := range all {
-		// The informer needs InitialEventsAnnotationKey, which marks the end of a streaming list.
-		if strings.HasPrefix(key, "kuik-mesh.io/") || strings.HasPrefix(key, "kube-image-keeper.enix.io/") ||
-			webhook.IsKuikV1Annotation(key) || key == corev1.MirrorPodAnnotationKey || key == metav1.InitialEventsAnnotationKey {
+		if isRelevant(key) {
 			if kept == nil {
 				kept = map[string]string{}
 			}
@@ -135,6 +130,17 @@ func relevant(all map[string]string) map[string]string {
 		}
 	}
 	return kept
+}
+
+func isRelevant(key string) bool {
+	switch key {
+	case corev1.MirrorPodAnnotationKey, RevisionAnnotation, appsv1.DefaultDeploymentUniqueLabelKey, appsv1.ControllerRevisionHashLabelKey:
+		return true
+	case metav1.InitialEventsAnnotationKey: // it marks the end of a streaming list for the informer
+		return true
+	default:
+		return strings.HasPrefix(key, "kuik-mesh.io/") || strings.HasPrefix(key, "kube-image-keeper.enix.io/") || webhook.IsKuikV1Annotation(key)
+	}
 }
 
 func template(t *corev1.PodTemplateSpec) corev1.PodTemplateSpec {

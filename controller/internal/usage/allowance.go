@@ -97,6 +97,21 @@ func (a *Allowance) grant(candidates []candidate, inventory *peers.Inventory) {
 	}
 }
 
+// grantWhatIsLeft adds the earlier revisions that still fit under the cap, the newest first. It is no problem if some do not.
+func (a *Allowance) grantWhatIsLeft(candidates []candidate, inventory *peers.Inventory) {
+	slices.SortFunc(candidates, func(x, y candidate) int {
+		return cmp.Or(cmp.Compare(x.Age, y.Age), cmp.Compare(x.size, y.size), strings.Compare(x.Image.String(), y.Image.String()))
+	})
+	left := a.Budget.clone() // ImageSets go on to spend the original
+	replicas, _ := a.Replicas("")
+	for _, c := range candidates {
+		if c.size == 0 || left.charge(c.digest, c.size, PossibleReplicas(replicas, inventory.Peers)) {
+			c.Replicas = a.factor
+			a.Demands = append(a.Demands, c.Demand)
+		}
+	}
+}
+
 // charge spends the budget on the candidates in order of priority, and sets OverCap on those that do not fit.
 // The order does not depend on what is pinned, so every call picks the same images.
 func (a *Allowance) charge(candidates []candidate, inventory *peers.Inventory) {

@@ -2,6 +2,7 @@ package usage
 
 import (
 	"fmt"
+	"maps"
 	"strconv"
 	"strings"
 
@@ -58,6 +59,10 @@ type Budget struct {
 // newBudget returns an unspent budget of limit bytes. 0 is no limit.
 func newBudget(limit int64) *Budget {
 	return &Budget{limit: limit, replicas: map[string]int{}, rejected: map[string]bool{}}
+}
+
+func (b *Budget) clone() *Budget {
+	return &Budget{limit: b.limit, used: b.used, replicas: maps.Clone(b.replicas), rejected: maps.Clone(b.rejected)}
 }
 
 // charge spends the bytes for the replicas of an image, and reports false if not enough is left.

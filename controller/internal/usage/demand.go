@@ -4,6 +4,7 @@ import (
 	"context"
 	"slices"
 	"strings"
+	"sync/atomic"
 
 	"github.com/opencontainers/go-digest"
 	corev1 "k8s.io/api/core/v1"
@@ -15,7 +16,7 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/oci/ref"
 )
 
-// Demand is one reason to keep an image: pods, a workload's template, an ImageSet or a retained CachedImage names it.
+// Demand is one reason to keep an image: pods, a workload's template or earlier revision, an ImageSet or a retained CachedImage names it.
 type Demand struct {
 	// Namespace is empty for a retained image.
 	Namespace string
@@ -24,6 +25,8 @@ type Demand struct {
 	// Running means that the digest came from a pod's status, and not from its spec.
 	Running bool
 	Secrets []string
+	// Age is 1 for the revision before a workload's newest, 2 for the one before that, and 0 for what is no earlier revision.
+	Age int
 	// Pods is 0 for a template.
 	Pods int
 	// Pulling means that a kubelet is about to bring the image into the mesh.
@@ -42,6 +45,8 @@ type Demands struct {
 	Cache     client.Reader
 	Settings  *settings.Store
 	Inventory *peers.LatestInventory
+
+	restored atomic.Pointer[map[string][]ref.Image]
 }
 
 // Namespaces returns those that use any image.
@@ -119,6 +124,10 @@ func (d *Demands) Of(ctx context.Context, namespace *corev1.Namespace) *Allowanc
 	}
 	allowance := newAllowance(namespace, current)
 	allowance.grant(candidates, inventory)
+	if covered {
+		count := allowance.keptRevisions(namespace, current.KeepRevisions)
+		allowance.grantWhatIsLeft(d.forRollbacks(ctx, namespace.Name, count, inventory), inventory)
+	}
 	return allowance
 }
 

@@ -1,5 +1,5 @@
 // Package usage knows which images each namespace uses, from its pods, the
-// templates of its workloads and its ImageSets, and how many of them its cap allows.
+// templates of its workloads, their earlier revisions and its ImageSets, and how many of them its cap allows.
 package usage
 
 import (
@@ -12,6 +12,7 @@ import (
 	appsv1 "k8s.io/api/apps/v1"
 	batchv1 "k8s.io/api/batch/v1"
 	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/kuik-mesh/kuik-mesh/controller/api/v1alpha1"
@@ -22,7 +23,7 @@ import (
 func Sources() []client.Object {
 	return []client.Object{
 		&corev1.Pod{}, &appsv1.Deployment{}, &appsv1.StatefulSet{}, &appsv1.DaemonSet{},
-		&appsv1.ReplicaSet{}, &batchv1.Job{}, &batchv1.CronJob{}, &v1alpha1.ImageSet{},
+		&appsv1.ReplicaSet{}, &appsv1.ControllerRevision{}, &batchv1.Job{}, &batchv1.CronJob{}, &v1alpha1.ImageSet{},
 	}
 }
 
@@ -43,6 +44,7 @@ type use struct {
 type Index struct {
 	mu         sync.RWMutex
 	namespaces map[string]map[use]int
+	history    history
 }
 
 func (x *Index) namespaceNames() []string {
@@ -61,12 +63,13 @@ func (x *Index) uses(namespace string) map[use]int {
 // It reports whether that changed the uses of the object's namespace.
 func (x *Index) Update(old, current client.Object) (changed bool) {
 	removed, added := usesOf(old), usesOf(current)
-	if slices.Equal(removed, added) {
-		return false
-	}
-	namespace := cmp.Or(current, old).GetNamespace()
 	x.mu.Lock()
 	defer x.mu.Unlock()
+	revised := x.history.update(old, current)
+	if slices.Equal(removed, added) {
+		return revised
+	}
+	namespace := cmp.Or(current, old).GetNamespace()
 	if x.namespaces == nil {
 		x.namespaces = map[string]map[use]int{}
 	}
@@ -112,12 +115,20 @@ func usesOf(object client.Object) []use {
 	case *appsv1.DaemonSet:
 		template = &o.Spec.Template
 	case *appsv1.ReplicaSet:
-		template = &o.Spec.Template
+		// Otherwise it exists only for rollbacks.
+		if metav1.GetControllerOfNoCopy(o) == nil || o.Spec.Replicas == nil || *o.Spec.Replicas > 0 {
+			template = &o.Spec.Template
+		}
 	case *batchv1.Job:
 		template = &o.Spec.Template
 	case *batchv1.CronJob:
 		template = &o.Spec.JobTemplate.Spec.Template
 	}
+	return usesInTemplate(template)
+}
+
+// usesInTemplate accepts nil.
+func usesInTemplate(template *corev1.PodTemplateSpec) []use {
 	if template == nil || template.Labels[v1alpha1.PrePullLabel] != "" || !webhook.CoversPod(template.Labels, nil, &template.Spec) {
 		return nil
 	}
