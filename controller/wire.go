@@ -112,12 +112,12 @@ func wireAndRun(ctx context.Context, config Config, mgr manager.Manager, peerPod
 		Queue: setQueue, Client: mgr.GetClient(), Settings: store, Inventory: inventory, Usage: demands, Secrets: secrets,
 		Fetcher: mesh, Placer: placer, Hub: fromHub, Poll: pollSoon, Events: recorder, Log: config.Log,
 	})
+	prefetcher := &prefetch.Prefetcher{
+		Fetcher: fetcher, Importer: mesh, Secrets: secrets, Usage: demands, Settings: store, Poll: pollSoon, Log: config.Log,
+	}
 	poller := &poll.Poller{
 		Shards: shards.NewFollower(mesh, tracker), Mesh: mesh, Peers: tracker, Usage: demands, Wake: pollSoon, Log: config.Log,
-		Inventory: inventory, Pins: pinner, ImageSets: sets,
-		Prefetcher: &prefetch.Prefetcher{
-			Fetcher: fetcher, Importer: mesh, Secrets: secrets, Usage: demands, Settings: store, Poll: pollSoon, Log: config.Log,
-		},
+		Inventory: inventory, Pins: pinner, ImageSets: sets, Prefetcher: prefetcher,
 		CachedImages: &cachedimage.Reconciler{Client: mgr.GetClient(), Events: recorder},
 		Dependents:   &poll.DependentCounter{Cache: cached, Settings: store, Events: recorder, Log: config.Log},
 	}
@@ -126,6 +126,7 @@ func wireAndRun(ctx context.Context, config Config, mgr manager.Manager, peerPod
 	learner := exclusions.NewLearner(exclusions.Config{List: excluded, Client: live, Settings: store.Key, Events: recorder, Log: config.Log})
 	failovers := &failover.Reconciler{
 		Client: mgr.GetClient(), Cluster: cluster, Peers: tracker, Inventory: inventory, Observer: learner, Events: recorder,
+		Replacer: failover.NewReplacer(live, recorder),
 	}
 	untainter := &startup.Reconciler{Cache: cached, Live: live, Peers: tracker, Settings: store, Events: recorder}
 
@@ -152,7 +153,7 @@ func wireAndRun(ctx context.Context, config Config, mgr manager.Manager, peerPod
 		builder.ControllerManagedBy(mgr).Named("companion").
 			Watches(&corev1.Secret{}, handler.EnqueueRequestsFromMapFunc(pullsecrets.RequestsFor)).
 			Watches(&corev1.ConfigMap{}, handler.EnqueueRequestsFromMapFunc(secrets.AllRequests)).
-			Complete(run.reconcileAfterSync(secrets)),
+			Complete(run.reconcileAfterSync(&pullsecrets.Reconciler{Manager: secrets, Confirmer: prefetcher})),
 	)
 	if err != nil {
 		return err

@@ -119,6 +119,11 @@ func TestWithoutTheController(t *testing.T) {
 	n.pod("pinned", spec(pinned.name, "node1"))
 	n.running("pinned", "")
 	c.awaitCached(t, pinned, c.pinnedWith(2))
+	login := c.newCredential(t)
+	private := c.newPrivateImage(t, login)
+	n.pullSecret("login", login.dockerConfig(privateRegistry))
+	n.pod("private", spec(private.name, "node1", "login"))
+	c.awaitCached(t, private, c.pinnedWith(2))
 	stillPinned := func() {
 		row, err := c.meshImage(t.Context(), pinned.digest)
 		require.NoError(t, err)
@@ -141,8 +146,13 @@ func TestWithoutTheController(t *testing.T) {
 	// A pod that the webhook missed is brought into the mesh when its registry fails.
 	c.stopRegistry(t)
 	n.pod("missed", spec(pinned.name, "node4"))
+	// One that needs a pull secret is replaced, if it has an owner.
+	n.pod("bare", spec(private.name, "node3", "login"))
+	n.deployment("owned", 1, spec(private.name, "node4", "login"))
 	scale(2)
 	assert.Equal(t, pinned.rewritten(), n.running("missed", "").Spec.Containers[0].Image)
+	assert.Equal(t, private.rewritten(), n.running("owned", "").Spec.Containers[0].Image)
+	c.awaitEvent(t, n.name, "bare", "RescueFailed", "Delete it and create it again")
 	stillPinned()
 	n.untouched(running)
 }

@@ -63,16 +63,36 @@ func TestPullSecrets(t *testing.T) {
 	rotated := c.newCredential(t)
 	secret.Data[corev1.DockerConfigJsonKey] = rotated.dockerConfig(privateRegistry)
 	require.NoError(t, c.Update(t.Context(), secret))
-	eventually(t, waitTimeout, func(ctx context.Context) error {
-		var companion corev1.Secret
-		err := c.Get(ctx, shop.key("kuik-mesh-login"), &companion)
-		encoded := base64.StdEncoding.EncodeToString([]byte(rotated.user + ":" + rotated.password))
-		return errors.Join(err, expect(strings.Contains(string(companion.Data[corev1.DockerConfigJsonKey]), encoded), "the companion has the old credential"))
-	})
+	awaitCompanion := func(want ...credential) {
+		eventually(t, waitTimeout, func(ctx context.Context) error {
+			var companion corev1.Secret
+			err := c.Get(ctx, shop.key("kuik-mesh-login"), &companion)
+			config := string(companion.Data[corev1.DockerConfigJsonKey])
+			for _, wanted := range want {
+				encoded := base64.StdEncoding.EncodeToString([]byte(wanted.user + ":" + wanted.password))
+				err = errors.Join(err, expect(strings.Contains(config, encoded), "the companion lacks %s", wanted.user))
+			}
+			count := strings.Count(config, `"auth"`)
+			return errors.Join(err, expect(count == len(want), "the companion has %d credentials", count))
+		})
+	}
 	awaitLoans(2)
+	awaitCompanion(rotated)
+	unconfirmed := c.newCredential(t)
 	c.stopRegistry(t)
 	shop.pod("later", spec(app.name, "node4", "login"))
 	shop.throughMesh("later", app)
+
+	// The registry cannot confirm a credential that arrives during the outage, so the one before it has to stay.
+	secret.Data[corev1.DockerConfigJsonKey] = unconfirmed.dockerConfig(privateRegistry)
+	require.NoError(t, c.Update(t.Context(), secret))
+	awaitCompanion(rotated, unconfirmed)
+	shop.pod("rotated", spec(app.name, "node3", "login"))
+	shop.throughMesh("rotated", app)
+
+	lab.pullSecret("new", unconfirmed.dockerConfig(privateRegistry))
+	lab.pod("refused", spec(app.name, "node3", "new"))
+	c.awaitEvent(t, lab.name, "refused", "Failed", "a private image needs a credential that the registry has accepted before")
 
 	require.NoError(t, c.Delete(t.Context(), secret))
 	shop.kubectl("wait", "--for=delete", "secret/kuik-mesh-login", "--timeout=1m")

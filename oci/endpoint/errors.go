@@ -28,8 +28,7 @@ type errorEntry struct {
 var errChallenge = oci.Errorf(http.StatusUnauthorized, "UNAUTHORIZED",
 	"ask the realm for a token; no credential is needed for public images")
 
-// writeError sends an error response. It also logs it, because the response to HEAD has no body and runtimes then show
-// only the status.
+// writeError sends an error response. It also logs it, because the response to HEAD has no body.
 func (h *handler) writeError(w http.ResponseWriter, r *http.Request, err error) {
 	response := asResponse(err)
 	if !errors.Is(err, errChallenge) && r.Context().Err() == nil {
@@ -41,6 +40,11 @@ func (h *handler) writeError(w http.ResponseWriter, r *http.Request, err error) 
 	}
 	if response.RetryAfter > 0 {
 		w.Header().Set("Retry-After", strconv.FormatInt(int64((response.RetryAfter-1)/time.Second)+1, 10))
+	}
+	// The other statuses say enough by themselves. A request that has been cancelled may yet be handed to a successor.
+	needsReason := r.Method == http.MethodHead && response.Status >= http.StatusInternalServerError && r.Context().Err() == nil
+	if needsReason && sendReasonInStatusLine(w, response.Status, response.Message) {
+		return
 	}
 	sendJSON(w, response.Status, "application/json", errorBody{[]errorEntry{{Code: response.Code, Message: response.Message}}})
 }

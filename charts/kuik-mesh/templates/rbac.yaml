@@ -54,6 +54,8 @@ rules:
   - {apiGroups: [batch], resources: [jobs, cronjobs], verbs: [list, watch]}
   # Failing over a pod that cannot pull.
   - {apiGroups: [""], resources: [pods], verbs: [patch]}
+  # Replacing one that has never started, and needs a pull secret that cannot be added to it.
+  - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
   {{- if .Values.webhook.dryRun }}
   # The dry run of a rewritten pod. RBAC cannot narrow this to dry runs.
   - {apiGroups: [""], resources: [pods], verbs: [create]}

@@ -1,11 +1,12 @@
 // Package failover moves a container that cannot pull to its other source: from the mesh to its registry, or from its
-// registry to the mesh. Events and annotations call that a rescue.
+// registry to the mesh. Events and annotations call that a rescue. A pod that cannot be given its pull secret for the mesh is replaced.
 //
 // A new image name restarts a container, so only a container that is waiting after a failed pull is ever patched.
 package failover
 
 import (
 	"context"
+	"errors"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
@@ -16,6 +17,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/peers"
+	"github.com/kuik-mesh/kuik-mesh/controller/internal/pullsecrets"
 	"github.com/kuik-mesh/kuik-mesh/node/api"
 	"github.com/kuik-mesh/kuik-mesh/oci/ref"
 	"github.com/kuik-mesh/kuik-mesh/webhook"
@@ -45,6 +47,7 @@ type Reconciler struct {
 	Peers     *peers.Tracker
 	Inventory *peers.LatestInventory
 	Observer  Observer
+	Replacer  *Replacer
 	Events    events.EventRecorder
 }
 
@@ -54,12 +57,25 @@ func (r *Reconciler) Reconcile(ctx context.Context, request reconcile.Request) (
 	if err := r.Client.Get(ctx, request.NamespacedName, &pod); err != nil || !Failing(&pod) {
 		return reconcile.Result{}, client.IgnoreNotFound(err)
 	}
+	needsNewPod := false
 	s := situation{
 		pod: &pod, policy: r.Cluster.Policy(), peer: r.Peers.On(pod.Spec.NodeName), now: time.Now(),
-		mayUseMesh: func(route webhook.Route, returning bool) bool { return r.mayUseMesh(ctx, &pod, route, returning) },
+		mayUseMesh: func(route webhook.Route, returning bool) bool {
+			if !r.suitsMesh(ctx, &pod, route, returning) {
+				return false
+			}
+			err := r.checkSecrets(ctx, &pod, route)
+			needsNewPod = needsNewPod || errors.Is(err, pullsecrets.ErrPodExists)
+			return err == nil
+		},
 	}
 	d := decide(s)
 	d.requeueWithin(recheckInterval)
+	if needsNewPod && len(d.moves) == 0 {
+		if err := r.Replacer.replace(ctx, &pod); err != nil {
+			return reconcile.Result{}, err
+		}
+	}
 	if len(d.moves) == 0 {
 		return reconcile.Result{RequeueAfter: d.requeueAfter}, nil
 	}
@@ -87,20 +103,22 @@ func (r *Reconciler) Reconcile(ctx context.Context, request reconcile.Request) (
 	return reconcile.Result{RequeueAfter: d.requeueAfter}, nil
 }
 
-// mayUseMesh applies the webhook's rules to a pod that exists. A container that has never used the mesh, because it was
+// suitsMesh applies the webhook's rules to a pod that exists. A container that has never used the mesh, because it was
 // admitted while the webhook was down, is moved there only if the mesh has its image.
-func (r *Reconciler) mayUseMesh(ctx context.Context, pod *corev1.Pod, route webhook.Route, returning bool) bool {
+func (r *Reconciler) suitsMesh(ctx context.Context, pod *corev1.Pod, route webhook.Route, returning bool) bool {
 	policy := r.Cluster.Policy()
-	if !policy.Enabled() || r.Cluster.NodeBypass(pod.Spec.NodeName) != "" ||
-		!returning && !r.Inventory.Load().Holds(route.Upstream) ||
-		!webhook.CoversPod(pod.Labels, pod.Annotations, &pod.Spec) ||
-		!policy.CoversNamespace(pod.Namespace, r.Cluster.NamespaceLabels(ctx, pod.Namespace)) {
-		return false
-	}
+	return policy.Enabled() && r.Cluster.NodeBypass(pod.Spec.NodeName) == "" &&
+		(returning || r.Inventory.Load().Holds(route.Upstream)) &&
+		webhook.CoversPod(pod.Labels, pod.Annotations, &pod.Spec) &&
+		policy.CoversNamespace(pod.Namespace, r.Cluster.NamespaceLabels(ctx, pod.Namespace))
+}
+
+// checkSecrets returns an error unless the pod lists the derived secrets that it needs for the rewritten name.
+func (r *Reconciler) checkSecrets(ctx context.Context, pod *corev1.Pod, route webhook.Route) error {
 	need := webhook.SecretNeed{Namespace: pod.Namespace, Repositories: []ref.Repository{route.Upstream.Repository}, Fixed: true}
 	for _, secret := range pod.Spec.ImagePullSecrets {
 		need.Secrets = append(need.Secrets, secret.Name)
 	}
 	_, err := r.Cluster.Companions(ctx, need)
-	return err == nil
+	return err
 }

@@ -68,12 +68,18 @@ type Prefetcher struct {
 	workers sync.WaitGroup
 	mu      sync.Mutex
 	tasks   map[taskID]*task
+	// private is the result of privateDemands at the last plan.
+	private []usage.Demand
 }
 
 // taskID identifies an image and a credential. It has only a hash, so that no password stays in memory.
 type taskID struct {
 	image      string
 	credential [sha256.Size]byte
+}
+
+func newTaskID(image string, credential oci.Credential) taskID {
+	return taskID{image, sha256.Sum256(fmt.Appendf(nil, "%q%q", credential.Username, credential.Password))}
 }
 
 // task is the state of the fetches of one image with one credential.
@@ -97,6 +103,7 @@ func (p *Prefetcher) Plan(ctx context.Context, demands []usage.Demand, inventory
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	p.private = privateDemands(demands, inventory)
 	started := map[string]bool{} // by image, since each is fetched with one credential at a time
 	fetches := map[string]int{}  // by namespace
 	for id, t := range p.tasks {
@@ -119,7 +126,7 @@ func (p *Prefetcher) Plan(ctx context.Context, demands []usage.Demand, inventory
 			credentials = []oci.Credential{{}}
 		}
 		for _, credential := range credentials {
-			id := taskID{name, sha256.Sum256(fmt.Appendf(nil, "%q%q", credential.Username, credential.Password))}
+			id := newTaskID(name, credential)
 			wanted[id] = true
 			t := p.taskFor(id, held)
 			switch {

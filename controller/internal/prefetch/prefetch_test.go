@@ -118,6 +118,23 @@ func TestEachCredentialIsUsedOnce(t *testing.T) {
 	})
 }
 
+func TestASecretIsConfirmedOnceItHasFetchedItsPrivateImages(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		b := newBench(t)
+		assert.False(t, b.Confirmed(t.Context(), "shop", "login"), "nothing is known yet")
+		var rows []api.Image
+		var demands []usage.Demand
+		for secret, name := range map[string]string{"login": app + ":v1", "refused": app + ":missing"} {
+			rows = append(rows, api.Image{Name: name, Holders: []string{"n"}, Private: true})
+			demands = append(demands, usage.Demand{Namespace: "shop", Image: fixture.Image(t, name), Secrets: []string{secret}})
+		}
+		b.during(time.Minute, rows, demands...)
+		assert.True(t, b.Confirmed(t.Context(), "shop", "login"))
+		assert.False(t, b.Confirmed(t.Context(), "shop", "refused"))
+		assert.True(t, b.Confirmed(t.Context(), "lab", "refused"), "no private image depends on it")
+	})
+}
+
 func TestASlowRegistryHoldsUpOnlyItsNamespace(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		b := newBench(t)

@@ -12,7 +12,6 @@ import (
 	"fmt"
 	"slices"
 	"strings"
-	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -20,8 +19,6 @@ import (
 	"k8s.io/client-go/tools/events"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/controller/controllerutil"
-	ctrllog "sigs.k8s.io/controller-runtime/pkg/log"
-	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
 	"github.com/kuik-mesh/kuik-mesh/controller/api/v1alpha1"
 	"github.com/kuik-mesh/kuik-mesh/controller/internal/settings"
@@ -39,8 +36,6 @@ const (
 	scopesAnnotation = "kuik-mesh.io/scopes"
 	// writeAttempts allows for the pods of one rollout racing to create the same derived secret.
 	writeAttempts = 4
-	// recheckInterval is how often, once rewriting is off, a derived secret is checked for pods that still list it.
-	recheckInterval = 15 * time.Second
 )
 
 // Usage says which pull secrets the cluster's workloads use. It is implemented by usage.Demands.
@@ -49,7 +44,10 @@ type Usage interface {
 	SecretsOf(ctx context.Context, set *v1alpha1.ImageSet) []string
 }
 
-// Manager creates derived secrets during admission, reconciles them afterwards, and reads credentials from the originals.
+// ErrPodExists means that a pod needs a derived secret which it does not list, and that only a new pod can.
+var ErrPodExists = errors.New("no companion can be added to a pod that exists; recreate the pod")
+
+// Manager creates derived secrets during admission, and reads credentials from the originals.
 type Manager struct {
 	// Cache is read first. Live, which has no cache, is read when the cache may be out of date.
 	Cache    client.Reader
@@ -98,11 +96,10 @@ func (m *Manager) prepare(ctx context.Context, original *corev1.Secret, need web
 		return err
 	}
 	if listed || !need.Fixed {
-		return m.write(ctx, original, config, need.Repositories, need.DryRun)
+		return m.write(ctx, content{original: original, config: config, repositories: need.Repositories}, need.DryRun)
 	}
 	if slices.ContainsFunc(need.Repositories, func(r ref.Repository) bool { return len(usable(config.Match(r))) > 0 }) {
-		return fmt.Errorf("they need the pull secret %s, and no companion can be added to a pod that exists; recreate the pod",
-			original.Name)
+		return fmt.Errorf("they need the pull secret %s, and %w", original.Name, ErrPodExists)
 	}
 	return nil
 }
@@ -134,13 +131,21 @@ func (m *Manager) cachedDerived(ctx context.Context, original *corev1.Secret) *c
 	return derived
 }
 
-// write makes the derived secret cover repositories, besides those that it covers already.
-func (m *Manager) write(
-	ctx context.Context, original *corev1.Secret, config login.DockerConfig, needed []ref.Repository, dryRun bool,
-) error {
+// content is what a derived secret is made from.
+type content struct {
+	original *corev1.Secret
+	config   login.DockerConfig
+	// repositories are to be covered besides those that it covers already.
+	repositories []ref.Repository
+	// confirmed means that the registries have accepted the credentials in config, so the previous ones are not needed.
+	confirmed bool
+}
+
+func (m *Manager) write(ctx context.Context, c content, dryRun bool) error {
+	original := c.original
 	name := derivedName(original.Name)
 	endpoint := m.Settings.Get().Policy.Endpoint()
-	if cached := m.cachedDerived(ctx, original); cached != nil && !fill(cached, original, config, endpoint, needed) {
+	if cached := m.cachedDerived(ctx, original); cached != nil && !c.fill(cached, endpoint) {
 		return nil
 	}
 	writer := m.Live
@@ -158,7 +163,7 @@ func (m *Manager) write(
 			if !isDerived(current) {
 				return errors.New("another secret has that name; rename it")
 			}
-			fill(current, original, config, endpoint, needed)
+			c.fill(current, endpoint)
 			return nil
 		})
 		if !apierrors.IsAlreadyExists(err) && !apierrors.IsConflict(err) {
@@ -172,9 +177,15 @@ func (m *Manager) write(
 }
 
 // fill brings derived up to date, and reports whether that changed it.
-func fill(derived, original *corev1.Secret, config login.DockerConfig, endpoint string, repositories []ref.Repository) bool {
-	text, scopes := translate(config, endpoint, append(readScopes(derived.Annotations[scopesAnnotation]), repositories...))
-	owners := []metav1.OwnerReference{{APIVersion: "v1", Kind: "Secret", Name: original.Name, UID: original.UID}}
+func (c content) fill(derived *corev1.Secret, endpoint string) bool {
+	entries, scopes := translate(c.config, endpoint, append(readScopes(derived.Annotations[scopesAnnotation]), c.repositories...))
+	owners := []metav1.OwnerReference{{APIVersion: "v1", Kind: "Secret", Name: c.original.Name, UID: c.original.UID}}
+	// An original that was deleted and made again has another UID, and its deletion has ended the old credentials' access.
+	sameOriginal := len(derived.OwnerReferences) > 0 && derived.OwnerReferences[0].UID == c.original.UID
+	if sameOriginal && !c.confirmed {
+		entries = entries.withPrevious(authsOf(derived))
+	}
+	text := entries.encode()
 	annotation := strings.Join(scopes, " ")
 	if bytes.Equal(derived.Data[corev1.DockerConfigJsonKey], text) && derived.Annotations[scopesAnnotation] == annotation &&
 		slices.Equal(derived.OwnerReferences, owners) {
@@ -188,58 +199,6 @@ func fill(derived, original *corev1.Secret, config login.DockerConfig, endpoint 
 
 func (m *Manager) warn(original *corev1.Secret, problem error) {
 	m.Events.Eventf(original, nil, corev1.EventTypeWarning, string(api.CodeUnreadablePullSecret), "Translate", "%.900s", problem.Error())
-}
-
-// RequestsFor maps an original or a derived secret to the request that reconciles the pair, which has the original's name.
-func RequestsFor(_ context.Context, secret client.Object) []reconcile.Request {
-	key := client.ObjectKeyFromObject(secret)
-	if secret.GetLabels()[Label] == "true" {
-		key.Name = strings.TrimPrefix(key.Name, namePrefix)
-		if owners := secret.GetOwnerReferences(); len(owners) > 0 {
-			key.Name = owners[0].Name
-		}
-	}
-	return []reconcile.Request{{NamespacedName: key}}
-}
-
-// AllRequests returns a request for every derived secret. A change of the settings can affect them all.
-func (m *Manager) AllRequests(ctx context.Context, _ client.Object) []reconcile.Request {
-	var all corev1.SecretList
-	if err := m.Cache.List(ctx, &all, client.MatchingLabels{Label: "true"}); err != nil {
-		ctrllog.FromContext(ctx).Error(err, "listing derived pull secrets")
-	}
-	var requests []reconcile.Request
-	for i := range all.Items {
-		requests = append(requests, RequestsFor(ctx, &all.Items[i])...)
-	}
-	return requests
-}
-
-// Reconcile updates the derived secret of the original that request names. Once rewriting is off and no pod lists it, it deletes it.
-func (m *Manager) Reconcile(ctx context.Context, request reconcile.Request) (reconcile.Result, error) {
-	var original corev1.Secret
-	if err := m.Cache.Get(ctx, request.NamespacedName, &original); err != nil || !isPullSecret(&original) {
-		return reconcile.Result{}, client.IgnoreNotFound(err) // Kubernetes collects a derived secret whose owner is gone
-	}
-	derived := m.cachedDerived(ctx, &original)
-	needed := m.Usage.RepositoriesUsing(request.Namespace, derivedName(request.Name))
-	rewriting := m.Settings.Get().Policy.Enabled()
-	switch {
-	case len(needed) == 0 && derived == nil:
-		return reconcile.Result{}, nil
-	case len(needed) == 0 && !rewriting:
-		return reconcile.Result{}, client.IgnoreNotFound(m.Live.Delete(ctx, derived))
-	}
-	config, err := parse(&original)
-	if err != nil {
-		// The derived secret is emptied, because it must not keep a credential that was removed from the original.
-		m.warn(&original, err)
-		config = login.DockerConfig{}
-	}
-	if err := m.write(ctx, &original, config, needed, false); err != nil || rewriting {
-		return reconcile.Result{}, err
-	}
-	return reconcile.Result{RequeueAfter: recheckInterval}, nil
 }
 
 // Credentials returns what the kubelet would try for a repository, given a pod's pull secrets.

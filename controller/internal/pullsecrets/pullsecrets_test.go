@@ -116,8 +116,7 @@ func TestDerivedSecretFollowsItsOriginal(t *testing.T) {
 		if err := m.Live.Update(t.Context(), original); err != nil {
 			require.NoError(t, m.Live.Create(t.Context(), original))
 		}
-		_, err := m.Reconcile(t.Context(), RequestsFor(t.Context(), original)[0])
-		require.NoError(t, err)
+		reconcileTwice(t, m, true)
 	}
 	need := needOf(t, "regcred", "a.example/x")
 	names, err := m.Ensure(t.Context(), need)

@@ -3,7 +3,6 @@ package pullsecrets
 import (
 	"crypto/sha256"
 	"encoding/base64"
-	"encoding/json"
 	"fmt"
 	"slices"
 	"strings"
@@ -60,7 +59,7 @@ func usable(credentials []oci.Credential) []oci.Credential {
 	return kept
 }
 
-// translate returns a Docker config that gives the kubelet, for the rewritten
+// translate returns the entries of a Docker config that gives the kubelet, for the rewritten
 // names of repositories, the credentials that config gives it for the original ones.
 //
 // It translates repositories and not keys, because a key may have a wildcard in its host. The host becomes part of
@@ -68,11 +67,8 @@ func usable(credentials []oci.Credential) []oci.Credential {
 //
 // scopes is the shortest list of repositories that gives the same result. A scope without a path stands for a whole
 // registry. They are stored on the derived secret, so that it can be translated again when the original changes.
-func translate(config login.DockerConfig, endpoint string, repositories []ref.Repository) (text []byte, scopes []string) {
-	type entry struct {
-		Auth string `json:"auth"`
-	}
-	auths := map[string]entry{}
+func translate(config login.DockerConfig, endpoint string, repositories []ref.Repository) (entries auths, scopes []string) {
+	entries = auths{}
 	add := func(scope ref.Repository, credentials []oci.Credential) {
 		for i, c := range credentials {
 			key := endpoint + "/" + ref.EncodeRegistry(scope.Registry) + "/" + scope.Path
@@ -80,7 +76,7 @@ func translate(config login.DockerConfig, endpoint string, repositories []ref.Re
 				// A JSON key can appear only once. The kubelet drops a key's query, and then tries every credential under that key.
 				key += fmt.Sprintf("?%d", i)
 			}
-			auths[key] = entry{base64.StdEncoding.EncodeToString([]byte(c.Username + ":" + c.Password))}
+			entries[key] = authEntry{base64.StdEncoding.EncodeToString([]byte(c.Username + ":" + c.Password))}
 		}
 		scopes = append(scopes, scope.Registry+"/"+scope.Path)
 	}
@@ -93,9 +89,8 @@ func translate(config login.DockerConfig, endpoint string, repositories []ref.Re
 			add(repository, specific)
 		}
 	}
-	text, _ = json.Marshal(map[string]map[string]entry{"auths": auths}) // strings always encode
 	slices.Sort(scopes)
-	return text, slices.Compact(scopes)
+	return entries, slices.Compact(scopes)
 }
 
 func readScopes(annotation string) []ref.Repository {

@@ -35,7 +35,9 @@ func newWorkload(t *testing.T, kind string, settings ...string) *workload {
 
 func tagOf(revision int) string { return fmt.Sprintf("%s:v%d", app, revision) }
 
-func ranBy(revision int) string { return tagOf(revision) + "@" + fixture.Digest(strconv.Itoa(revision)) }
+func ranBy(revision int) string {
+	return tagOf(revision) + "@" + fixture.Digest(strconv.Itoa(revision))
+}
 
 func (w *workload) stripped(object client.Object) client.Object {
 	for range 2 { // as an informer that lists does

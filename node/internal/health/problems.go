@@ -14,6 +14,7 @@ import (
 	"github.com/kuik-mesh/kuik-mesh/node/internal/record"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/registries"
 	"github.com/kuik-mesh/kuik-mesh/node/internal/replication"
+	"github.com/kuik-mesh/kuik-mesh/node/rules/eviction"
 	"github.com/kuik-mesh/kuik-mesh/p2p/mesh"
 )
 
@@ -83,11 +84,33 @@ func shortName(id record.ImageID) string {
 	return id.Repo + "@" + id.Digest.String()[:len("sha256:")+12]
 }
 
+func largestCapacity(view *mesh.View) (largest int64) {
+	for i := range view.Members {
+		if member := &view.Members[i]; member.Live() {
+			largest = max(largest, member.Capacity)
+		}
+	}
+	return largest
+}
+
+// sizeFor returns a value of --max-size that has room for an image. It rounds up, and leaves a mebibyte for the records.
+func sizeFor(footprint int64) string {
+	mebibytes := eviction.LimitFor(footprint)>>20 + 2
+	if mebibytes < 10<<10 {
+		return fmt.Sprintf("%dMi", mebibytes)
+	}
+	return fmt.Sprintf("%dGi", mebibytes>>10+1)
+}
+
 func (r *Reporter) addImageProblems(found *problems) {
 	names := map[replication.Condition][]string{}
 	var pinnedWithoutRoom, sparse []string
+	largest := largestCapacity(r.Mesh.View())
 	for _, f := range r.Replication.Findings(replicationGrace) {
 		name := shortName(f.ID)
+		if f.Condition == replication.NoRoom && f.Footprint > largest {
+			name += fmt.Sprintf(" (too large for every peer; --max-size or the chart's peer.maxSize of %s would hold it)", sizeFor(f.Footprint))
+		}
 		switch {
 		case f.Condition == replication.NoRoom && f.Pinned:
 			pinnedWithoutRoom = append(pinnedWithoutRoom, name)

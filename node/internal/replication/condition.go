@@ -54,6 +54,8 @@ type Finding struct {
 	ID        record.ImageID
 	Condition Condition
 	Pinned    bool
+	// Footprint is the disk space that one replica takes.
+	Footprint int64
 	// Cause is why this peer could not fetch it, if it has tried.
 	Cause error
 }
@@ -65,7 +67,9 @@ func (r *Replicator) Findings(grace time.Duration) []Finding {
 	r.mu.Lock()
 	for id, tracked := range r.images {
 		if tracked.condition != Healthy && (tracked.condition != UnderReplicated || time.Since(tracked.conditionSince) >= grace) {
-			findings = append(findings, Finding{ID: id, Condition: tracked.condition, Pinned: tracked.demand.Pinned(), Cause: r.jobs.failure(id)})
+			findings = append(findings, Finding{
+				ID: id, Condition: tracked.condition, Pinned: tracked.demand.Pinned(), Footprint: tracked.footprint, Cause: r.jobs.failure(id),
+			})
 		}
 	}
 	r.mu.Unlock()

@@ -20,9 +20,10 @@ type trackedImage struct {
 	planner        planner.Tracker
 	condition      Condition
 	conditionSince time.Time
-	// demand and ownsShard are as they were at the last review.
+	// demand, ownsShard and footprint are as they were at the last review.
 	demand    record.Demand
 	ownsShard bool
+	footprint int64
 	// missingPlatforms are the kept platforms that the image's source lacks.
 	missingPlatforms []string
 }
@@ -192,6 +193,7 @@ func (t *trackedImage) note(state replica.State, condition Condition, now time.T
 	}
 	t.condition = condition
 	t.demand = state.Demand
+	t.footprint = state.Footprint
 	t.missingPlatforms = nil
 	if !state.Unwanted {
 		t.missingPlatforms = state.Image.MissingPlatforms(state.Contents.Platforms)

@@ -28,6 +28,9 @@ type Limit int64
 // Room returns how many bytes the peer can accept from others. committed is the size of its wanted replicas.
 func (l Limit) Room(committed int64) int64 { return max(0, int64(l)/100*roomPercent-committed) }
 
+// LimitFor returns about the smallest Limit that has room for so many bytes.
+func LimitFor(bytes int64) Limit { return Limit((bytes/roomPercent + 1) * 100) }
+
 // Excess returns how many bytes of wanted replicas the peer should ask others to take over.
 func (l Limit) Excess(committed int64) int64 {
 	if committed <= int64(l)/100*shedPercent {
