@@ -293,6 +293,7 @@ func (m *mesh) work(p *peer) {
 func (m *mesh) complete(j *job) {
 	r := j.replica
 	p := r.peer
+	peersOnly := m.stateFor(p, r.record).image.BeingEvicted()
 	finish := func(o outcome) {
 		p.jobs = remove(p.jobs, j)
 		r.job = nil
@@ -310,6 +311,9 @@ func (m *mesh) complete(j *job) {
 			r.failures++
 		}
 		m.updateReplica(r)
+		if o != succeeded && peersOnly && !r.complete && r.inUse == 0 {
+			m.release(p, []*replica{r}) // other peers have evicted the image
+		}
 		m.work(p)
 	}
 	holders := len(m.holdersSeenBy(p, r.record))
@@ -323,7 +327,6 @@ func (m *mesh) complete(j *job) {
 		finish(succeeded)
 		return
 	}
-	peersOnly := m.stateFor(p, r.record).image.BeingEvicted()
 	fetch := func(b *blob, done func(outcome)) {
 		m.fetch(p, want{blob: b, replica: r, background: true, displace: j.displace, peersOnly: peersOnly}, done)
 	}

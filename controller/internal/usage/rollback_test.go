@@ -120,7 +120,8 @@ func TestANamespaceChoosesHowManyRevisionsAndReplicas(t *testing.T) {
 	for revision := 1; revision <= 5; revision++ {
 		w.run(revision)
 	}
-	for written, want := range map[string]int{"0": 0, " 3\n": 3, "100": 4, "two": 1, "-1": 1, "": 1, "101": 1} {
+	const withSpaces = " 3\n"
+	for written, want := range map[string]int{"0": 0, withSpaces: 3, "100": 4, "two": 1, "-1": 1, "": 1, "101": 1} {
 		w.namespace.Annotations = map[string]string{RevisionsAnnotation: written, FactorAnnotation: "1"}
 		allowance := w.Of(t.Context(), &w.namespace)
 		assert.Len(t, allowance.Demands, want, written)

@@ -51,7 +51,7 @@ func (r *rotation) take(now time.Time, peers []string) string {
 type partners struct {
 	// neighbours have standing connections. In a small mesh they are all peers.
 	neighbours []string
-	// pinOwners are the other shard owners of the pins, if this peer is one. Syncing keeps their connections open for the next change.
+	// pinOwners are the other shard owners of the pins, if this peer is one. Syncing keeps their connections open for a change that is too large for a datagram.
 	pinOwners []string
 	// distant are the others that share a shard with this peer.
 	distant []string
