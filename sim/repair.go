@@ -311,8 +311,8 @@ func (m *mesh) complete(j *job) {
 			r.failures++
 		}
 		m.updateReplica(r)
-		if o != succeeded && peersOnly && !r.complete && r.inUse == 0 {
-			m.release(p, []*replica{r}) // other peers have evicted the image
+		if o != succeeded && peersOnly {
+			m.abandon(r)
 		}
 		m.work(p)
 	}
@@ -335,6 +335,16 @@ func (m *mesh) complete(j *job) {
 			fetchAll(r.layers(), pacing.BlobsAtOnce, fetch, finish)
 		} else {
 			finish(o)
+		}
+	})
+}
+
+// abandon removes an incomplete replica of an image that other peers have evicted. A real peer does that at once, and
+// declines offers for a while. Here the replica is what remembers the failure, so it stays for that long.
+func (m *mesh) abandon(r *replica) {
+	m.world.after(r.peer.node, placement.RefusalLife(0), func() {
+		if !r.complete && r.inUse == 0 && r.on(r.peer) == r {
+			m.release(r.peer, []*replica{r})
 		}
 	})
 }
