@@ -26,6 +26,8 @@ const (
 	minBackgroundRate = 16 << 10
 	// maxUpstreamConnections bounds the buffers and sockets that one registry can take.
 	maxUpstreamConnections = 64
+	// defaultMinFreePinned is in percent. It is just above the 15% at which the kubelet starts to evict.
+	defaultMinFreePinned = 15.5
 )
 
 // Size is a number of bytes, or a share of the data directory's disk.
@@ -51,6 +53,9 @@ type Config struct {
 	RepairDelay, Expiry, TagTTL time.Duration
 	Platforms                   []string
 	MaxSize, MinFree            Size
+	// MinFreePinned is MinFree for pinned images that no peer has room for. If it is nil, it is 15.5% with the default
+	// MinFree, and otherwise the same as MinFree, since the kubelet's threshold is then unknown.
+	MinFreePinned *Size
 	// BackgroundRate and ScrubRate are in bytes a second. A ScrubRate of 0 turns the scrub off.
 	BackgroundRate, ScrubRate int64
 	// UpstreamBackgroundRate, unless it is 0, caps the part of that traffic that comes from registries.
@@ -103,6 +108,17 @@ func DefaultConfig() Config {
 		Runtime: runtimes.Config{Mirror: runtimes.NoMirror}, MirrorTimeout: 5 * time.Second,
 		Version: "unknown", Log: slog.New(slog.DiscardHandler),
 	}
+}
+
+// pinnedReserve is the part of MinFree that pinned images may take.
+func (c *Config) pinnedReserve(disk int64) int64 {
+	pinned := c.MinFree
+	if c.MinFreePinned != nil {
+		pinned = *c.MinFreePinned
+	} else if c.MinFree == DefaultConfig().MinFree {
+		pinned = Size{Percent: defaultMinFreePinned}
+	}
+	return max(c.MinFree.of(disk)-pinned.of(disk), 0)
 }
 
 func invalidName(name string) bool {

@@ -64,8 +64,8 @@ func (p *Peer) wire(keychain *login.Keychain, diskSize int64, tokenKey []byte) *
 	advertiser := availability.New(p.mesh)
 	collector := gc.New(gc.Config{
 		Mesh: p.mesh, Blobs: p.blobs, Records: records, Assessor: assessor, Replicas: replicas, Availability: advertiser,
-		Dir: cfg.DataDir, MaxSize: max(cfg.MaxSize.of(diskSize), 1), MinFree: minFree, Expiry: cfg.Expiry, ScrubRate: cfg.ScrubRate,
-		Disk: p.disk, PeerTimeout: cfg.Patience, Metrics: p.metrics, Log: cfg.Log,
+		Dir: cfg.DataDir, MaxSize: max(cfg.MaxSize.of(diskSize), 1), MinFree: minFree, PinnedReserve: cfg.pinnedReserve(diskSize),
+		Expiry: cfg.Expiry, ScrubRate: cfg.ScrubRate, Disk: p.disk, PeerTimeout: cfg.Patience, Metrics: p.metrics, Log: cfg.Log,
 	})
 	blobClient := reachability.New(p.mesh, cfg.Patience, cfg.Log)
 	client := registries.New(p.upstream, keychain, p.metrics)

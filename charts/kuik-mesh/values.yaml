@@ -181,6 +181,9 @@ peer:
   maxSize: 10%
   # Free space to leave on the disk, so that the kubelet never evicts because of the cache. 0 turns it off.
   minFree: 17%
+  # The same for pinned images that no peer has room for. Keep it above the kubelet's eviction threshold.
+  # Empty means 15.5%, or minFree if you have changed that.
+  minFreePinned: ""
   # How long an unused, unpinned image stays.
   expiry: 720h
   # How long a vanished holder may take to come back before its replicas are made again.

@@ -118,6 +118,23 @@ func parseDuration(text string) (time.Duration, error) {
 
 func withoutSpaces(text string) string { return strings.Join(strings.Fields(text), "") }
 
+// optionalSizeValue is a size that stays nil unless it is given.
+type optionalSizeValue struct{ value **node.Size }
+
+func (v optionalSizeValue) Type() string { return "size" }
+
+func (v optionalSizeValue) String() string {
+	if *v.value == nil {
+		return ""
+	}
+	return sizeValue{*v.value}.String()
+}
+
+func (v optionalSizeValue) Set(text string) error {
+	*v.value = &node.Size{}
+	return sizeValue{*v.value}.Set(text)
+}
+
 // sizeValue is a flag that takes a number of bytes or a percentage of the disk.
 type sizeValue struct{ value *node.Size }
 

@@ -82,6 +82,8 @@ func addStorageFlags(flags *pflag.FlagSet, cfg *node.Config) {
 		"platform to keep, such as linux/arm64; repeatable (default: those of the live peers)")
 	flags.Var(sizeValue{&cfg.MaxSize}, "max-size", "cap on the data directory: 32MiB, 50Gi, 20GB, or a share of the disk")
 	flags.Var(sizeValue{&cfg.MinFree}, "min-free", "space to leave free on the disk, clear of the kubelet's eviction threshold")
+	flags.Var(optionalSizeValue{&cfg.MinFreePinned}, "min-free-pinned",
+		"the same for pinned images that no peer has room for (default: 15.5%, or --min-free if that is changed)")
 	flags.Var(durationValue{&cfg.Expiry}, "expiry", "how long an unused, unpinned image stays")
 	flags.Var(durationValue{&cfg.TagTTL}, "tag-ttl", "how long a tag may be served without asking upstream")
 	flags.Var(rateValue{&cfg.BackgroundRate}, "background-rate", "cap on completion and repair, in bytes a second each way")

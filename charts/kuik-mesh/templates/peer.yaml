@@ -65,6 +65,9 @@ spec:
             - --replicas={{ .Values.replicationFactor }}
             - --max-size={{ include "kuik.scalar" $peer.maxSize }}
             - --min-free={{ include "kuik.scalar" $peer.minFree }}
+            {{- if not (has $peer.minFreePinned (list nil "")) }}
+            - --min-free-pinned={{ include "kuik.scalar" $peer.minFreePinned }}
+            {{- end }}
             - --expiry={{ $peer.expiry }}
             - --repair-delay={{ $peer.repairDelay }}
             - --tag-ttl={{ $peer.tagTTL }}

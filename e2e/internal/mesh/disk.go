@@ -33,5 +33,22 @@ func (d Disk) Fill() error {
 	return err
 }
 
+// FillTo leaves about so many percent of the disk free.
+func (d Disk) FillTo(percentFree float64) error {
+	var disk syscall.Statfs_t
+	if err := syscall.Statfs(filepath.Dir(d.filler), &disk); err != nil {
+		return err
+	}
+	blocks := float64(disk.Bavail) - percentFree/100*float64(disk.Blocks)
+	return os.WriteFile(d.filler, make([]byte, int64(blocks*float64(disk.Bsize))), 0o600)
+}
+
+// PercentFree is the figure that the kubelet compares with its eviction threshold.
+func (d Disk) PercentFree() (float64, error) {
+	var disk syscall.Statfs_t
+	err := syscall.Statfs(filepath.Dir(d.filler), &disk)
+	return 100 * float64(disk.Bavail) / float64(disk.Blocks), err
+}
+
 // Free undoes Fill.
 func (d Disk) Free() error { return os.Remove(d.filler) }

@@ -60,7 +60,9 @@ type Config struct {
 	// Dir is the data directory. MaxSize caps it, and MinFree is what must stay free on its disk.
 	Dir              string
 	MaxSize, MinFree int64
-	Expiry           time.Duration
+	// PinnedReserve is the part of MinFree that the wanted replicas of pinned images may take.
+	PinnedReserve int64
+	Expiry        time.Duration
 	// ScrubRate is how fast stored content is read back, in bytes a second. 0 turns the scrub off.
 	ScrubRate   int64
 	PeerTimeout time.Duration

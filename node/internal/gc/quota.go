@@ -55,6 +55,12 @@ func (c *Collector) limit() (limit int64, byDisk bool) {
 	return max(min(limit, onDisk), 0), onDisk < limit
 }
 
+// pinnedLimit is Limit for a pinned image that lacks replicas and has nowhere else to go.
+func (c *Collector) pinnedLimit() int64 {
+	byDisk := min(c.diskLimit.Load(), c.cfg.MaxSize) + c.cfg.PinnedReserve
+	return max(min(c.cfg.MaxSize-c.cfg.Records.DiskUse(), byDisk), 0)
+}
+
 // measureDisk waits for the disk, however long that takes.
 func (c *Collector) measureDisk() {
 	err := c.cfg.Disk.Do(disk.Read, func() error {
@@ -71,10 +77,29 @@ func (c *Collector) measureDisk() {
 
 // Allocate makes room for an item, and starts to store it. It waits for the disk, however long that takes.
 func (c *Collector) Allocate(ctx context.Context, a Allocation) (*store.Sparse, error) {
+	sparse, err := c.allocateWithin(ctx, a, c.Limit)
+	if errors.Is(err, store.ErrNoRoom) && c.mayUseReserve(a) {
+		// The peer is then over its Limit, so enforceQuota evicts all that is not pinned.
+		return c.allocateWithin(ctx, a, c.pinnedLimit)
+	}
+	return sparse, err
+}
+
+// mayUseReserve reports whether an item belongs to a pinned image for which other images could be evicted.
+func (c *Collector) mayUseReserve(a Allocation) bool {
+	image := c.cfg.Records.Image(a.Image)
+	if image == nil || c.pinnedLimit() <= c.Limit() {
+		return false
+	}
+	state := c.cfg.Assessor.Assess(a.Image.Repo, image)
+	return state.Demand.Pinned() && !c.displaceFor(state, a.Displace, c.pinnedLimit()).IsZero()
+}
+
+func (c *Collector) allocateWithin(ctx context.Context, a Allocation, limit func() int64) (*store.Sparse, error) {
 	blobs := c.cfg.Blobs
 	create := func() (*store.Sparse, error) {
 		c.measureDisk()
-		return blobs.CreateSparse(a.Registry, a.Item.Digest, a.Item.Size, a.Label, c.Limit())
+		return blobs.CreateSparse(a.Registry, a.Item.Digest, a.Item.Size, a.Label, limit())
 	}
 	sparse, err := create()
 	if !errors.Is(err, store.ErrNoRoom) {
@@ -85,15 +110,15 @@ func (c *Collector) Allocate(ctx context.Context, a Allocation) (*store.Sparse, 
 	}
 	defer c.evicting.Release(1)
 	size := store.Footprint(a.Item.Size)
-	for try := 0; try < maxAllocations && errors.Is(err, store.ErrNoRoom) && size <= c.Limit(); try++ {
-		if !c.evict(ctx, eviction.Request{Bytes: blobs.Used() + size - c.Limit(), DisplaceBefore: c.displaceBefore(a)}, false) {
+	for try := 0; try < maxAllocations && errors.Is(err, store.ErrNoRoom) && size <= limit(); try++ {
+		if !c.evict(ctx, eviction.Request{Bytes: blobs.Used() + size - limit(), DisplaceBefore: c.displaceBefore(a, limit())}, false) {
 			break
 		}
 		sparse, err = create()
 	}
 	if errors.Is(err, store.ErrNoRoom) {
 		err = fmt.Errorf("%w for %s, with %s of %s in use",
-			store.ErrNoRoom, bytesText(a.Item.Size), bytesText(blobs.Used()), bytesText(c.Limit()))
+			store.ErrNoRoom, bytesText(a.Item.Size), bytesText(blobs.Used()), bytesText(limit()))
 	}
 	return sparse, err
 }
@@ -102,7 +127,7 @@ func bytesText(n int64) string { return humanize.IBytes(uint64(max(n, 0))) }
 
 // displaceBefore returns the last use before which wanted replicas may be evicted for an allocation. That is
 // allowed only when no peer has room, and never for a surplus replica or for an image that cannot fit anyway.
-func (c *Collector) displaceBefore(a Allocation) time.Time {
+func (c *Collector) displaceBefore(a Allocation, limit int64) time.Time {
 	var never time.Time
 	if !a.Exists {
 		return never
@@ -114,11 +139,14 @@ func (c *Collector) displaceBefore(a Allocation) time.Time {
 		}
 		return never
 	}
-	state := c.cfg.Assessor.Assess(a.Image.Repo, image)
-	if state.Footprint > c.Limit() {
-		return never
+	return c.displaceFor(c.cfg.Assessor.Assess(a.Image.Repo, image), a.Displace, limit)
+}
+
+func (c *Collector) displaceFor(state replica.State, offered bool, limit int64) time.Time {
+	if state.Footprint > limit {
+		return time.Time{}
 	}
-	return worthOf(state).DisplaceBefore(time.Now(), a.Displace, func() bool { return c.roomElsewhere(state.Footprint) })
+	return worthOf(state).DisplaceBefore(time.Now(), offered, func() bool { return c.roomElsewhere(state.Footprint) })
 }
 
 func (c *Collector) roomElsewhere(size int64) bool {
@@ -135,11 +163,15 @@ func (c *Collector) CanStore(state replica.State, missing int64, displace bool) 
 	if missing <= c.Room() {
 		return true
 	}
-	if !displace || state.Footprint > c.Limit() {
+	limit := c.Limit()
+	if state.Demand.Pinned() {
+		limit = c.pinnedLimit()
+	}
+	if !displace || state.Footprint > limit {
 		return false
 	}
 	request := eviction.Request{
-		Bytes:          c.cfg.Blobs.Used() + missing - c.Limit(),
+		Bytes:          c.cfg.Blobs.Used() + missing - limit,
 		DisplaceBefore: worthOf(state).DisplaceBefore(time.Now(), true, nil),
 		Reading:        c.isBeingRead,
 	}
