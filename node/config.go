@@ -58,6 +58,8 @@ type Config struct {
 	MinFreePinned *Size
 	// BackgroundRate and ScrubRate are in bytes a second. A ScrubRate of 0 turns the scrub off.
 	BackgroundRate, ScrubRate int64
+	// BackgroundFollowsLink raises BackgroundRate to half the speed that pulls have reached, as --background-rate auto does.
+	BackgroundFollowsLink bool
 	// UpstreamBackgroundRate, unless it is 0, caps the part of that traffic that comes from registries.
 	UpstreamBackgroundRate int64
 	// UpstreamConnections is the limit up to which a peer adds connections to one registry while throughput rises.

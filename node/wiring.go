@@ -73,7 +73,7 @@ func (p *Peer) wire(keychain *login.Keychain, diskSize int64, tokenKey []byte) *
 		Mesh: p.mesh, Store: p.blobs, Quota: collector, Replicas: replicas, Holders: assessor, Registries: client, Peers: blobClient,
 		UpstreamConnections: cfg.UpstreamConnections, MeteredUpstream: cfg.MeteredUpstream,
 		PeerTimeout: cfg.Patience, BackgroundRate: cfg.BackgroundRate, UpstreamBackgroundRate: cfg.UpstreamBackgroundRate,
-		Metrics: p.metrics, Log: cfg.Log,
+		BackgroundFollowsLink: cfg.BackgroundFollowsLink, Metrics: p.metrics, Log: cfg.Log,
 	})
 	replicator := replication.New(replication.Config{
 		Mesh: p.mesh, Records: records, Assessor: assessor, Replicas: replicas, Changes: p.changes, Ingester: ingester,

@@ -194,8 +194,8 @@ peer:
   peerTimeout: 400ms
   # Platforms to keep, such as linux/arm64. Empty means those of the live peers.
   platforms: []
-  # Bytes a second that each peer may spend on making replicas.
-  backgroundRate: 50MiB
+  # Bytes a second that each peer may spend on making replicas. auto is half the speed that its pulls have reached, and at least 50MiB.
+  backgroundRate: auto
   # Bytes a second that each peer may read to check its own replicas. 0 turns that off.
   scrubRate: 8MiB
   # The node label that names its failure domain.

@@ -175,6 +175,29 @@ func (v rateValue) Set(text string) (err error) {
 	return err
 }
 
+// backgroundRateValue is a rateValue that also takes auto.
+type backgroundRateValue struct{ cfg *node.Config }
+
+const autoRate = "auto"
+
+func (v backgroundRateValue) Type() string { return "size" }
+
+func (v backgroundRateValue) String() string {
+	if v.cfg.BackgroundFollowsLink {
+		return autoRate
+	}
+	return rateValue{&v.cfg.BackgroundRate}.String()
+}
+
+func (v backgroundRateValue) Set(text string) error {
+	v.cfg.BackgroundFollowsLink = strings.TrimSpace(text) == autoRate
+	if v.cfg.BackgroundFollowsLink {
+		v.cfg.BackgroundRate = node.DefaultConfig().BackgroundRate
+		return nil
+	}
+	return rateValue{&v.cfg.BackgroundRate}.Set(text)
+}
+
 func parseBytes(text string) (int64, error) {
 	// humanize would read the decimal comma of 1,5GB as a thousands separator.
 	text = withoutSpaces(text)

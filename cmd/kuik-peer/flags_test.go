@@ -36,6 +36,17 @@ func TestSizesAndDurationsAsPeopleTypeThem(t *testing.T) {
 	}
 }
 
+func TestTheLastBackgroundRateGivenCounts(t *testing.T) {
+	cfg := node.DefaultConfig()
+	rate := backgroundRateValue{&cfg}
+	for _, text := range []string{"auto", "200MiB", "auto"} {
+		require.NoError(t, rate.Set(text))
+		assert.Equal(t, text, rate.String())
+		assert.Equal(t, text == "auto", cfg.BackgroundFollowsLink)
+	}
+	assert.Equal(t, node.DefaultConfig().BackgroundRate, cfg.BackgroundRate, "what auto starts from")
+}
+
 func TestTheEnvironmentFillsInForFlags(t *testing.T) {
 	cfg, flags := node.DefaultConfig(), pflag.NewFlagSet("", pflag.ContinueOnError)
 	addPeerFlags(flags, &cfg)

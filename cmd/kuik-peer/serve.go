@@ -86,7 +86,8 @@ func addStorageFlags(flags *pflag.FlagSet, cfg *node.Config) {
 		"the same for pinned images that no peer has room for (default: 15.5%, or --min-free if that is changed)")
 	flags.Var(durationValue{&cfg.Expiry}, "expiry", "how long an unused, unpinned image stays")
 	flags.Var(durationValue{&cfg.TagTTL}, "tag-ttl", "how long a tag may be served without asking upstream")
-	flags.Var(rateValue{&cfg.BackgroundRate}, "background-rate", "cap on completion and repair, in bytes a second each way")
+	flags.Var(backgroundRateValue{cfg}, "background-rate",
+		"cap on completion and repair, in bytes a second each way; auto is half the speed that pulls have reached, and at least 50MiB")
 	flags.Var(rateValue{&cfg.ScrubRate}, "scrub-rate", "how fast stored content is checked, in bytes a second; 0 turns it off")
 }
 

@@ -21,6 +21,7 @@ import (
 // retunedDefaults were changed on purpose, to suit measurements. The old value still works where it is given.
 // docs/upgrade.md lists each of them.
 var retunedDefaults = map[string]struct{ from, to string }{
+	"peer.backgroundRate":            {`"50MiB"`, `"auto"`},
 	"peer.maxSurge":                  {`"10%"`, `"auto"`},
 	"peer.resources.requests.cpu":    {`"10m"`, `"100m"`},
 	"peer.resources.requests.memory": {`"64Mi"`, `"96Mi"`},

@@ -90,6 +90,8 @@ type Config struct {
 	PeerTimeout time.Duration
 	// BackgroundRate caps background traffic in each direction, in bytes a second.
 	BackgroundRate int64
+	// BackgroundFollowsLink raises that cap once pulls have shown the link to be faster.
+	BackgroundFollowsLink bool
 	// UpstreamBackgroundRate, unless it is 0, also caps what comes from registries.
 	UpstreamBackgroundRate int64
 	// UpstreamConnections and MeteredUpstream are as in schedule.Peer.
@@ -137,7 +139,7 @@ func New(cfg Config) *Engine {
 		coordinator: coordinator.New(cfg.Mesh, cfg.PeerTimeout),
 		progress:    mesh.Method[coordinator.Key, schedule.Progress]{Name: "blob.progress", Patience: cfg.PeerTimeout * 3 / 2, Datagrams: true},
 		memory:      spool.NewMemory(),
-		pacer:       newPacer(cfg.BackgroundRate, cfg.UpstreamBackgroundRate),
+		pacer:       newPacer(cfg.BackgroundRate, cfg.UpstreamBackgroundRate, cfg.BackgroundFollowsLink),
 		suspects:    suspects,
 		scheduler: schedule.Peer{
 			PeerTimeout: cfg.PeerTimeout, UpstreamConnections: cfg.UpstreamConnections, MeteredUpstream: cfg.MeteredUpstream,

@@ -3,6 +3,7 @@ package download
 import (
 	"context"
 	"slices"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -23,6 +24,11 @@ type pacer struct {
 	upstream       lane
 	lastForeground atomic.Int64
 	expedited      expedited
+
+	// With followsLink, the caps rise to a share of the speed that pulls have reached.
+	followsLink    bool
+	sent, received speedMeter
+	raising        sync.Mutex
 }
 
 // lane has caps that always hold, and one for while pulls are moving bytes.
@@ -31,15 +37,15 @@ type lane struct {
 	yielding *rate.Limiter
 }
 
-func newPacer(bytesPerSecond, fromUpstream int64) *pacer {
-	// A burst of some milliseconds makes up for timers that fire late.
-	limiter := func(limit int64) *rate.Limiter {
-		return rate.NewLimiter(rate.Limit(limit), int(max(store.ChunkSize, limit/50)))
-	}
+// burstFor is some milliseconds' worth, which makes up for timers that fire late.
+func burstFor(limit int64) int { return int(max(store.ChunkSize, limit/50)) }
+
+func newPacer(bytesPerSecond, fromUpstream int64, followsLink bool) *pacer {
+	limiter := func(limit int64) *rate.Limiter { return rate.NewLimiter(rate.Limit(limit), burstFor(limit)) }
 	newLane := func() lane {
 		return lane{[]*rate.Limiter{limiter(bytesPerSecond)}, limiter(pacing.Yielded(bytesPerSecond))}
 	}
-	p := &pacer{up: newLane(), down: newLane()}
+	p := &pacer{up: newLane(), down: newLane(), followsLink: followsLink}
 	if p.upstream = p.down; fromUpstream > 0 {
 		p.upstream.caps = slices.Concat(p.down.caps, []*rate.Limiter{limiter(fromUpstream)})
 	}
@@ -47,6 +53,33 @@ func newPacer(bytesPerSecond, fromUpstream int64) *pacer {
 }
 
 func (p *pacer) noteForeground() { p.lastForeground.Store(time.Now().UnixNano()) }
+
+// notePulled counts bytes that have moved for a pull, on the meter of their direction.
+func (p *pacer) notePulled(meter *speedMeter, n int) {
+	p.noteForeground()
+	if !p.followsLink {
+		return
+	}
+	if speed, isHighest := meter.add(time.Now(), n); isHighest {
+		p.raise(pacing.ShareOfLink(speed))
+	}
+}
+
+// raise lifts the caps of both directions, as links are about as fast each way. It leaves the cap on registries alone.
+func (p *pacer) raise(limit int64) {
+	p.raising.Lock()
+	defer p.raising.Unlock()
+	set := func(limiter *rate.Limiter, limit int64) {
+		if rate.Limit(limit) > limiter.Limit() {
+			limiter.SetLimit(rate.Limit(limit))
+			limiter.SetBurst(burstFor(limit))
+		}
+	}
+	for _, l := range []lane{p.up, p.down} {
+		set(l.caps[0], limit)
+		set(l.yielding, pacing.Yielded(limit))
+	}
+}
 
 // wait pays for n bytes of a blob, at most a chunk. It returns early when ctx ends or hurried fires.
 func (p *pacer) wait(ctx context.Context, l lane, blob digest.Digest, n int, hurried <-chan struct{}) {

@@ -129,7 +129,7 @@ func (d *download) deliver(t *task, open schedule.Open, r response, offset int64
 	if d.background() {
 		e.pacer.wait(t.ctx, lane, d.want.Item.Digest, len(data), d.urgent)
 	} else {
-		e.pacer.noteForeground()
+		e.pacer.notePulled(&e.pacer.received, len(data))
 	}
 	return d.spool.Write(t.ctx, offset, data)
 }

@@ -102,7 +102,7 @@ func (u *upload) Next(_ context.Context, offset int64) ([]byte, error) {
 	if u.request.Background {
 		e.pacer.wait(u.ctx, e.pacer.up, digest.Digest(u.request.Digest), len(data), nil)
 	} else {
-		e.pacer.noteForeground()
+		e.pacer.notePulled(&e.pacer.sent, len(data))
 	}
 	return data, err
 }

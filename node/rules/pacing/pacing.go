@@ -39,3 +39,6 @@ const (
 func Yielded(bytesPerSecond int64) int64 {
 	return min(bytesPerSecond, max(bytesPerSecond/yieldFactor, minYielded))
 }
+
+// ShareOfLink returns the rate limit of background traffic on a link of the given speed. The rest is for the node's workloads.
+func ShareOfLink(bytesPerSecond int64) int64 { return bytesPerSecond / 2 }
