@@ -24,6 +24,7 @@ upstream:
 proxy: {http: "http://proxy.example:3128", https: "http://proxy.example:3128", noProxy: ".example,10.0.0.0/8"}
 peer:
   maxSize: 50000000000
+  minFreePinned: 16%
   platforms: [linux/arm64]
   zone: a
   durableNodes: "!spot,pool in (a, b)"
