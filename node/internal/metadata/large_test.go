@@ -225,6 +225,21 @@ func (m *testMesh) rollOut(repo string, version int) record.ImageID {
 	return versionOf(repo, version)
 }
 
+// awaitRequests waits until the requests to be listed that a rollout has left over have been made and answered. Their times are random.
+func (m *testMesh) awaitRequests() {
+	m.await("no request is left over", func(p *testPeer) bool { return !p.enlistsWithin(time.Minute) })
+	time.Sleep(time.Second)
+}
+
+// awaitSample waits until an image's listed peers have stopped changing, and all have the same record.
+func (m *testMesh) awaitSample(id record.ImageID) {
+	m.awaitRequests()
+	owner := m.peer(m.owners(id.Repo)[0])
+	m.await("the listed peers agree", func(p *testPeer) bool {
+		return !owner.Image(id).Lists(p.name) || p.Get(id.Key()).Hash() == owner.Get(id.Key()).Hash()
+	})
+}
+
 // Forming a large mesh costs more than anything that is then done in it, so all checks share one.
 func TestRecordsInALargeMesh(t *testing.T) {
 	inMesh(t, 62, func(t *testing.T, m *testMesh) {
@@ -282,6 +297,7 @@ func checkPinsAreFlooded(t *testing.T, m *testMesh) {
 
 func checkRecordsStayBounded(t *testing.T, m *testMesh) {
 	id := m.rollOut("registry/bounded", 1)
+	m.awaitRequests()
 	listed := m.listed(id)
 	assert.GreaterOrEqual(t, len(listed), sampleSize-samplePerOwner)
 	assert.LessOrEqual(t, len(listed), maxListed)
@@ -370,6 +386,8 @@ func checkTombstonesReachUnlistedReplicas(t *testing.T, m *testMesh) {
 
 func checkATrimmedPeerKeepsItsReplica(t *testing.T, m *testMesh) {
 	id := m.rollOut("registry/trimmed", 1)
+	// A trim spares a status that its writer has not seen, and a request that is left over would list the peer again.
+	m.awaitSample(id)
 	listed := without(m.listed(id), m.owners(id.Repo)...)
 	trimmer := m.peer(listed[0])
 	dropped := m.peer(listed[1])
@@ -378,7 +396,7 @@ func checkATrimmedPeerKeepsItsReplica(t *testing.T, m *testMesh) {
 	time.Sleep(time.Second)
 	dropped.syncWith(dropped.mesh.View().Member(m.owners(id.Repo)[0]))
 	time.Sleep(time.Second)
-	assert.NotContains(t, m.listed(id), dropped.name)
+	assert.NotContains(t, m.listed(id), dropped.name, "%s wrote %+v, and the owner has %+v", trimmer.name, trim, m.peer(m.owners(id.Repo)[0]).Image(id))
 	assert.False(t, dropped.Image(id).Lists(dropped.name))
 	assert.True(t, dropped.Image(id).Replica(dropped.name).Covers(testPlatform))
 
@@ -417,7 +435,7 @@ func checkAJoinHurriesFewPeers(t *testing.T, m *testMesh) {
 func checkUnlistedReplicasReplaceDeadOnes(t *testing.T, m *testMesh) {
 	id := m.rollOut("registry/survivor", 1)
 	m.rollOut(id.Repo, 1) // every peer now knows the whole sample
-	m.await("no request is left over from the rollout", func(p *testPeer) bool { return !p.enlistsWithin(time.Minute) })
+	m.awaitRequests()
 	_, requests := m.calls(func() {
 		m.remove(without(m.listed(id), m.owners(id.Repo)...)[0])
 		time.Sleep(2 * time.Second)
