@@ -44,6 +44,7 @@ func TestNearlyFullDisksKeepPinnedImagesAndStayClearOfDiskPressure(t *testing.T)
 	require.NoError(t, s.pull(ctx, first, unpinned))
 	_, err := first.AwaitHolders(ctx, waitTimeout, unpinned.Digest, 2)
 	require.NoError(t, err)
+	require.FileExists(t, first.BlobFile(unpinned.Digest))
 	for _, disk := range disks {
 		require.NoError(t, disk.FillTo(16.7))
 	}
@@ -79,7 +80,12 @@ func TestNearlyFullDisksKeepPinnedImagesAndStayClearOfDiskPressure(t *testing.T)
 		assert.NoError(t, s.pull(ctx, peer, pinnedFirst))
 		assert.NoError(t, s.pull(ctx, peer, pulledFirst))
 	}
-	assert.Error(t, s.pull(ctx, first, unpinned), "it has made way")
+	// A peer that has confirmed its replica to the other keeps it for some seconds more.
+	require.EventuallyWithT(t, func(t *assert.CollectT) {
+		for _, peer := range s.Peers {
+			assert.NoFileExists(t, peer.BlobFile(unpinned.Digest))
+		}
+	}, waitTimeout, 200*time.Millisecond, "the unpinned image makes way")
 }
 
 func TestPinnedImagesGoToPeersWithRoomBeforeANearlyFullDisk(t *testing.T) {
